@@ -1,0 +1,1 @@
+//! Tensors between ranks over threads, TCP and NCCL, with a deadline on every wait.

@@ -1,0 +1,1 @@
+//! Runs a pipeline plan on a rank: stages, gradients, optimizer and checkpoints.
