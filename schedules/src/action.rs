@@ -1,0 +1,123 @@
+//! The vocabulary: who does what to which microbatch.
+
+use std::fmt;
+
+macro_rules! index {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub usize);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+index! {
+    /// A worker of one pipeline.
+    Rank
+}
+index! {
+    /// A run of consecutive layers, numbered in the model's order.
+    StageId
+}
+index! {
+    /// A part of a batch, numbered within its step.
+    Microbatch
+}
+
+/// What an [`Action`] computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ActionKind {
+    /// `F`: the stage's output.
+    Forward,
+    /// `B`: the gradients of the stage's input and of its weights.
+    Backward,
+    /// `I`: the gradient of the stage's input, which the stage before waits for.
+    InputGrad,
+    /// `W`: the gradients of the stage's weights, which no other action waits for.
+    WeightGrad,
+}
+
+impl ActionKind {
+    pub(crate) const ALL: [Self; 4] = [Self::Forward, Self::Backward, Self::InputGrad, Self::WeightGrad];
+
+    pub(crate) fn letter(self) -> char {
+        ['F', 'B', 'I', 'W'][self as usize]
+    }
+
+    pub(crate) fn describe(self) -> &'static str {
+        ["forward", "backward", "input gradient", "weight gradient"][self as usize]
+    }
+}
+
+/// One piece of compute. It prints as its CSV cell: `1F3` is the forward of microbatch 3 on stage 1.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Action {
+    /// What is computed.
+    pub kind: ActionKind,
+    /// On which layers.
+    pub stage: StageId,
+    /// For which rows.
+    pub microbatch: Microbatch,
+}
+
+impl Action {
+    /// The action of this kind on one stage and one microbatch.
+    pub fn new(kind: ActionKind, stage: StageId, microbatch: Microbatch) -> Self {
+        Self { kind, stage, microbatch }
+    }
+
+    pub(crate) fn with_kind(self, kind: ActionKind) -> Self {
+        Self { kind, ..self }
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.stage, self.kind.letter(), self.microbatch)
+    }
+}
+
+impl fmt::Debug for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// An activation or a gradient on its way between two ranks. Stages on one rank need none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Transfer {
+    /// The sender.
+    pub from: Rank,
+    /// The receiver.
+    pub to: Rank,
+    /// The action whose result is sent.
+    pub producer: Action,
+    /// The action that needs it.
+    pub consumer: Action,
+}
+
+/// One entry of a rank's part of a [`Plan`](crate::Plan).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Run an action, once its input has arrived.
+    Compute(Action),
+    /// Issue a send.
+    Send(Transfer),
+    /// Post a receive.
+    Recv(Transfer),
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Compute(action) => write!(f, "compute {action}"),
+            Self::Send(transfer) => write!(f, "send {} to rank {}", transfer.producer, transfer.to),
+            Self::Recv(transfer) => write!(f, "receive {} from rank {}", transfer.producer, transfer.from),
+        }
+    }
+}

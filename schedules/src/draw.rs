@@ -1,0 +1,157 @@
+//! Pictures of a timeline: for the terminal and as SVG.
+
+use crate::timeline::{Lane, extent, times};
+use crate::{ActionKind, Timeline};
+
+/// A colour as an index into a terminal's 256 and as RGB.
+type Colour = (u8, &'static str);
+
+/// By kind of action: the colours of a rank's first chunk and of its second, which then alternate.
+const COLOURS: [[Colour; 2]; 4] = [
+    [(153, "#b3d4f5"), (75, "#5fa3e6")],
+    [(151, "#b5e0b0"), (71, "#62b562")],
+    [(223, "#fcd9a8"), (215, "#f2a444")],
+    [(183, "#dcc8f0"), (140, "#b08ad9")],
+];
+const OTHER: Colour = (250, "#c4c4c4");
+
+/// One box of a picture, placed in shares of the picture's width.
+struct Block {
+    /// What to write on it, longest first.
+    labels: Vec<String>,
+    colour: Colour,
+    left: f64,
+    right: f64,
+}
+
+impl Block {
+    fn label(&self, room: usize) -> &str {
+        self.labels.iter().find(|label| label.chars().count() <= room).map_or("", String::as_str)
+    }
+}
+
+impl Timeline {
+    /// The start and the length of the time that pictures show.
+    fn window(&self) -> (f64, f64) {
+        extent(self.lanes.iter().flat_map(|lane| times(&lane.actions).chain(times(&lane.others))))
+    }
+
+    fn kinds(&self) -> impl Iterator<Item = ActionKind> {
+        let occurs = |kind| self.lanes.iter().any(|lane| lane.actions.iter().any(|span| span.what.kind == kind));
+        ActionKind::ALL.into_iter().filter(move |&kind| occurs(kind))
+    }
+
+    /// A line for each rank, `width` characters wide (from 20 to 10,000), then a legend. With `colour`, it has ANSI
+    /// escapes.
+    pub fn to_text(&self, width: usize, colour: bool) -> String {
+        let paint = |text: &str, (code, _): Colour| match colour {
+            true => format!("\x1b[38;5;16;48;5;{code}m{text}\x1b[0m"),
+            false => text.to_owned(),
+        };
+        let digits = self.lanes.len().saturating_sub(1).to_string().len();
+        let columns = width.clamp(20, 10_000) - "rank  ".len() - digits;
+        let column = |share: f64| ((share * columns as f64).round() as usize).min(columns);
+        let window = self.window();
+
+        let mut text = String::new();
+        for (rank, lane) in self.lanes.iter().enumerate() {
+            text += &format!("rank {rank:digits$} ");
+            let mut at = 0;
+            for block in blocks(lane, window) {
+                let (left, right) = (column(block.left).max(at), column(block.right));
+                if left < right {
+                    let room = right - left;
+                    // A name that filled its box would run into the next one.
+                    let label = match block.label(room - 1) {
+                        "" => block.labels[0].chars().filter(|c| c.is_alphabetic()).take(1).collect(),
+                        label => label.to_owned(),
+                    };
+                    let cell = if colour { format!("{label:room$}") } else { format!("{label:-<room$}") };
+                    text += &(".".repeat(left - at) + &paint(&cell, block.colour));
+                    at = right;
+                }
+            }
+            text += &(".".repeat(columns - at) + "\n");
+        }
+        for kind in self.kinds() {
+            text += &format!("{} {}  ", paint(&kind.letter().to_string(), COLOURS[kind as usize][0]), kind.describe());
+        }
+        text + ". idle\n"
+    }
+
+    /// A picture with a row for each rank. A box shows its microbatch, and its action when pointed at.
+    pub fn to_svg(&self) -> String {
+        const LEFT: f64 = 70.0;
+        const WIDTH: f64 = 1120.0;
+        const ROW: usize = 30;
+        const CHARACTER: f64 = 7.0;
+        let (width, bottom) = (LEFT + WIDTH + 10.0, 10 + ROW * self.lanes.len());
+        let rect = |x: f64, y: usize, width: f64, height: usize, fill: &str, title: &str| {
+            let (size, stroke) = (format!(r#"width="{width:.2}" height="{height}""#), (width / 8.0).min(1.0));
+            let paint = format!(r#"fill="{fill}" stroke="white" stroke-width="{stroke:.2}""#);
+            format!("<rect x=\"{x:.2}\" y=\"{y}\" {size} {paint}><title>{}</title></rect>\n", escape(title))
+        };
+        let text = |x: f64, y: usize, anchor: &str, text: &str| {
+            format!("<text x=\"{x:.2}\" y=\"{y}\" text-anchor=\"{anchor}\">{}</text>\n", escape(text))
+        };
+
+        let height = bottom + 34;
+        let mut svg = format!(
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
+             viewBox=\"0 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"12\" fill=\"#1c1c1c\">\n\
+             <style>text {{ pointer-events: none }}</style>\n\
+             <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n"
+        );
+        let window = self.window();
+        for (rank, lane) in self.lanes.iter().enumerate() {
+            let y = 10 + ROW * rank;
+            svg += &text(LEFT - 8.0, y + 18, "end", &format!("rank {rank}"));
+            svg += &rect(LEFT, y, WIDTH, ROW - 2, "#f0f0f0", "idle");
+            for block in blocks(lane, window) {
+                let (x, width) = (LEFT + block.left * WIDTH, (block.right - block.left) * WIDTH);
+                svg += &rect(x, y, width, ROW - 2, block.colour.1, &block.labels[0]);
+                let label = &block.labels[block.labels.len() - 1];
+                if label.chars().count() as f64 * CHARACTER <= width {
+                    svg += &text(x + width / 2.0, y + 18, "middle", label);
+                }
+            }
+        }
+        let mut x = LEFT;
+        for kind in self.kinds() {
+            svg += &rect(x, bottom + 8, 16.0, 16, COLOURS[kind as usize][0].1, kind.describe());
+            svg += &text(x + 21.0, bottom + 20, "start", kind.describe());
+            x += 35.0 + kind.describe().len() as f64 * CHARACTER;
+        }
+        let note =
+            format!("numbers are microbatches, darker is a rank's second chunk; bubble {:.1}%", self.bubble() * 100.0);
+        svg + &text(LEFT + WIDTH, bottom + 20, "end", &note) + "</svg>\n"
+    }
+}
+
+/// A rank's boxes from left to right.
+fn blocks(lane: &Lane, (origin, length): (f64, f64)) -> Vec<Block> {
+    let share = |time: f64| if length > 0.0 { (time - origin) / length } else { 0.0 };
+    let block = |labels, colour, start, end| Block { labels, colour, left: share(start), right: share(end) };
+    let mut stages: Vec<_> = lane.actions.iter().map(|span| span.what.stage).collect();
+    stages.sort_unstable();
+    stages.dedup();
+
+    let actions = lane.actions.iter().map(|span| {
+        let action = span.what;
+        let chunk = stages.partition_point(|&stage| stage < action.stage);
+        let microbatch = action.microbatch.to_string();
+        let labels = vec![action.to_string(), format!("{}{microbatch}", action.kind.letter()), microbatch];
+        block(labels, COLOURS[action.kind as usize][chunk % 2], span.start, span.end)
+    });
+    let others = lane.others.iter().map(|span| {
+        let unprintable = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
+        block(vec![span.what.replace(unprintable, " ")], OTHER, span.start, span.end)
+    });
+    let mut blocks: Vec<_> = actions.chain(others).collect();
+    blocks.sort_by(|a, b| a.left.total_cmp(&b.left));
+    blocks
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}

@@ -1,0 +1,98 @@
+//! How a batch is cut into microbatches.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result, quote, refuse};
+use crate::limits;
+
+/// How a batch is cut. Parses from a count, `4`, or from sizes, `3,1,3`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Microbatches {
+    /// This many, with sizes that differ by one at most; fewer if the batch has fewer rows.
+    Count(usize),
+    /// These sizes, which a shorter batch fills in order.
+    Sizes(Vec<usize>),
+}
+
+impl Microbatches {
+    /// The size of each microbatch of a batch of `rows` rows. None is empty.
+    pub fn split(&self, rows: usize) -> Result<Vec<usize>> {
+        self.check()?;
+        match self {
+            Self::Count(count) => Ok(even_parts(rows, rows.min(*count)).collect()),
+            Self::Sizes(sizes) => {
+                let mut left = rows;
+                let fill = |&size: &usize| {
+                    let taken = left.min(size);
+                    left -= taken;
+                    (taken > 0).then_some(taken)
+                };
+                let filled = sizes.iter().map_while(fill).collect();
+                if left > 0 {
+                    let sum = rows - left;
+                    refuse!("microbatches", "the sizes {self} add up to {sum}, but the batch has {rows} rows");
+                }
+                Ok(filled)
+            }
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let (count, sizes) = match self {
+            Self::Count(count) => (*count, &[][..]),
+            Self::Sizes(sizes) => (sizes.len(), &sizes[..]),
+        };
+        limits::check_count("microbatches", "microbatches", count, limits::FORWARDS)?;
+        limits::check_sizes(sizes)
+    }
+}
+
+/// `total` as `parts` numbers that differ by one at most, the larger first.
+pub(crate) fn even_parts(total: usize, parts: usize) -> impl Iterator<Item = usize> {
+    (0..parts).map(move |part| total / parts + usize::from(part < total % parts))
+}
+
+pub(crate) fn parse_list(text: &str) -> Option<Vec<usize>> {
+    text.split(',').map(|number| number.trim().parse().ok()).collect()
+}
+
+pub(crate) fn comma_separated<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+impl FromStr for Microbatches {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let microbatches = match parse_list(text) {
+            Some(numbers) if numbers.len() == 1 => Self::Count(numbers[0]),
+            Some(sizes) => Self::Sizes(sizes),
+            None => refuse!("microbatches", "{} is neither a count such as 4 nor sizes such as 3,1,3", quote(text)),
+        };
+        microbatches.check()?;
+        Ok(microbatches)
+    }
+}
+
+impl fmt::Display for Microbatches {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Count(count) => count.fmt(f),
+            Self::Sizes(sizes) => f.pad(&comma_separated(sizes)),
+        }
+    }
+}
+
+impl From<usize> for Microbatches {
+    fn from(count: usize) -> Self {
+        Self::Count(count)
+    }
+}
+
+impl From<Vec<usize>> for Microbatches {
+    fn from(sizes: Vec<usize>) -> Self {
+        Self::Sizes(sizes)
+    }
+}

@@ -1,0 +1,122 @@
+//! What ran when: simulated or measured.
+
+use std::fmt;
+
+use crate::{Action, ActionKind, Rank, Transfer};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Span<T> {
+    pub what: T,
+    pub start: f64,
+    pub end: f64,
+}
+
+/// One rank's part of a timeline. A transfer belongs to its sender.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Lane {
+    pub actions: Vec<Span<Action>>,
+    pub transfers: Vec<Span<Transfer>>,
+    pub others: Vec<Span<String>>,
+}
+
+/// The actions and transfers of all ranks with their times, from the simulator or from measurements in seconds.
+///
+/// Its figures count actions only. Transfers and other spans are only drawn. Adding to a rank that the timeline does
+/// not have panics.
+#[derive(Clone, Debug)]
+pub struct Timeline {
+    pub(crate) lanes: Vec<Lane>,
+}
+
+impl Timeline {
+    /// An empty timeline.
+    pub fn new(ranks: usize) -> Self {
+        Self { lanes: vec![Lane::default(); ranks] }
+    }
+
+    /// Records an action.
+    pub fn add_action(&mut self, rank: Rank, action: Action, start: f64, end: f64) {
+        self.lanes[rank.0].actions.push(Span { what: action, start, end: end.max(start) });
+    }
+
+    /// Records a transfer.
+    pub fn add_transfer(&mut self, transfer: Transfer, start: f64, end: f64) {
+        self.lanes[transfer.from.0].transfers.push(Span { what: transfer, start, end: end.max(start) });
+    }
+
+    /// Records other work of a rank, such as the optimizer.
+    pub fn add_span(&mut self, rank: Rank, name: &str, start: f64, end: f64) {
+        self.lanes[rank.0].others.push(Span { what: name.into(), start, end: end.max(start) });
+    }
+
+    /// The time from the start of the first action to the end of the last.
+    pub fn makespan(&self) -> f64 {
+        extent(self.lanes.iter().flat_map(|lane| times(&lane.actions))).1
+    }
+
+    /// The share of the makespan in which the busiest rank is idle.
+    pub fn bubble(&self) -> f64 {
+        self.idle_share(self.makespan())
+    }
+
+    /// The same as a share of the longest time between one rank's first and last action: the bubble if ranks did not
+    /// wait for each other between steps.
+    pub fn span_bubble(&self) -> f64 {
+        self.idle_share(self.lanes.iter().map(|lane| extent(times(&lane.actions)).1).fold(0.0, f64::max))
+    }
+
+    fn idle_share(&self, of: f64) -> f64 {
+        let work = |lane: &Lane| times(&lane.actions).map(|(start, end)| end - start).sum::<f64>();
+        let busiest = self.lanes.iter().map(work).fold(0.0, f64::max);
+        if of > 0.0 { (1.0 - busiest / of).max(0.0) } else { 0.0 }
+    }
+
+    /// The timeline in Chrome's trace format, which Perfetto opens. A process is a rank, an action is named as its
+    /// CSV cell, and times are taken as seconds.
+    pub fn to_trace(&self) -> String {
+        let mut events = Vec::new();
+        for (rank, lane) in self.lanes.iter().enumerate() {
+            events.push(format!(r#"{{"name":"process_name","ph":"M","pid":{rank},"args":{{"name":"rank {rank}"}}}}"#));
+            let mut add = |name: &dyn fmt::Display, category: &str, track: usize, start: f64, end: f64| {
+                let name = serde_json::Value::from(name.to_string());
+                let [ts, dur] = [start, end - start].map(|time| serde_json::Value::from(time * 1e6));
+                events.push(format!(
+                    r#"{{"name":{name},"cat":"{category}","ph":"X","pid":{rank},"tid":{track},"ts":{ts},"dur":{dur}}}"#
+                ));
+            };
+            for span in &lane.actions {
+                add(&span.what, span.what.kind.describe(), 0, span.start, span.end);
+            }
+            for span in &lane.others {
+                add(&span.what, "other", 0, span.start, span.end);
+            }
+            // Viewers drop events that overlap on one track, so each transfer takes the first track that is free.
+            let mut transfers: Vec<_> = lane.transfers.iter().collect();
+            transfers.sort_by(|a, b| a.start.total_cmp(&b.start));
+            let mut busy_until = [f64::NEG_INFINITY; 32];
+            for Span { what, start, end } in transfers {
+                let track = busy_until.iter().position(|until| until <= start).unwrap_or(0);
+                busy_until[track] = *end;
+                let load = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
+                add(
+                    &format_args!("{load} of {} to rank {}", what.producer, what.to),
+                    "transfer",
+                    track + 1,
+                    *start,
+                    *end,
+                );
+            }
+        }
+        format!("{{\"traceEvents\":[\n{}\n]}}\n", events.join(",\n"))
+    }
+}
+
+pub(crate) fn times<T>(spans: &[Span<T>]) -> impl Iterator<Item = (f64, f64)> {
+    spans.iter().map(|span| (span.start, span.end))
+}
+
+/// The earliest start, and the time from there to the latest end.
+pub(crate) fn extent(times: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
+    let (start, end) = times.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
+    (start, end - start)
+}
