@@ -49,6 +49,12 @@ impl ActionKind {
         ['F', 'B', 'I', 'W'][self as usize]
     }
 
+    /// Which of a stage's three pieces of work this starts with. A backward and an input gradient share a number, as
+    /// only one of them exists.
+    pub(crate) fn part(self) -> usize {
+        [0, 1, 1, 2][self as usize]
+    }
+
     pub(crate) fn describe(self) -> &'static str {
         ["forward", "backward", "input gradient", "weight gradient"][self as usize]
     }
@@ -73,6 +79,28 @@ impl Action {
 
     pub(crate) fn with_kind(self, kind: ActionKind) -> Self {
         Self { kind, ..self }
+    }
+
+    /// The one action whose result this one needs, in a model of `stages` stages whose backwards are split. All its
+    /// other needs come before that one.
+    pub(crate) fn input(self, stages: usize) -> Option<Self> {
+        let (kind, stage) = match self.kind {
+            ActionKind::Forward => (ActionKind::Forward, self.stage.0.checked_sub(1)?),
+            ActionKind::WeightGrad => (ActionKind::InputGrad, self.stage.0),
+            _ if self.stage.0 + 1 == stages => (ActionKind::Forward, self.stage.0),
+            _ => (ActionKind::InputGrad, self.stage.0 + 1),
+        };
+        Some(Self::new(kind, StageId(stage), self.microbatch))
+    }
+
+    /// The other stage that needs this action's result.
+    pub(crate) fn feeds(self, stages: usize) -> Option<StageId> {
+        match self.kind {
+            ActionKind::Forward => Some(self.stage.0 + 1).filter(|&next| next < stages),
+            ActionKind::Backward | ActionKind::InputGrad => self.stage.0.checked_sub(1),
+            ActionKind::WeightGrad => None,
+        }
+        .map(StageId)
     }
 }
 

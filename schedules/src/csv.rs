@@ -34,8 +34,9 @@ impl Schedule {
             if line == 1 && content.trim_matches(padding).starts_with("sep=") {
                 continue;
             }
-            let (mut row, mut columns) = (Vec::new(), Vec::new());
-            for (column, cell) in (1..).zip(cells(content)) {
+            let (mut row, mut columns, mut blank) = (Vec::new(), Vec::new(), true);
+            for (column, cell) in (1..).zip(cells(content)).filter(|(_, cell)| !cell.is_empty()) {
+                blank = false;
                 if read_cell(cell, &mut row).is_none() {
                     refuse!(
                         "schedule",
@@ -46,7 +47,7 @@ impl Schedule {
                 }
                 columns.resize(row.len(), column);
             }
-            if !row.is_empty() {
+            if !blank {
                 rows.push(row);
                 places.push((line, columns));
             }
@@ -99,7 +100,6 @@ fn cells(line: &str) -> impl Iterator<Item = &str> {
 /// Appends the compute of a cell to `row`, or returns `None` if the cell is malformed.
 fn read_cell(cell: &str, row: &mut Vec<Action>) -> Option<()> {
     match cell.strip_prefix('(') {
-        None if cell.is_empty() => Some(()),
         None => read_action(cell, row),
         Some(rest) => {
             let (pair, _) = rest.split_once(')').filter(|(_, name)| name.trim().eq_ignore_ascii_case("OVERLAP_F_B"))?;

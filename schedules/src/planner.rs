@@ -7,7 +7,7 @@ use crate::costs::check_costs;
 use crate::error::{Result, refuse};
 use crate::generators::{forward_only, generate};
 use crate::microbatches::comma_separated;
-use crate::search::{self, fits};
+use crate::search::{Search, faster, fits};
 use crate::{Cost, Costs, Partition, Placement, Plan, Profile, Rank, Schedule, ScheduleKind, StageId, limits};
 
 /// What is spread over the ranks.
@@ -81,7 +81,7 @@ impl Planner {
             Work::Layers(layers) => {
                 let suits = |placement: &Placement| self.partition.check(layers, placement);
                 if placements.iter().all(|placement| suits(placement).is_err()) {
-                    // A partition for 2 chunks is best judged against 2 chunks.
+                    // Counts are best judged against the placement that has as many stages.
                     let counted = |on: &&Placement| matches!(&self.partition, Partition::Layers(counts) if counts.len() == on.stages());
                     suits(placements.iter().find(counted).unwrap_or(&placements[0]))?;
                 }
@@ -103,24 +103,28 @@ impl Planner {
             (None, _) if self.needs_profile() => refuse!("costs", "auto needs a profile of the model's layers"),
             (None, _) => {}
         }
-        let mut best = self.lay_out(placements.remove(0), profile, sizes);
-        best.check(sizes)?;
-        if self.kind != ScheduleKind::Auto {
-            return Ok(best);
-        }
-        if sizes.is_empty() {
+        if self.kind == ScheduleKind::Auto && sizes.is_empty() {
             refuse!("microbatches", "the auto schedule needs the sizes of a typical step's microbatches");
         }
-        let mut fastest = best.search_typical(sizes)?;
-        for placement in placements {
+        // More chunks usually win, so they go first and their result can spare the others a search. Fewer win ties.
+        let mut best: Option<(Layout, f64)> = None;
+        while let Some(placement) = placements.pop() {
             let mut layout = self.lay_out(placement, profile, sizes);
             layout.check(sizes)?;
-            let makespan = layout.search_typical(sizes)?;
-            if search::faster(makespan, fastest) {
-                (best, fastest) = (layout, makespan);
+            if self.kind != ScheduleKind::Auto {
+                return Ok(layout);
+            }
+            let beaten = |time: f64| best.as_ref().is_some_and(|&(_, fastest)| faster(fastest, time));
+            let search = Search::new(&layout.placement, sizes.len(), &layout.costs, self.max_held)?;
+            if !beaten(search.bound) {
+                let (schedule, makespan) = search.run()?;
+                layout.typical = Some((sizes.to_vec(), schedule));
+                if !beaten(makespan) {
+                    best = Some((layout, makespan));
+                }
             }
         }
-        Ok(best)
+        Ok(best.expect("the first placement searched is not beaten").0)
     }
 
     fn lay_out(&self, placement: Placement, profile: Option<&Profile>, sizes: &[usize]) -> Layout {
@@ -184,11 +188,11 @@ impl Layout {
             (_, Some(generator), _) => generate(generator, &self.placement, sizes.len())?,
             (ScheduleKind::Custom(schedule), ..) => schedule.truncated(sizes.len())?,
             (.., Some((typical, schedule))) if typical == sizes => schedule.clone(),
-            _ => self.search(sizes, &costs)?.0,
+            _ => Search::new(&self.placement, sizes.len(), &costs, self.max_held)?.run()?.0,
         };
-        if let Some(cap) = self.max_held.filter(|&cap| !fits(schedule.peak_held(&costs), cap as f64)) {
-            let (kind, held) = (&self.kind, round(schedule.peak_held(&costs)));
-            refuse!("max-held", "the {kind} schedule holds {held} microbatches, over the cap of {cap}: try auto");
+        let (kind, held) = (&self.kind, schedule.peak_held(&costs));
+        if let Some(cap) = self.max_held.filter(|&cap| !fits(held, cap)) {
+            refuse!("max-held", "the {kind} schedule holds {held:.2} microbatches, over the cap of {cap}: try auto");
         }
         Plan::new(schedule, costs)
     }
@@ -209,31 +213,6 @@ impl Layout {
         limits::check_forwards(self.placement.stages(), sizes.len())?;
         limits::check_sizes(sizes)
     }
-
-    fn search(&self, sizes: &[usize], costs: &Costs) -> Result<(Schedule, f64)> {
-        let largest = sizes.iter().max().map_or(0.0, |&rows| rows as f64 / costs.unit);
-        let cap = match self.max_held {
-            None => largest.max(self.placement.ranks() as f64),
-            Some(cap) if fits(largest, cap as f64) => cap as f64,
-            Some(cap) => {
-                let largest = round(largest);
-                refuse!("max-held", "a cap of {cap} cannot hold the largest microbatch, {largest} times the mean size")
-            }
-        };
-        search::search(&self.placement, sizes.len(), costs, cap)
-    }
-
-    /// Returns the makespan of the schedule found.
-    fn search_typical(&mut self, sizes: &[usize]) -> Result<f64> {
-        let (schedule, makespan) = self.search(sizes, &self.costs)?;
-        self.typical = Some((sizes.to_vec(), schedule));
-        Ok(makespan)
-    }
-}
-
-/// Rounds up for a message, so that what is over a cap is shown as over it.
-fn round(held: f64) -> f64 {
-    (held * 100.0 - 1e-6).ceil() / 100.0
 }
 
 impl fmt::Display for Layout {

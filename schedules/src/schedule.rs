@@ -225,40 +225,32 @@ impl Schedule {
         self.placement.stages() * self.microbatches * 3
     }
 
-    /// A dense index of actions. A backward and an input gradient share one, as only one of them exists.
+    /// A dense index of actions.
     pub(crate) fn slot(&self, action: Action) -> usize {
-        let part = match action.kind {
-            Forward => 0,
-            Backward | InputGrad => 1,
-            WeightGrad => 2,
-        };
-        (action.stage.0 * self.microbatches + action.microbatch.0) * 3 + part
+        (action.stage.0 * self.microbatches + action.microbatch.0) * 3 + action.kind.part()
     }
 
-    fn backward(&self, stage: usize, microbatch: Microbatch) -> Action {
-        let kind = if self.split[stage * self.microbatches + microbatch.0] { InputGrad } else { Backward };
-        Action::new(kind, StageId(stage), microbatch)
+    pub(crate) fn order(&self) -> &[Action] {
+        &self.order
     }
 
-    /// The one action whose result this one needs. All its other needs come before that one.
-    pub(crate) fn input(&self, action: Action) -> Option<Action> {
-        let stage = action.stage.0;
+    /// A backward as this schedule runs it: whole or split. Other actions stay as they are.
+    fn as_scheduled(&self, action: Action) -> Action {
         match action.kind {
-            Forward => Some(Action { stage: StageId(stage.checked_sub(1)?), ..action }),
-            WeightGrad => Some(action.with_kind(InputGrad)),
-            _ if stage + 1 == self.placement.stages() => Some(action.with_kind(Forward)),
-            _ => Some(self.backward(stage + 1, action.microbatch)),
+            Backward | InputGrad if self.split[self.slot(action) / 3] => action.with_kind(InputGrad),
+            Backward | InputGrad => action.with_kind(Backward),
+            Forward | WeightGrad => action,
         }
+    }
+
+    /// The action whose result this one needs.
+    pub(crate) fn input(&self, action: Action) -> Option<Action> {
+        action.input(self.placement.stages()).map(|input| self.as_scheduled(input))
     }
 
     /// The transfer that carries an action's result away, if another rank needs it.
     pub(crate) fn transfer_from(&self, producer: Action) -> Option<Transfer> {
-        let stage = producer.stage.0;
-        let consumer = match producer.kind {
-            Forward if stage + 1 < self.placement.stages() => Action { stage: StageId(stage + 1), ..producer },
-            Backward | InputGrad if stage > 0 => self.backward(stage - 1, producer.microbatch),
-            _ => return None,
-        };
+        let consumer = self.as_scheduled(Action { stage: producer.feeds(self.placement.stages())?, ..producer });
         let (from, to) = (self.placement.rank_of(producer.stage), self.placement.rank_of(consumer.stage));
         (from != to).then_some(Transfer { from, to, producer, consumer })
     }

@@ -100,3 +100,99 @@ fn other_end(step: Step, transfer: Transfer) -> (Rank, Step) {
         _ => (transfer.from, Step::Send(transfer)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Planner, ScheduleKind};
+
+    fn lowered(kind: ScheduleKind) -> (Schedule, Vec<Vec<Step>>) {
+        let plan = Planner::new(kind, 3, 6).layout(None, &[]).unwrap().plan(&[1; 4]).unwrap();
+        (plan.schedule().clone(), (0..3).map(|rank| plan.steps(Rank(rank)).to_vec()).collect())
+    }
+
+    /// Receive, compute, send.
+    fn textbook(schedule: &Schedule) -> Vec<Vec<Step>> {
+        let steps = |&action| {
+            let recv = schedule.input(action).and_then(|input| schedule.transfer_from(input));
+            let recv = recv.filter(|transfer| transfer.consumer == action).map(Step::Recv);
+            [recv, Some(Step::Compute(action)), schedule.transfer_from(action).map(Step::Send)].into_iter().flatten()
+        };
+        schedule.placement().each_rank().map(|rank| schedule.actions(rank).iter().flat_map(steps).collect()).collect()
+    }
+
+    fn problem(schedule: &Schedule, steps: &[Vec<Step>]) -> String {
+        verify(schedule, steps).unwrap_err().to_string()
+    }
+
+    fn carries(step: &Step, producer: &str) -> bool {
+        matches!(step, Step::Send(transfer) | Step::Recv(transfer) if transfer.producer.to_string() == producer)
+    }
+
+    #[test]
+    fn textbook_1f1b_deadlocks_because_neighbours_both_send_first() {
+        let (schedule, _) = lowered(ScheduleKind::OneFOneB);
+        assert_eq!(
+            problem(&schedule, &textbook(&schedule)),
+            "the plan is unsafe to run: rank 1 waits for ever to send 1F1 to rank 2; \
+             rank 2 waits for ever to send 2B0 to rank 1"
+        );
+    }
+
+    #[test]
+    fn textbook_gpipe_passes_although_it_was_lowered_another_way() {
+        let (schedule, steps) = lowered(ScheduleKind::GPipe);
+        assert_ne!(textbook(&schedule), steps);
+        verify(&schedule, &textbook(&schedule)).unwrap();
+    }
+
+    #[test]
+    fn a_plan_with_any_step_dropped_or_doubled_is_rejected() {
+        let (schedule, steps) = lowered(ScheduleKind::Zbv);
+        for (rank, row) in steps.iter().enumerate() {
+            for (index, &step) in row.iter().enumerate() {
+                let (mut dropped, mut doubled) = (steps.clone(), steps.clone());
+                dropped[rank].remove(index);
+                doubled[rank].insert(index, step);
+                assert!(verify(&schedule, &dropped).is_err(), "rank {rank} need not {step}");
+                assert!(verify(&schedule, &doubled).is_err(), "rank {rank} may {step} twice");
+            }
+        }
+    }
+
+    #[test]
+    fn transfers_swapped_on_one_end_are_rejected() {
+        let (schedule, steps) = lowered(ScheduleKind::Interleaved);
+        let transfers: Vec<_> = (0..steps[1].len()).filter(|&at| !matches!(steps[1][at], Step::Compute(_))).collect();
+        let same_peer = |pair: &&[usize]| {
+            let peers = [pair[0], pair[1]].map(|at| match steps[1][at] {
+                Step::Send(transfer) | Step::Recv(transfer) => other_end(steps[1][at], transfer).0,
+                Step::Compute(_) => unreachable!(),
+            });
+            peers[0] == peers[1]
+        };
+        let pairs: Vec<_> = transfers.windows(2).filter(same_peer).collect();
+        assert!(!pairs.is_empty());
+        for pair in pairs {
+            let mut swapped = steps.clone();
+            swapped[1].swap(pair[0], pair[1]);
+            assert!(verify(&schedule, &swapped).is_err());
+        }
+    }
+
+    #[test]
+    fn a_transfer_that_both_ends_drop_double_or_hurry_is_rejected() {
+        let (schedule, steps) = lowered(ScheduleKind::OneFOneB);
+        let edited = |edit: fn(&mut Vec<Step>, usize)| {
+            let mut steps = steps.clone();
+            for row in &mut steps[..2] {
+                let index = row.iter().position(|step| carries(step, "0F1")).unwrap();
+                edit(row, index);
+            }
+            problem(&schedule, &steps)
+        };
+        assert!(edited(|row, at| _ = row.remove(at)).contains("computes 1F1 before it has the result of 0F1"));
+        assert!(edited(|row, at| row.insert(at, row[at])).contains("no use for a transfer of 0F1"));
+        assert!(edited(|row, at| row[..=at].rotate_right(1)).contains("sends 0F1 before it computes it"));
+    }
+}

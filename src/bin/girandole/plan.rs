@@ -135,3 +135,51 @@ fn json(kind: &ScheduleKind, plan: &Plan) -> String {
     let figures = figures.map(|(name, figure)| format!(",\n  \"{name}\": {figure}")).concat();
     format!("{{\n  \"schedule\": \"{kind}\"{counts}{figures}\n}}\n")
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        args: super::PlanArgs,
+    }
+
+    fn run(line: &str) -> Result<String, String> {
+        super::plan(&Command::parse_from(["plan"].into_iter().chain(line.split(' '))).args)
+    }
+
+    #[test]
+    fn json_has_the_figures_of_the_simulation() {
+        let json = run("--schedule gpipe --ranks 2 --microbatches 3 --costs 2,1,1,0 --format json").unwrap();
+        let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+        let figures = ["makespan", "bubble", "span_bubble", "peak_held"].map(|name| json[name].as_f64().unwrap());
+        assert_eq!(figures, [16.0, 0.25, 0.25, 3.0]);
+    }
+
+    #[test]
+    fn a_file_gives_its_own_ranks_and_microbatches() {
+        let csv = run("--schedule zbv --ranks 3 --microbatches 5 --format csv").unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, &csv).unwrap();
+        assert_eq!(run(&format!("--schedule {} --format csv", file.path().display())), Ok(csv));
+    }
+
+    #[test]
+    fn a_bad_argument_is_named_by_its_flag() {
+        for (line, flag) in [
+            ("--microbatches 2", "--ranks"),
+            ("--ranks 2", "--microbatches"),
+            ("--ranks 2 --microbatches 99999999999", "--microbatches"),
+            ("--ranks 2 --microbatches 2 --schedule zbw", "--schedule"),
+            ("--ranks 2 --microbatches 2 --chunks 2", "--chunks"),
+            ("--ranks 2 --microbatches 2 --max-held 1", "--max-held"),
+            ("--ranks 2 --microbatches 2 --costs 1,1,1", "--costs"),
+            ("--ranks 2 --microbatches 2 --costs -1,1,1,nan", "--costs"),
+            ("--ranks 2 --microbatches 2 --costs 0,0,0,1", "--costs"),
+        ] {
+            assert!(run(line).unwrap_err().starts_with(flag), "{line}");
+        }
+    }
+}

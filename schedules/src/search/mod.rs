@@ -1,0 +1,216 @@
+//! The `auto` schedule: start from the built-in schedules and from greedy ones, and anneal the fastest that fit.
+//!
+//! Every rank searches for itself and must find the same schedule. So effort is counted in actions visited, never in
+//! time, random numbers come from a fixed seed, and the arithmetic is that which IEEE 754 defines exactly.
+
+mod anneal;
+mod greedy;
+
+use self::anneal::anneal;
+use self::greedy::{Greedy, Policy};
+use crate::ActionKind::{Backward, Forward, InputGrad, WeightGrad};
+use crate::error::refuse;
+use crate::generators::generate;
+use crate::{Action, Costs, Microbatch, Placement, Result, Schedule, ScheduleKind, StageId};
+
+/// The most actions that the greedy runs of one search schedule, and that its annealing visits.
+const GREEDY_BUDGET: usize = 500_000;
+const ANNEALING_BUDGET: usize = 10_000_000;
+
+/// Relative differences below this are rounding.
+const ROUNDING: f64 = 1e-9;
+
+pub(crate) fn fits(held: f64, cap: usize) -> bool {
+    held <= cap as f64 * (1.0 + ROUNDING)
+}
+
+pub(crate) fn faster(time: f64, than: f64) -> bool {
+    time < than * (1.0 - ROUNDING)
+}
+
+/// Knuth's linear congruential generator. The stream of a crate's generator may change with its version.
+struct Random(u64);
+
+impl Random {
+    /// Uniform in [0, 1).
+    fn unit(&mut self) -> f64 {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        f64::from((self.0 >> 40) as u32) / f64::from(1 << 24)
+    }
+}
+
+/// One action as the search sees it. Backwards are always split, which never makes a schedule slower.
+#[derive(Clone, Copy)]
+struct Node {
+    rank: usize,
+    duration: f64,
+    /// The node whose result this one needs, or `Search::none`.
+    input: usize,
+    /// The latency from the input's end.
+    hop: f64,
+    /// The change in the rows that the rank holds, counted once for each chunk.
+    rows: i64,
+}
+
+/// Nodes in an order that can run. Each rank's row is its part of it.
+type Order = Vec<usize>;
+
+#[derive(Clone)]
+struct Found {
+    makespan: f64,
+    order: Order,
+}
+
+/// The search for the fastest schedule on one placement.
+pub(crate) struct Search<'a> {
+    placement: &'a Placement,
+    microbatches: usize,
+    costs: &'a Costs,
+    /// The cap on each rank's sum of `Node::rows`.
+    room: i64,
+    /// The rows of the largest microbatch.
+    largest: i64,
+    nodes: Vec<Node>,
+    /// No schedule that takes the microbatches in order is faster.
+    pub(crate) bound: f64,
+}
+
+impl<'a> Search<'a> {
+    /// All ranks must have equally many chunks. `max_held` is by default the number of ranks, or what the largest
+    /// microbatch needs if that is more.
+    pub(crate) fn new(
+        placement: &'a Placement,
+        microbatches: usize,
+        costs: &'a Costs,
+        max_held: Option<usize>,
+    ) -> Result<Self> {
+        let largest = (0..microbatches).map(|index| costs.rows(Microbatch(index)) as i64).max().unwrap_or(0);
+        let needed = largest as f64 / costs.unit;
+        if let Some(cap) = max_held.filter(|&cap| !fits(needed, cap)) {
+            refuse!("max-held", "a cap of {cap} cannot hold the largest microbatch, {needed:.2} times the mean size");
+        }
+        let chunks = placement.chunks();
+        let cap = max_held.unwrap_or(placement.ranks()) as f64 * (1.0 + ROUNDING / 2.0);
+        let room = ((cap * costs.unit * chunks as f64) as i64).max(largest * chunks as i64);
+
+        let mut search = Self { placement, microbatches, costs, room, largest, nodes: Vec::new(), bound: 0.0 };
+        search.nodes = (0..search.none()).map(|index| search.node(search.action(index))).collect();
+        search.bound = search.fill_and_work();
+        Ok(search)
+    }
+
+    /// The index after the last node, which stands for no node.
+    fn none(&self) -> usize {
+        self.placement.stages() * self.microbatches * 3
+    }
+
+    /// Microbatches vary slowest, so that nodes which run at about the same time are close in memory.
+    fn index(&self, action: Action) -> usize {
+        (action.microbatch.0 * self.placement.stages() + action.stage.0) * 3 + action.kind.part()
+    }
+
+    /// The same action on the microbatch before.
+    fn previous_microbatch(&self, index: usize) -> Option<usize> {
+        index.checked_sub(self.placement.stages() * 3)
+    }
+
+    fn action(&self, index: usize) -> Action {
+        let (kind, stages) = ([Forward, InputGrad, WeightGrad][index % 3], self.placement.stages());
+        Action::new(kind, StageId(index / 3 % stages), Microbatch(index / 3 / stages))
+    }
+
+    fn node(&self, action: Action) -> Node {
+        let rank = self.placement.rank_of(action.stage);
+        let input = action.input(self.placement.stages());
+        let remote = input.is_some_and(|input| self.placement.rank_of(input.stage) != rank);
+        Node {
+            rank: rank.0,
+            duration: self.costs.duration(action),
+            input: input.map_or(self.none(), |input| self.index(input)),
+            hop: if remote { self.costs.hop } else { 0.0 },
+            rows: self.costs.rows(action.microbatch) as i64 * [1, 0, -1][action.kind.part()],
+        }
+    }
+
+    /// The latest time at which a rank has received the first microbatch and then done all its work.
+    fn fill_and_work(&self) -> f64 {
+        let mut ends = vec![0.0; self.placement.ranks()];
+        let mut time = 0.0;
+        for node in self.nodes.iter().step_by(3).take(self.placement.ranks()) {
+            ends[node.rank] = time + node.hop;
+            time += node.hop + node.duration;
+        }
+        self.nodes.iter().for_each(|node| ends[node.rank] += node.duration);
+        ends.into_iter().fold(0.0, f64::max)
+    }
+
+    fn is_optimal(&self, found: &Found) -> bool {
+        !faster(self.bound, found.makespan)
+    }
+
+    /// Times an order, unless it holds too much.
+    fn measure(&self, order: Order) -> Option<Found> {
+        let mut ends = vec![0.0; self.none() + 1];
+        let mut ranks = vec![(0.0_f64, 0); self.placement.ranks()];
+        for &index in &order {
+            let node = &self.nodes[index];
+            let (free, held) = &mut ranks[node.rank];
+            *free = free.max(ends[node.input] + node.hop) + node.duration;
+            ends[index] = *free;
+            *held += node.rows;
+            if *held > self.room {
+                return None;
+            }
+        }
+        Some(Found { makespan: ends.into_iter().fold(0.0, f64::max), order })
+    }
+
+    fn built_in(&self) -> Result<Vec<Found>> {
+        let on = self.placement;
+        let suits = |kind: &ScheduleKind| kind.placements(on.ranks(), Some(on.chunks())).is_ok_and(|all| all[0] == *on);
+        let mut found = Vec::new();
+        for generator in ScheduleKind::BUILT_IN.into_iter().filter(suits).filter_map(|kind| kind.generator()) {
+            let mut order = Vec::with_capacity(self.none());
+            for &action in generate(generator, on, self.microbatches)?.order() {
+                order.push(self.index(action));
+                order.extend((action.kind == Backward).then(|| self.index(action.with_kind(WeightGrad))));
+            }
+            found.extend(self.measure(order));
+        }
+        Ok(found)
+    }
+
+    /// The fastest schedule found, and its makespan. Effort grows with the square of the size up to the budgets, so
+    /// small cases take milliseconds.
+    pub(crate) fn run(&self) -> Result<(Schedule, f64)> {
+        let size = self.none().max(1);
+        let mut random = Random(1);
+        let mut found = self.built_in()?;
+        let drawn = (0..(GREEDY_BUDGET / size).min(size / 4)).map(|_| Policy::draw(&mut random));
+        for policy in [Policy::USUAL].into_iter().chain(drawn) {
+            if !found.iter().any(|found| self.is_optimal(found)) {
+                found.extend(self.measure(Greedy::new(self, policy).run()));
+            }
+        }
+        found.sort_by(|a, b| a.makespan.total_cmp(&b.makespan));
+        found.dedup_by(|a, b| a.makespan == b.makespan);
+
+        // Hot rounds from the two best starts change the schedule's shape; cool ones polish the best so far.
+        let rounds = [(found.first(), 1.0), (found.get(1), 1.0), (None, 0.3), (None, 0.1)];
+        let sweeps = (ANNEALING_BUDGET / size).min(size * 6) / rounds.len();
+        let mut best = found[0].clone();
+        for (start, heat) in rounds {
+            if !self.is_optimal(&best) {
+                let annealed = anneal(self, start.unwrap_or(&best), sweeps, heat, &mut random);
+                if faster(annealed.makespan, best.makespan) {
+                    best = annealed;
+                }
+            }
+        }
+
+        let Found { makespan, order } = best;
+        let mut rows = vec![Vec::new(); self.placement.ranks()];
+        order.into_iter().for_each(|index| rows[self.nodes[index].rank].push(self.action(index)));
+        Ok((Schedule::placed(self.placement, self.microbatches, rows, true)?, makespan))
+    }
+}
