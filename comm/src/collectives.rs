@@ -1,0 +1,167 @@
+//! Collectives in host memory, made of messages on the lane that transfers do not use.
+
+use candle_core::{Device, Tensor};
+
+use crate::header::Outline;
+use crate::host::{Host, Sent};
+use crate::message::Route;
+use crate::report::shorten;
+use crate::{Group, Message, Result};
+
+/// An all-reduce is cut into slices of at least this size, below which a message costs more than its bytes.
+const SLICE_BYTES: usize = 16 << 10;
+
+/// One call of a collective.
+pub(crate) struct Round<'a> {
+    host: &'a Host,
+    group: &'a Group,
+    name: &'a str,
+    /// Differs by group and by name, so ranks that call different collectives never take each other's messages.
+    tag: u64,
+    sends: Vec<(usize, Sent)>,
+}
+
+/// FNV-1a, which unlike the standard hasher is the same in every build.
+pub(crate) fn fingerprint(words: impl Iterator<Item = usize>) -> u64 {
+    words.fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ word as u64).wrapping_mul(0x0100_0000_01b3))
+}
+
+impl<'a> Round<'a> {
+    pub fn new(host: &'a Host, group: &'a Group, name: &'a str) -> Self {
+        let tag = fingerprint(name.bytes().map(usize::from).chain(group.ranks().iter().copied()));
+        Self { host, group, name, tag, sends: Vec::new() }
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> + use<'a> {
+        self.group.without(self.host.job.rank)
+    }
+
+    fn send(&mut self, peer: usize, message: Message) -> Result<()> {
+        self.sends.push((peer, self.host.send(Route::collectives(peer), self.tag, message)?));
+        Ok(())
+    }
+
+    fn receive(&self, peer: usize) -> Result<Message> {
+        self.host.wait(&self.host.post(Route::collectives(peer), self.tag)?, || self.name.into())
+    }
+
+    /// Waits until the caller's tensors are its own again.
+    fn end<T>(self, result: T) -> Result<T> {
+        for (peer, sent) in &self.sends {
+            sent.wait(&self.host.job, *peer, || self.name.into())?;
+        }
+        Ok(result)
+    }
+
+    /// A tensor that its receiver may change in place.
+    fn own_copy(&self, tensor: &Tensor) -> candle_core::Result<Tensor> {
+        if self.host.wire.shares_memory() { tensor.force_contiguous() } else { Ok(tensor.clone()) }
+    }
+
+    /// The first member collects everyone's bytes and hands them out.
+    pub fn all_gather(mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let first = self.group.ranks()[0];
+        let mut all = Message::of(Tensor::from_slice(bytes, bytes.len(), &Device::Cpu)?);
+        if self.host.job.rank == first {
+            for peer in self.others() {
+                all.tensors.append(&mut self.receive(peer)?.tensors);
+            }
+            self.others().try_for_each(|peer| self.send(peer, all.clone()))?;
+        } else {
+            self.send(first, all)?;
+            all = self.receive(first)?;
+        }
+        self.end(all.tensors.iter().flatten().map(Tensor::to_vec1).collect::<Result<_, _>>()?)
+    }
+
+    /// Fails the job if a member's value differs from that of most, or on a tie from the first member's.
+    pub fn agree(self, field: &str, value: &str) -> Result<()> {
+        let (job, ranks) = (&self.host.job, self.group.ranks());
+        let values = self.all_gather(value.as_bytes())?;
+        let Some(odd) = values.iter().position(|value| *value != values[0]) else { return Ok(()) };
+        let votes = |index: usize| values.iter().filter(|&value| *value == values[index]).count();
+        let (odd, usual) = if votes(odd) > votes(0) { (0, odd) } else { (odd, 0) };
+        // Long values are quoted from shortly before they part.
+        let from = values[odd].iter().zip(&values[usual]).take_while(|(a, b)| a == b).count().saturating_sub(100);
+        let quote = |index: usize| shorten(&String::from_utf8_lossy(&values[index][from..]), 200);
+        let cause = format!(
+            "its {field} differs: it has `{}` where rank {} has `{}`; start all ranks with the same program and settings",
+            quote(odd),
+            ranks[usual],
+            quote(usual)
+        );
+        Err(job.blame(ranks[odd], &cause))
+    }
+
+    /// Hands out the message of `root`, which alone passes one.
+    pub fn broadcast(mut self, message: Option<Message>, root: usize) -> Result<Message> {
+        let Some(message) = message else { return self.receive(root) };
+        for peer in self.others() {
+            self.send(peer, message.clone().try_map(|tensor| self.own_copy(tensor))?)?;
+        }
+        self.end(message)
+    }
+
+    /// Each slice has one owner, who adds it up in rank order and hands out the sum. So all members get the same bits,
+    /// and each sends and receives under twice the tensor's size, or a few slices' worth if that is more.
+    pub fn all_reduce(mut self, tensor: &Tensor) -> Result<Tensor> {
+        let (outline, flat) = (Outline::of(tensor), tensor.flatten_all()?);
+        let (rank, members) = (self.host.job.rank, self.group.ranks());
+        let owners = &members[..(outline.bytes() / SLICE_BYTES).clamp(1, members.len())];
+        let edge = |index: usize| outline.elements() * index / owners.len();
+        let mut my_slice = None;
+        for (index, &owner) in owners.iter().enumerate() {
+            let slice = flat.narrow(0, edge(index), edge(index + 1) - edge(index))?;
+            if owner == rank {
+                my_slice = Some(slice);
+            } else {
+                self.send(owner, Message::of(slice).with_note(outline.to_string()))?;
+            }
+        }
+        let my_sum = my_slice.map(|slice| self.add_up(&slice, &outline)).transpose()?;
+        if let Some(sum) = &my_sum {
+            self.others().try_for_each(|peer| self.send(peer, Message::of(sum.clone())))?;
+        }
+        let sums = owners.iter().map(|&owner| match &my_sum {
+            Some(sum) if owner == rank => Ok(sum.clone()),
+            _ => self.receive(owner)?.into_only(),
+        });
+        let whole = match &sums.collect::<Result<Vec<_>>>()?[..] {
+            [only] => self.own_copy(only)?,
+            sums => Tensor::cat(sums, 0)?,
+        };
+        self.end(whole.reshape(tensor.shape())?)
+    }
+
+    fn add_up(&self, mine: &Tensor, outline: &Outline) -> Result<Tensor> {
+        let term = |member: usize| {
+            if member == self.host.job.rank {
+                return Ok(mine.clone());
+            }
+            self.receive_alike(member, outline)?.into_only()
+        };
+        let members = self.group.ranks();
+        members[1..].iter().try_fold(term(members[0])?, |sum, &member| Ok(sum.add(&term(member)?)?))
+    }
+
+    fn receive_alike(&self, peer: usize, outline: &Outline) -> Result<Message> {
+        let (job, message) = (&self.host.job, self.receive(peer)?);
+        let theirs = String::from_utf8_lossy(&message.note);
+        if theirs != outline.to_string() {
+            let cause = format!("it brought {theirs} to an all-reduce to which rank {} brought {outline}", job.rank);
+            return Err(job.blame(peer, &cause));
+        }
+        Ok(message)
+    }
+
+    /// Compares this member's dtype and shape with those of the member before it, as NCCL never does.
+    #[cfg(feature = "cuda")]
+    pub fn compare(mut self, outline: &Outline) -> Result<()> {
+        let rank = self.host.job.rank;
+        if let Some(next) = self.others().find(|&member| member > rank) {
+            self.send(next, Message::default().with_note(outline.to_string()))?;
+        }
+        let previous = self.others().take_while(|&member| member < rank).last();
+        previous.map_or(Ok(()), |previous| self.receive_alike(previous, outline).map(drop))
+    }
+}

@@ -1,0 +1,76 @@
+//! What can go wrong.
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a job could not start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The job has failed, on this rank or another.
+    #[error("{report}")]
+    #[non_exhaustive]
+    Failed {
+        /// The rank at fault.
+        rank: usize,
+        /// In one process of the job, the whole account, starting with `rank N failed`. In the others, a short line.
+        report: String,
+    },
+    /// A bad option or environment variable.
+    #[error("{0}")]
+    Usage(String),
+    /// A call that cannot be served, such as a send on a link that was not connected.
+    #[error("{0}")]
+    Invalid(String),
+    /// A signal ended the job.
+    #[error("the job was ended by a signal")]
+    Interrupted,
+    /// The operating system, the CUDA driver or NCCL refused something.
+    #[error("could not {action}: {reason}")]
+    #[non_exhaustive]
+    System {
+        /// What was tried.
+        action: String,
+        /// The answer.
+        reason: String,
+    },
+    /// A tensor operation failed.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+}
+
+impl Error {
+    /// The rank that made the job fail, if it has failed.
+    pub fn rank_at_fault(&self) -> Option<usize> {
+        match self {
+            Self::Failed { rank, .. } => Some(*rank),
+            _ => None,
+        }
+    }
+
+    /// Whether an option or the environment is wrong, for which a program exits with code 2.
+    pub fn is_usage(&self) -> bool {
+        matches!(self, Self::Usage(_))
+    }
+}
+
+/// Turns a foreign error into an [`Error::System`] that says what was tried.
+pub(crate) trait Attempt<T> {
+    fn to(self, action: impl std::fmt::Display) -> Result<T>;
+}
+
+impl<T, E: std::fmt::Display> Attempt<T> for Result<T, E> {
+    fn to(self, action: impl std::fmt::Display) -> Result<T> {
+        self.map_err(|reason| Error::System { action: action.to_string(), reason: reason.to_string() })
+    }
+}
+
+/// Returns an [`Error::Invalid`] with the given text unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($text:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::Invalid(format!($($text)+)));
+        }
+    };
+}
+pub(crate) use require;

@@ -1,0 +1,213 @@
+//! One rank's view of the job: whether it has failed, what the rank is doing, and the one way to wait.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+use parking_lot::Mutex;
+
+use crate::error::{Attempt, require};
+use crate::report::{Alarm, Status, Verdict, Wait, shorten};
+use crate::{Error, Result};
+
+/// How long a thread sleeps before it looks whether the job has failed or ended.
+pub(crate) const TICK: Duration = Duration::from_millis(25);
+/// The most bytes of an activity or a wait's description that a report quotes.
+const QUOTED_BYTES: usize = 300;
+
+/// How much of a failure this rank's error tells.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Voice {
+    /// All ranks are in this process, which tells everything.
+    Sole,
+    /// Each rank is a process, and the verdict names the one that tells everything.
+    Shared,
+    /// Our launcher tells everything.
+    Quiet,
+}
+
+/// What all ranks in this process are set to.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub world_size: usize,
+    pub timeout: Duration,
+    /// How long a wait keeps its core before it sleeps. Zero when cores are scarce.
+    pub spin: Duration,
+    pub stash_limit: usize,
+    pub graceful_stop: bool,
+    pub voice: Voice,
+}
+
+pub(crate) struct Job {
+    pub rank: usize,
+    pub settings: Settings,
+    /// Leads to whoever reaches the verdict. Closed when the job ends.
+    alarms: Mutex<Option<Sender<Alarm>>>,
+    verdict: OnceLock<Verdict>,
+    ended: AtomicBool,
+    recorder: Mutex<Recorder>,
+    services: Mutex<Vec<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct Recorder {
+    activity: String,
+    finished: bool,
+    /// Oldest first. Several threads of a rank may wait at once.
+    waits: Vec<Arc<(Instant, Option<usize>, String)>>,
+}
+
+/// Shows a wait in reports for as long as it lives.
+pub(crate) struct Recorded<'a>(&'a Job, Arc<(Instant, Option<usize>, String)>);
+
+impl Recorded<'_> {
+    /// Fails the job if this wait is past its deadline.
+    pub fn check_deadline(&self) -> Result<()> {
+        if self.1.0.elapsed() <= self.0.settings.timeout {
+            return Ok(());
+        }
+        Err(self.0.raise(Alarm::Timeout { rank: self.0.rank, wait: snapshot(&self.1) }))
+    }
+}
+
+impl Drop for Recorded<'_> {
+    fn drop(&mut self) {
+        self.0.recorder.lock().waits.retain(|wait| !Arc::ptr_eq(wait, &self.1));
+    }
+}
+
+fn snapshot((since, peer, what): &(Instant, Option<usize>, String)) -> Wait {
+    Wait { peer: *peer, what: shorten(what, QUOTED_BYTES), seconds: since.elapsed().as_secs_f64() }
+}
+
+impl Job {
+    pub fn new(rank: usize, settings: Settings, alarms: Sender<Alarm>) -> Arc<Self> {
+        Arc::new(Self {
+            rank,
+            settings,
+            alarms: Mutex::new(Some(alarms)),
+            verdict: OnceLock::new(),
+            ended: AtomicBool::new(false),
+            recorder: Mutex::default(),
+            services: Mutex::default(),
+        })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if let Some(verdict) = self.verdict() {
+            return Err(self.tell(verdict));
+        }
+        require!(!self.ended.load(Ordering::Acquire), "the job has ended, and its communicators with it");
+        Ok(())
+    }
+
+    pub fn verdict(&self) -> Option<&Verdict> {
+        self.verdict.get()
+    }
+
+    /// Fails the job on this rank. The first verdict stands.
+    pub fn fail(&self, verdict: Verdict) -> Error {
+        self.tell(self.verdict.get_or_init(|| verdict))
+    }
+
+    fn tell(&self, verdict: &Verdict) -> Error {
+        match self.settings.voice {
+            Voice::Quiet => verdict.told_as(format!("rank {} stopped", self.rank)),
+            Voice::Shared if verdict.reporter != self.rank => verdict.in_brief(&format!("rank {}", self.rank)),
+            Voice::Sole | Voice::Shared => verdict.in_full(),
+        }
+    }
+
+    /// Fails the job with this rank at fault.
+    pub fn abort(&self, cause: &str) -> Error {
+        self.blame(self.rank, cause)
+    }
+
+    pub fn blame(&self, rank: usize, cause: &str) -> Error {
+        self.raise(Alarm::Fault { rank, cause: shorten(cause, 4096) })
+    }
+
+    /// Returns the verdict that follows, which may rest on an earlier alarm from another rank.
+    fn raise(&self, alarm: Alarm) -> Error {
+        let heard = self.alarms.lock().as_ref().is_some_and(|alarms| alarms.send(alarm.clone()).is_ok());
+        // Whoever hears an alarm gives a verdict within seconds, even if no other rank answers.
+        loop {
+            match self.check() {
+                Err(error) => return error,
+                Ok(()) if heard => thread::sleep(Duration::from_millis(1)),
+                Ok(()) => return self.fail(Verdict { reporter: self.rank, ..Verdict::reach(alarm, Vec::new()) }),
+            }
+        }
+    }
+
+    /// Calls `attempt`, with the time that it may block for, until it yields a value, the deadline passes or the job
+    /// fails. `what` completes "waited for".
+    pub fn wait<T>(
+        &self,
+        peer: Option<usize>,
+        what: impl FnOnce() -> String,
+        mut attempt: impl FnMut(Duration) -> Result<Option<T>>,
+    ) -> Result<T> {
+        self.check()?;
+        let start = Instant::now();
+        loop {
+            if let Some(value) = attempt(Duration::ZERO)? {
+                return Ok(value);
+            }
+            if start.elapsed() >= self.settings.spin {
+                break;
+            }
+            thread::yield_now();
+        }
+        let recorded = self.record(start, peer, what());
+        loop {
+            if let Some(value) = attempt(TICK)? {
+                return Ok(value);
+            }
+            self.check()?;
+            recorded.check_deadline()?;
+        }
+    }
+
+    pub fn record(&self, since: Instant, peer: Option<usize>, what: String) -> Recorded<'_> {
+        let wait = Arc::new((since, peer, what));
+        self.recorder.lock().waits.push(wait.clone());
+        Recorded(self, wait)
+    }
+
+    pub fn set_activity(&self, text: String) {
+        self.recorder.lock().activity = text;
+    }
+
+    pub fn set_finished(&self) {
+        self.recorder.lock().finished = true;
+    }
+
+    pub fn status(&self) -> Status {
+        let recorder = self.recorder.lock();
+        // A wait that names a peer says more than one for the device.
+        let wait = recorder.waits.iter().min_by_key(|wait| (wait.1.is_none(), wait.0)).map(|wait| snapshot(wait));
+        Status { activity: shorten(&recorder.activity, QUOTED_BYTES), wait, finished: recorder.finished }
+    }
+
+    /// Starts a thread that ends by itself soon after the job does.
+    pub fn spawn(&self, role: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+        thread::Builder::new().name(format!("rank {} {role}", self.rank)).spawn(work).to("start a thread")
+    }
+
+    /// Starts a thread that has something to wind up, which [`Job::end`] waits for.
+    pub fn spawn_service(&self, role: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.services.lock().push(self.spawn(role, work)?);
+        Ok(())
+    }
+
+    pub fn end(&self) {
+        self.ended.store(true, Ordering::Release);
+        self.alarms.lock().take();
+        for service in std::mem::take(&mut *self.services.lock()) {
+            let _ = service.join();
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A process's place in a job, from the variables that launchers set.
+
+use std::net::IpAddr;
+
+use super::options::{MAX_RANKS, check_count};
+use crate::collectives::fingerprint;
+use crate::tcp::Venue;
+use crate::{Error, Result};
+
+pub(super) const TOKEN: &str = "GIRANDOLE_TOKEN";
+const MAX_TOKEN_BYTES: usize = 256;
+
+/// The names that one launcher gives to its variables.
+struct Dialect {
+    rank: &'static str,
+    world_size: &'static str,
+    local_rank: &'static str,
+    local_size: &'static str,
+    /// Together they tell this job from others on the host.
+    job: &'static [&'static str],
+}
+
+/// Innermost first: torchrun and `mpirun` are often started by `srun`, and inherit its variables.
+const DIALECTS: [Dialect; 4] = [
+    Dialect {
+        rank: "RANK",
+        world_size: "WORLD_SIZE",
+        local_rank: "LOCAL_RANK",
+        local_size: "LOCAL_WORLD_SIZE",
+        job: &["TORCHELASTIC_RUN_ID"],
+    },
+    Dialect {
+        rank: "OMPI_COMM_WORLD_RANK",
+        world_size: "OMPI_COMM_WORLD_SIZE",
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+        local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
+        job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+    },
+    Dialect {
+        rank: "SLURM_PROCID",
+        world_size: "SLURM_STEP_NUM_TASKS",
+        local_rank: "SLURM_LOCALID",
+        local_size: "SLURM_STEP_TASKS_PER_NODE",
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+    Dialect {
+        rank: "PMI_RANK",
+        world_size: "PMI_SIZE",
+        local_rank: "MPI_LOCALRANKID",
+        local_size: "MPI_LOCALNRANKS",
+        job: &[],
+    },
+];
+
+#[derive(Debug)]
+pub(super) struct Placement {
+    pub rank: usize,
+    pub world_size: usize,
+    pub local_rank: usize,
+    /// The ranks on this host, which share its cores.
+    pub local_size: usize,
+    pub venue: Venue,
+}
+
+/// Looks a variable up. An empty one counts as not set.
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        self.0(name).filter(|value| !value.is_empty())
+    }
+
+    fn number(&self, name: &str, range: std::ops::RangeInclusive<usize>) -> Result<Option<usize>> {
+        let Some(text) = self.text(name) else { return Ok(None) };
+        // Slurm lists tasks per node as in `4(x2),3`, and fills the first node most.
+        let digits = if name.ends_with("PER_NODE") { text.split(['(', ',']).next().unwrap_or("") } else { &text };
+        let (low, high) = (range.start(), range.end());
+        let bad = || Error::Usage(format!("{name} is `{text}`, but must be a whole number from {low} to {high}"));
+        digits.trim().parse().ok().filter(|number| range.contains(number)).map(Some).ok_or_else(bad)
+    }
+}
+
+pub(super) fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned()).filter(|value| !value.is_empty())
+}
+
+pub(super) fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+pub(super) fn missing_token() -> Error {
+    Error::Usage(format!("a job across hosts needs a token: set {TOKEN} to the same secret on every host"))
+}
+
+impl Placement {
+    pub fn from_environment() -> Result<Option<Self>> {
+        Self::read(&variable)
+    }
+
+    fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let variables = Variables(lookup);
+        for dialect in &DIALECTS {
+            let world_size = variables.number(dialect.world_size, 0..=usize::MAX >> 1)?;
+            // A batch script, or a shell from `srun --pty`, is one task that is free to start its own ranks.
+            if dialect.rank == "SLURM_PROCID" && world_size.is_none_or(|tasks| tasks == 1) {
+                continue;
+            }
+            match (world_size, variables.text(dialect.rank)) {
+                (Some(world_size), Some(_)) => return Self::read_dialect(&variables, dialect, world_size).map(Some),
+                (None, None) => {}
+                _ => {
+                    return Err(Error::Usage(format!(
+                        "set both {} and {}, or neither",
+                        dialect.rank, dialect.world_size
+                    )));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn read_dialect(variables: &Variables, dialect: &Dialect, world_size: usize) -> Result<Self> {
+        check_count(&format!("ranks in {}", dialect.world_size), world_size, MAX_RANKS)?;
+        let rank = variables.number(dialect.rank, 0..=world_size - 1)?.unwrap_or(0);
+        let local_rank = variables.number(dialect.local_rank, 0..=world_size - 1)?.unwrap_or(rank);
+        let local_size = variables.number(dialect.local_size, 1..=world_size)?;
+
+        let master = variables.text("MASTER_ADDR").map(|host| host.trim_matches(['[', ']']).to_owned());
+        let host = match master {
+            _ if local_size == Some(world_size) => None,
+            None if local_size.is_some() => {
+                return Err(Error::Usage("a job across hosts needs MASTER_ADDR: set it to the host of rank 0".into()));
+            }
+            master => master.filter(|host| !is_loopback(host)),
+        };
+        let job: Vec<_> = dialect.job.iter().filter_map(|name| variables.text(name)).collect();
+        let job = fingerprint(job.join(" ").bytes().map(usize::from));
+        // torchrun's own store listens on MASTER_PORT.
+        let beside = usize::from(variables.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"));
+        let port = match variables.number("GIRANDOLE_PORT", 1..=65535)? {
+            Some(port) => port,
+            None => match variables.number("MASTER_PORT", 1..=65535 - beside)? {
+                Some(port) => port + beside,
+                // Below the ports that the system hands out by itself.
+                None => 20000 + (job % 10000) as usize,
+            },
+        };
+        let token = match variables.text(TOKEN) {
+            Some(token) if token.len() > MAX_TOKEN_BYTES => {
+                return Err(Error::Usage(format!("{TOKEN} is longer than the limit of {MAX_TOKEN_BYTES} bytes")));
+            }
+            Some(token) => token,
+            None if host.is_some() => return Err(missing_token()),
+            None => job.to_string(),
+        };
+        let local_size = local_size.unwrap_or(if host.is_none() { world_size } else { local_rank + 1 });
+        Ok(Self { rank, world_size, local_rank, local_size, venue: Venue { host, port: port as u16, token } })
+    }
+}

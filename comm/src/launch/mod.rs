@@ -1,0 +1,143 @@
+//! Starts a job: as threads, as processes of our own, or as one rank under somebody's launcher.
+
+mod environment;
+mod lifeline;
+mod options;
+mod ranks;
+mod workers;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, never, unbounded};
+
+pub use options::{LaunchOptions, Transport};
+pub use workers::Workers;
+
+use crate::error::Attempt;
+use crate::job::{Job, Settings, Voice};
+use crate::report::Alarm;
+use crate::tcp::{self, Venue};
+use crate::threads::{self, Doorway};
+use crate::{Communicator, Result, os};
+use environment::Placement;
+use ranks::{Program, Ranks};
+
+/// Runs `program` once for each rank, and returns the values of the ranks that ran in this process, in rank order.
+///
+/// | When | The ranks are | Values |
+/// |---|---|---|
+/// | `girandole run`, torchrun, `mpirun` or `srun` started this process | the launcher's processes | one |
+/// | the transport is threads | threads of this process | all |
+/// | otherwise | new runs of this executable with the same arguments, from `main` to its end | none here, one in each |
+///
+/// Each rank runs on a large stack, in a rayon pool of its own. An error or a panic in `program` fails the job on all
+/// ranks. Print the returned error in every process and exit with code 1: exactly one process tells the whole story.
+///
+/// `program` may borrow, so this cannot return while a rank still runs it. If a rank does not come back soon after the
+/// job has failed, the report is printed here and the process exits with code 1.
+///
+/// It sets `RAYON_NUM_THREADS`, `CANDLE_NUM_THREADS` and, for NCCL, defaults for CUDA, so do not call it while
+/// another thread runs C code that reads the environment.
+pub fn launch<T: Send>(
+    options: &LaunchOptions,
+    program: impl Fn(Communicator) -> Result<T, Box<dyn std::error::Error + Send + Sync>> + Sync,
+) -> Result<Vec<T>> {
+    let _span = tracing::info_span!("launch", ranks = options.world_size, transport = %options.transport).entered();
+    match options.placement()? {
+        Some(placement) => as_worker(options, &placement, &program),
+        None if options.transport == Transport::Threads => on_threads(options, &program),
+        None if options.in_process => over_loopback(options, &program),
+        None => start_workers(options).map(|()| Vec::new()),
+    }
+}
+
+/// Applies the settings that belong to the whole process. Returns the threads per rank, too.
+fn prepare(options: &LaunchOptions, ranks_on_host: usize, voice: Voice) -> (Settings, usize) {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = options.threads.unwrap_or((cores / ranks_on_host).max(1));
+    // Without the first, each matmul counts the cores. The second turns off a spinning pool that all ranks would share.
+    os::set_variable("RAYON_NUM_THREADS", &threads.to_string());
+    let mut defaults = vec![("CANDLE_NUM_THREADS", "1")];
+    if options.transport == Transport::Nccl {
+        // Loading a kernel late, or two streams in one hardware queue, can deadlock against a posted receive.
+        defaults.extend([
+            ("CUDA_MODULE_LOADING", "EAGER"),
+            ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
+            ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
+        ]);
+    }
+    for (name, value) in defaults.into_iter().filter(|(name, _)| environment::variable(name).is_none()) {
+        os::set_variable(name, value);
+    }
+    let spin = if ranks_on_host * threads <= cores { Duration::from_micros(500) } else { Duration::ZERO };
+    let &LaunchOptions { world_size, timeout, stash_limit, graceful_stop, .. } = options;
+    (Settings { world_size, timeout, spin, stash_limit, graceful_stop, voice }, threads)
+}
+
+fn on_threads<T: Send>(options: &LaunchOptions, program: Program<T>) -> Result<Vec<T>> {
+    let (settings, threads) = prepare(options, options.world_size, Voice::Sole);
+    let (raise, alarms) = unbounded();
+    let jobs: Vec<_> = (0..options.world_size).map(|rank| Job::new(rank, settings, raise.clone())).collect();
+    let doorways: Arc<[_]> = jobs.iter().map(|job| Doorway::new(job, options.unbuffered)).collect();
+    let join = |job: &Arc<Job>| Ok(Communicator::on_cpu(threads::join(job.rank, doorways.clone())));
+    Ranks { jobs, threads, alarms }.run(&join, program)
+}
+
+/// A rank that reaches its peers over TCP.
+struct Seat {
+    job: Arc<Job>,
+    alarms: parking_lot::Mutex<Receiver<Alarm>>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    local_rank: usize,
+}
+
+impl Seat {
+    fn new(rank: usize, local_rank: usize, settings: Settings) -> Self {
+        let (raise, alarms) = unbounded();
+        Self { job: Job::new(rank, settings, raise), alarms: alarms.into(), local_rank }
+    }
+
+    fn join(&self, options: &LaunchOptions, venue: &Venue) -> Result<Communicator> {
+        // Given away, so that an alarm is never sent to a channel that nobody reads.
+        let alarms = std::mem::replace(&mut *self.alarms.lock(), never());
+        #[cfg(feature = "cuda")]
+        if options.transport == Transport::Nccl {
+            let host = tcp::join(&self.job, venue, Transport::Nccl, alarms)?;
+            return Communicator::on_gpu(host, self.local_rank, options.max_ctas);
+        }
+        let _ = options;
+        Ok(Communicator::on_cpu(tcp::join(&self.job, venue, Transport::Tcp, alarms)?))
+    }
+}
+
+fn over_loopback<T: Send>(options: &LaunchOptions, program: Program<T>) -> Result<Vec<T>> {
+    let (settings, threads) = prepare(options, options.world_size, Voice::Sole);
+    let (port, _reservation) = tcp::reserve_port()?;
+    let venue = Venue { host: None, port, token: tcp::random_token() };
+    let seats: Vec<_> = (0..options.world_size).map(|rank| Seat::new(rank, rank, settings)).collect();
+    let jobs = seats.iter().map(|seat| seat.job.clone()).collect();
+    Ranks { jobs, threads, alarms: never() }.run(&|job| seats[job.rank].join(options, &venue), program)
+}
+
+fn as_worker<T: Send>(options: &LaunchOptions, placement: &Placement, program: Program<T>) -> Result<Vec<T>> {
+    let voice = if lifeline::is_offered() { Voice::Quiet } else { Voice::Shared };
+    let (settings, threads) = prepare(options, placement.local_size, voice);
+    lifeline::attach(placement.rank, &placement.venue.token)?;
+    let seat = Seat::new(placement.rank, placement.local_rank, settings);
+    let ranks = Ranks { jobs: vec![seat.job.clone()], threads, alarms: never() };
+    ranks.run(&|_| seat.join(options, &placement.venue), program)
+}
+
+fn start_workers(options: &LaunchOptions) -> Result<()> {
+    // The workers run the whole program, so they have also been through any later `launch` in it.
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if !DONE.load(Ordering::Relaxed) {
+        let program = std::env::current_exe().to("find this program's executable")?;
+        let grace = if options.graceful_stop { options.timeout } else { Duration::ZERO };
+        Workers::new(options.world_size, program, std::env::args_os().skip(1)).grace(grace).run()?;
+        DONE.store(true, Ordering::Relaxed);
+    }
+    Ok(())
+}

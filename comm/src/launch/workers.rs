@@ -1,0 +1,184 @@
+//! Our launcher: starts one process per rank on this host, and leaves none behind.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Receiver;
+
+use super::environment::{TOKEN, is_loopback, missing_token, variable};
+use super::lifeline;
+use super::options::{MAX_RANKS, check_count};
+use super::ranks::StopSignals;
+use crate::error::Attempt;
+use crate::host::take;
+use crate::job::TICK;
+use crate::report::Verdict;
+use crate::{Error, Result, os, tcp};
+
+/// How long the other workers get to say why they stop, once one has failed.
+const LAST_WORDS: Duration = Duration::from_millis(1200);
+
+/// Starts a program once per rank on this host, with the variables that [`launch`](crate::launch()) reads. This is
+/// `girandole run`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Workers {
+    count: usize,
+    program: OsString,
+    arguments: Vec<OsString>,
+    hosts: usize,
+    host_index: usize,
+    master: Option<(String, u16)>,
+    grace: Duration,
+}
+
+/// A worker process, which is killed with all that it started when this is dropped.
+struct Worker {
+    rank: usize,
+    child: Child,
+    status: Option<ExitStatus>,
+}
+
+impl Worker {
+    fn signal(&self, signal: libc::c_int) {
+        if self.status.is_none() {
+            os::signal_group(&self.child, signal);
+        }
+    }
+
+    /// Returns the exit status once, when it is new.
+    fn poll(&mut self) -> Result<Option<ExitStatus>> {
+        if self.status.is_some() {
+            return Ok(None);
+        }
+        self.status = self.child.try_wait().to("wait for a worker")?;
+        // What it leaves running is killed now, since later the group's number could be somebody else's.
+        Ok(self.status.inspect(|_| os::signal_group(&self.child, libc::SIGKILL)))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.signal(libc::SIGKILL);
+        let _ = self.child.wait();
+    }
+}
+
+impl Workers {
+    /// A job of `count` ranks, all on this host.
+    pub fn new(count: usize, program: impl Into<OsString>, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        let (program, arguments) = (program.into(), arguments.into_iter().map(Into::into).collect());
+        Self { count, program, arguments, hosts: 1, host_index: 0, master: None, grace: Duration::from_secs(120) }
+    }
+
+    /// Makes this host number `index` of `hosts`, each with the same number of workers.
+    pub fn host(self, index: usize, hosts: usize) -> Self {
+        Self { host_index: index, hosts, ..self }
+    }
+
+    /// Where rank 0 listens. A job on one host finds a free port by itself.
+    pub fn master(self, host: impl Into<String>, port: u16) -> Self {
+        Self { master: Some((host.into(), port)), ..self }
+    }
+
+    /// How long workers may take to stop after SIGTERM or Ctrl-C before they are killed, 120 seconds by default.
+    pub fn grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
+    /// Runs the workers until all have ended. If one exits with code 2 the error is a usage error, and after a request
+    /// to stop any failure is [`Error::Interrupted`].
+    pub fn run(&self) -> Result<()> {
+        let token = self.check()?;
+        let (free_port, _reservation) = tcp::reserve_port()?;
+        let (host, port) = self.master.clone().unwrap_or(("127.0.0.1".into(), free_port));
+        let (door, verdicts) = lifeline::offer(&token)?;
+        let _trap = os::SignalTrap::set();
+        let start = |local_rank: usize| {
+            let rank = self.host_index * self.count + local_rank;
+            let mut command = Command::new(&self.program);
+            command.args(&self.arguments).stdin(Stdio::null()).env("MASTER_ADDR", &host).env(TOKEN, &token);
+            let numbers = [
+                ("RANK", rank),
+                ("LOCAL_RANK", local_rank),
+                ("WORLD_SIZE", self.count * self.hosts),
+                ("LOCAL_WORLD_SIZE", self.count),
+                ("MASTER_PORT", port.into()),
+                (lifeline::PORT, door.port().into()),
+            ];
+            command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+            command.env_remove("TORCHELASTIC_USE_AGENT_STORE").env_remove("GIRANDOLE_PORT");
+            os::bind_to_launcher(&mut command);
+            let unusable = |error| Error::Usage(format!("could not start `{}`: {error}", self.program.display()));
+            Ok(Worker { rank, child: command.spawn().map_err(unusable)?, status: None })
+        };
+        self.watch((0..self.count).map(start).collect::<Result<_>>()?, &verdicts)
+    }
+
+    /// Returns the job's token.
+    fn check(&self) -> Result<String> {
+        check_count("processes", self.count, MAX_RANKS)?;
+        check_count("nodes", self.hosts, MAX_RANKS / self.count)?;
+        let (index, hosts) = (self.host_index, self.hosts);
+        if index >= hosts {
+            return Err(Error::Usage(format!(
+                "the node rank is {index}, but must be below the number of nodes, {hosts}"
+            )));
+        }
+        match (&self.master, variable(TOKEN)) {
+            _ if hosts == 1 => Ok(tcp::random_token()),
+            (None, _) => Err(Error::Usage(format!("a job on {hosts} nodes needs a master, the address of node 0"))),
+            (Some(_), Some(token)) => Ok(token),
+            (Some((host, port)), None) if is_loopback(host) => Ok(format!("loopback {port}")),
+            (Some(_), None) => Err(missing_token()),
+        }
+    }
+
+    fn watch(&self, mut workers: Vec<Worker>, verdicts: &Receiver<Verdict>) -> Result<()> {
+        let (mut verdict, mut exits, mut failed_at) = (None, Vec::new(), None);
+        let (mut signals, mut passed_on) = (StopSignals::default(), false);
+        while workers.iter().any(|worker| worker.status.is_none()) {
+            verdict = verdict.or(take(verdicts, TICK));
+            if signals.insist(Duration::ZERO) || signals.first.is_some_and(|first| first.elapsed() >= self.grace) {
+                return Err(Error::Interrupted);
+            }
+            if signals.first.is_some() && !std::mem::replace(&mut passed_on, true) {
+                workers.iter().for_each(|worker| worker.signal(libc::SIGTERM));
+            }
+            for worker in &mut workers {
+                exits.extend(worker.poll()?.filter(|status| !status.success()).map(|status| (worker.rank, status)));
+            }
+            let failed = verdict.is_some() || !exits.is_empty();
+            if failed && failed_at.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS {
+                break;
+            }
+        }
+        if verdict.is_none() && exits.is_empty() {
+            return Ok(());
+        }
+        if passed_on {
+            verdict.inspect(|verdict| tracing::warn!("{}", verdict.in_full()));
+            return Err(Error::Interrupted);
+        }
+        Err(self.explain(verdict.or_else(|| take(verdicts, 4 * TICK)), &exits))
+    }
+
+    /// Joins what the ranks concluded with how their processes ended. One of the two is there.
+    fn explain(&self, verdict: Option<Verdict>, exits: &[(usize, ExitStatus)]) -> Error {
+        let has_reporter = verdict.as_ref().is_some_and(|verdict| verdict.reporter / self.count == self.host_index);
+        let mut verdict = verdict.unwrap_or_else(|| Verdict::bare(exits[0].0, ""));
+        let status = exits.iter().find(|(rank, _)| *rank == verdict.rank).map(|(_, status)| status);
+        if let Some(status) = status.filter(|status| verdict.cause.is_empty() || status.signal().is_some()) {
+            verdict.cause = format!("its process ended with {status}");
+        }
+        if let Some((rank, _)) = exits.iter().find(|(_, status)| status.code() == Some(2)) {
+            return Error::Usage(format!("rank {rank} refused its arguments or input (exit code 2)"));
+        }
+        if self.hosts == 1 || has_reporter {
+            return verdict.in_full();
+        }
+        verdict.in_brief(&format!("node {}", self.host_index))
+    }
+}

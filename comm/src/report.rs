@@ -1,0 +1,146 @@
+//! The flight recorder's report: from what each rank was doing, who is at fault and why.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// A report lists this many ranks, besides the one at fault.
+const LISTED_RANKS: usize = 64;
+
+/// A wait that has not ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Wait {
+    /// Unknown when a rank waits for its device.
+    pub peer: Option<usize>,
+    /// Completes "waited for", and names the peer.
+    pub what: String,
+    pub seconds: f64,
+}
+
+/// What one rank is doing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub activity: String,
+    pub wait: Option<Wait>,
+    pub finished: bool,
+}
+
+/// The first sign that the job cannot go on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Alarm {
+    Fault {
+        rank: usize,
+        cause: String,
+    },
+    /// The rank that timed out is seldom the one at fault.
+    Timeout {
+        rank: usize,
+        wait: Wait,
+    },
+}
+
+/// The one account of a failure that all ranks share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Verdict {
+    pub rank: usize,
+    pub cause: String,
+    /// A line for each rank.
+    pub account: String,
+    /// The rank whose process tells the whole story, so that it is told once.
+    pub reporter: usize,
+}
+
+impl Verdict {
+    /// A verdict without an account, for when the ranks cannot be asked.
+    pub fn bare(rank: usize, cause: &str) -> Self {
+        // Indented, no later line of the cause can pass for the start of a report.
+        let cause = shorten(cause.trim_end(), 4096).replace('\n', "\n    ");
+        Self { rank, cause, account: String::new(), reporter: usize::from(rank == 0) }
+    }
+
+    /// Decides who is at fault. `statuses` has `None` for each rank that did not answer.
+    pub fn reach(alarm: Alarm, mut statuses: Vec<Option<Status>>) -> Self {
+        let (rank, cause) = match alarm {
+            Alarm::Fault { rank, cause } => (rank, cause),
+            Alarm::Timeout { rank, wait } => {
+                let symptom = format!("rank {rank} waited {:.1} s for {}", wait.seconds, wait.what);
+                if let Some(status) = statuses.get_mut(rank) {
+                    status.get_or_insert_default().wait = Some(wait);
+                }
+                let (culprit, reason) = follow_waits(rank, &statuses);
+                (culprit, format!("{reason}; {symptom}"))
+            }
+        };
+        let listed = statuses.iter().map(Option::as_ref).enumerate();
+        let listed = listed.filter(|&(other, _)| other < LISTED_RANKS || other == rank);
+        Self { reporter: 0, ..Self::bare(rank, &cause) }.with_account(listed)
+    }
+
+    pub fn with_account<'a>(self, statuses: impl Iterator<Item = (usize, Option<&'a Status>)>) -> Self {
+        Self {
+            account: statuses.map(|(rank, status)| format!("\n  rank {rank} {}", describe(status))).collect(),
+            ..self
+        }
+    }
+
+    /// The whole report.
+    pub fn in_full(&self) -> Error {
+        self.told_as(format!("rank {} failed: {}{}", self.rank, self.cause, self.account))
+    }
+
+    /// What a process says that leaves the report to another.
+    pub fn in_brief(&self, speaker: &str) -> Error {
+        self.told_as(format!("{speaker} stopped because of rank {}: {}", self.rank, self.cause))
+    }
+
+    pub fn told_as(&self, report: String) -> Error {
+        Error::Failed { rank: self.rank, report }
+    }
+}
+
+/// Walks from a rank that timed out to the first rank that waits for nobody.
+fn follow_waits(start: usize, statuses: &[Option<Status>]) -> (usize, String) {
+    let status_of = |rank: usize| statuses.get(rank).and_then(Option::as_ref);
+    let mut path = Vec::new();
+    let mut rank = start;
+    while !path.contains(&rank) {
+        let Some(status) = status_of(rank) else {
+            return (rank, "it does not answer, so it is stopped or cut off".into());
+        };
+        if status.finished && path.iter().any(|&waiter| status_of(waiter).is_some_and(|waiter| !waiter.finished)) {
+            return (rank, "it finished while another rank still needed it".into());
+        }
+        let Some(wait) = &status.wait else {
+            return (rank, format!("it is stuck, or slower than the timeout allows, in {}", activity(status)));
+        };
+        path.push(rank);
+        // A device can be held up by any rank that shares a collective with it.
+        let astray = || (0..statuses.len()).find(|&other| status_of(other).is_none_or(|other| other.wait.is_none()));
+        match wait.peer.or_else(astray) {
+            Some(peer) => rank = peer,
+            None => return (rank, "its device does not finish its work".into()),
+        }
+    }
+    let cycle: Vec<_> = path.iter().skip_while(|&&member| member != rank).map(usize::to_string).collect();
+    (rank, format!("ranks wait for each other ({} -> {rank}), or the link between them is cut", cycle.join(" -> ")))
+}
+
+fn activity(status: &Status) -> &str {
+    if status.activity.is_empty() { "its own code" } else { &status.activity }
+}
+
+fn describe(status: Option<&Status>) -> String {
+    match status {
+        None => "did not answer".into(),
+        Some(Status { finished: true, .. }) => "had finished".into(),
+        Some(status @ Status { wait: None, .. }) => format!("was in {}", activity(status)),
+        Some(status @ Status { wait: Some(wait), .. }) => {
+            format!("had waited {:.1} s for {}, in {}", wait.seconds, wait.what, activity(status))
+        }
+    }
+}
+
+/// Keeps a user's text within what a control message may hold.
+pub(crate) fn shorten(text: &str, bytes: usize) -> String {
+    if text.len() <= bytes { text.into() } else { format!("{}...", &text[..text.floor_char_boundary(bytes)]) }
+}
