@@ -55,6 +55,10 @@ impl Profile {
     pub fn new(layers: Vec<Cost>, hop: f64) -> Self {
         Self { layers, hop }
     }
+
+    pub(crate) fn costs(&self, cuts: &[usize]) -> Costs {
+        Costs::per_stage(cuts.windows(2).map(|cut| Cost::sum(&self.layers[cut[0]..cut[1]])).collect(), self.hop)
+    }
 }
 
 /// All that the simulator needs to time a schedule.

@@ -82,17 +82,19 @@ fn decode(bytes: &[u8]) -> Cow<'_, str> {
     String::from_utf16_lossy(&units).into()
 }
 
+const SEPARATORS: [char; 3] = [',', ';', '\t'];
+
 fn padding(c: char) -> bool {
     c.is_whitespace() || matches!(c, '"' | '\u{feff}')
 }
 
 /// A cell holds a separator only between the brackets of an overlapped pair. Splitting on that rule, and not by
-/// quotes as a CSV library does, reads such a pair in a file of semicolons whether or not it was quoted.
+/// quotes as a CSV library does, reads such a pair even after a spreadsheet has cut it in two at its semicolon.
 fn cells(line: &str) -> impl Iterator<Item = &str> {
     let mut bracketed = false;
     let separates = move |c| {
         bracketed = c == '(' || (bracketed && c != ')');
-        !bracketed && matches!(c, ',' | ';' | '\t')
+        !bracketed && SEPARATORS.contains(&c)
     };
     line.split(separates).map(|cell| cell.trim_matches(padding))
 }
@@ -103,7 +105,7 @@ fn read_cell(cell: &str, row: &mut Vec<Action>) -> Option<()> {
         None => read_action(cell, row),
         Some(rest) => {
             let (pair, _) = rest.split_once(')').filter(|(_, name)| name.trim().eq_ignore_ascii_case("OVERLAP_F_B"))?;
-            pair.split([';', ',']).try_for_each(|action| read_action(action.trim(), row))
+            pair.split(SEPARATORS).try_for_each(|action| read_action(action.trim_matches(padding), row))
         }
     }
 }

@@ -17,17 +17,12 @@ const OTHER: Colour = (250, "#c4c4c4");
 
 /// One box of a picture, placed in shares of the picture's width.
 struct Block {
-    /// What to write on it, longest first.
-    labels: Vec<String>,
+    name: String,
+    /// An action's name without its stage: `F3`, or `f3` on a rank's second chunk.
+    short: String,
     colour: Colour,
     left: f64,
     right: f64,
-}
-
-impl Block {
-    fn label(&self, room: usize) -> &str {
-        self.labels.iter().find(|label| label.chars().count() <= room).map_or("", String::as_str)
-    }
 }
 
 impl Timeline {
@@ -39,6 +34,10 @@ impl Timeline {
     fn kinds(&self) -> impl Iterator<Item = ActionKind> {
         let occurs = |kind| self.lanes.iter().any(|lane| lane.actions.iter().any(|span| span.what.kind == kind));
         ActionKind::ALL.into_iter().filter(move |&kind| occurs(kind))
+    }
+
+    fn has_chunks(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.actions.windows(2).any(|pair| pair[0].what.stage != pair[1].what.stage))
     }
 
     /// A line for each rank, `width` characters wide (from 20 to 10,000), then a legend. With `colour`, it has ANSI
@@ -61,11 +60,8 @@ impl Timeline {
                 let (left, right) = (column(block.left).max(at), column(block.right));
                 if left < right {
                     let room = right - left;
-                    // A name that filled its box would run into the next one.
-                    let label = match block.label(room - 1) {
-                        "" => block.labels[0].chars().filter(|c| c.is_alphabetic()).take(1).collect(),
-                        label => label.to_owned(),
-                    };
+                    let fits = block.colour == OTHER || block.short.len() <= room;
+                    let label: String = block.short.chars().take(if fits { room } else { 1 }).collect();
                     let cell = if colour { format!("{label:room$}") } else { format!("{label:-<room$}") };
                     text += &(".".repeat(left - at) + &paint(&cell, block.colour));
                     at = right;
@@ -76,7 +72,7 @@ impl Timeline {
         for kind in self.kinds() {
             text += &format!("{} {}  ", paint(&kind.letter().to_string(), COLOURS[kind as usize][0]), kind.describe());
         }
-        text + ". idle\n"
+        text + if self.has_chunks() { ". idle  (lower case: second chunk)\n" } else { ". idle\n" }
     }
 
     /// A picture with a row for each rank. A box shows its microbatch, and its action when pointed at.
@@ -109,8 +105,9 @@ impl Timeline {
             svg += &rect(LEFT, y, WIDTH, ROW - 2, "#f0f0f0", "idle");
             for block in blocks(lane, window) {
                 let (x, width) = (LEFT + block.left * WIDTH, (block.right - block.left) * WIDTH);
-                svg += &rect(x, y, width, ROW - 2, block.colour.1, &block.labels[0]);
-                let label = &block.labels[block.labels.len() - 1];
+                svg += &rect(x, y, width, ROW - 2, block.colour.1, &block.name);
+                // The colour of an action tells its kind, which leaves the microbatch to write.
+                let label = if block.colour == OTHER { &block.name } else { &block.short[1..] };
                 if label.chars().count() as f64 * CHARACTER <= width {
                     svg += &text(x + width / 2.0, y + 18, "middle", label);
                 }
@@ -122,8 +119,8 @@ impl Timeline {
             svg += &text(x + 21.0, bottom + 20, "start", kind.describe());
             x += 35.0 + kind.describe().len() as f64 * CHARACTER;
         }
-        let note =
-            format!("numbers are microbatches, darker is a rank's second chunk; bubble {:.1}%", self.bubble() * 100.0);
+        let chunks = if self.has_chunks() { ", darker is a rank's second chunk" } else { "" };
+        let note = format!("numbers are microbatches{chunks}; bubble {:.1}%", self.bubble() * 100.0);
         svg + &text(LEFT + WIDTH, bottom + 20, "end", &note) + "</svg>\n"
     }
 }
@@ -131,7 +128,7 @@ impl Timeline {
 /// A rank's boxes from left to right.
 fn blocks(lane: &Lane, (origin, length): (f64, f64)) -> Vec<Block> {
     let share = |time: f64| if length > 0.0 { (time - origin) / length } else { 0.0 };
-    let block = |labels, colour, start, end| Block { labels, colour, left: share(start), right: share(end) };
+    let block = |name, short, colour, start, end| Block { name, short, colour, left: share(start), right: share(end) };
     let mut stages: Vec<_> = lane.actions.iter().map(|span| span.what.stage).collect();
     stages.sort_unstable();
     stages.dedup();
@@ -139,13 +136,14 @@ fn blocks(lane: &Lane, (origin, length): (f64, f64)) -> Vec<Block> {
     let actions = lane.actions.iter().map(|span| {
         let action = span.what;
         let chunk = stages.partition_point(|&stage| stage < action.stage);
-        let microbatch = action.microbatch.to_string();
-        let labels = vec![action.to_string(), format!("{}{microbatch}", action.kind.letter()), microbatch];
-        block(labels, COLOURS[action.kind as usize][chunk % 2], span.start, span.end)
+        let letter = action.kind.letter();
+        let short = format!("{}{}", [letter, letter.to_ascii_lowercase()][chunk % 2], action.microbatch);
+        block(action.to_string(), short, COLOURS[action.kind as usize][chunk % 2], span.start, span.end)
     });
     let others = lane.others.iter().map(|span| {
         let unprintable = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
-        block(vec![span.what.replace(unprintable, " ")], OTHER, span.start, span.end)
+        let name = span.what.replace(unprintable, " ");
+        block(name.clone(), name, OTHER, span.start, span.end)
     });
     let mut blocks: Vec<_> = actions.chain(others).collect();
     blocks.sort_by(|a, b| a.left.total_cmp(&b.left));

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read};
 use std::str::FromStr;
 
 use crate::error::{Error, Result, quote, refuse};
-use crate::generators::{self, Generator};
+use crate::generators::{self, Generator, generate};
 use crate::{Placement, Schedule, limits};
 
 /// Which schedule to run. All but `Custom` take any number of microbatches.
@@ -85,7 +85,30 @@ impl ScheduleKind {
         }
     }
 
-    pub(crate) fn generator(&self) -> Option<Generator> {
+    /// This schedule on its placement; for `Auto`, every built-in one that has this placement.
+    pub(crate) fn fixed_schedules(&self, on: &Placement, microbatches: usize) -> Result<Vec<Schedule>> {
+        let suits = |kind: &Self| kind.placements(on.ranks(), Some(on.chunks())).is_ok_and(|all| all[0] == *on);
+        let kinds = match self {
+            Self::Custom(schedule) => return Ok(vec![schedule.truncated(microbatches)?]),
+            Self::Auto => Self::BUILT_IN.into_iter().filter(suits).collect(),
+            named => vec![named.clone()],
+        };
+        kinds.iter().filter_map(Self::generator).map(|generator| generate(generator, on, microbatches)).collect()
+    }
+
+    /// Refuses a batch that the schedule cannot run.
+    pub(crate) fn check_batch(&self, on: &Placement, sizes: &[usize]) -> Result<()> {
+        if let Self::Custom(schedule) = self
+            && schedule.microbatches() < sizes.len()
+        {
+            let (most, asked) = (schedule.microbatches(), sizes.len());
+            refuse!("microbatches", "the custom schedule has {most} microbatches, so it cannot run {asked}");
+        }
+        limits::check_forwards(on.stages(), sizes.len())?;
+        limits::check_sizes(sizes)
+    }
+
+    fn generator(&self) -> Option<Generator> {
         Some(match self {
             Self::GPipe | Self::LoopedBfs => generators::breadth_first,
             Self::OneFOneB => generators::one_f_one_b,

@@ -19,12 +19,14 @@
 //! This crate knows nothing of tensors, threads or sockets, and all its results are deterministic.
 
 mod action;
+mod balance;
 mod costs;
 mod csv;
 mod draw;
 mod error;
 mod generators;
 mod kind;
+mod layout;
 mod limits;
 mod microbatches;
 mod partition;
@@ -40,10 +42,11 @@ pub use action::{Action, ActionKind, Microbatch, Rank, StageId, Step, Transfer};
 pub use costs::{Cost, Costs, Profile};
 pub use error::{Error, Result};
 pub use kind::ScheduleKind;
+pub use layout::Layout;
 pub use microbatches::Microbatches;
 pub use partition::Partition;
 pub use placement::Placement;
 pub use plan::Plan;
-pub use planner::{Layout, Planner};
+pub use planner::Planner;
 pub use schedule::Schedule;
 pub use timeline::Timeline;

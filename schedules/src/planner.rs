@@ -1,14 +1,11 @@
-//! From settings to a layout of the model, and from a layout to plans.
+//! From settings to a layout of the model.
 
-use std::fmt;
-use std::ops::Range;
-
+use crate::balance::Balancer;
 use crate::costs::check_costs;
 use crate::error::{Result, refuse};
-use crate::generators::{forward_only, generate};
-use crate::microbatches::comma_separated;
+use crate::partition::{running_sum, uniform_cuts};
 use crate::search::{Search, faster, fits};
-use crate::{Cost, Costs, Partition, Placement, Plan, Profile, Rank, Schedule, ScheduleKind, StageId, limits};
+use crate::{Cost, Costs, Layout, Partition, Placement, Profile, ScheduleKind, StageId};
 
 /// What is spread over the ranks.
 #[derive(Clone, Copy, Debug)]
@@ -47,8 +44,8 @@ impl Planner {
         Self { chunks, ..self }
     }
 
-    /// A cap on [`Plan::peak_held`]. `Auto` searches within it, and takes the number of ranks by default. Any other
-    /// schedule is refused if it holds more.
+    /// A cap on [`Plan::peak_held`](crate::Plan::peak_held). `Auto` searches within it, and takes the number of ranks
+    /// by default. Any other schedule is refused if it holds more.
     #[must_use]
     pub fn max_held(self, max_held: Option<usize>) -> Self {
         Self { max_held, ..self }
@@ -109,8 +106,7 @@ impl Planner {
         // More chunks usually win, so they go first and their result can spare the others a search. Fewer win ties.
         let mut best: Option<(Layout, f64)> = None;
         while let Some(placement) = placements.pop() {
-            let mut layout = self.lay_out(placement, profile, sizes);
-            layout.check(sizes)?;
+            let mut layout = self.lay_out(placement, profile, sizes)?;
             if self.kind != ScheduleKind::Auto {
                 return Ok(layout);
             }
@@ -127,7 +123,8 @@ impl Planner {
         Ok(best.expect("the first placement searched is not beaten").0)
     }
 
-    fn lay_out(&self, placement: Placement, profile: Option<&Profile>, sizes: &[usize]) -> Layout {
+    fn lay_out(&self, placement: Placement, profile: Option<&Profile>, sizes: &[usize]) -> Result<Layout> {
+        self.kind.check_batch(&placement, sizes)?;
         let (cuts, costs) = match self.work {
             Work::PerRank { cost, hop } => {
                 let chunks = |stage| placement.chunks_of(placement.rank_of(StageId(stage))).len();
@@ -135,94 +132,36 @@ impl Planner {
                 ((0..=placement.stages()).collect(), Costs::per_stage(stages.collect(), hop))
             }
             Work::Layers(layers) => {
-                let cuts = self.partition.cuts(layers, profile.map_or(&[], |profile| &profile.layers), &placement);
-                let stages = cuts.windows(2).map(|cut| match profile {
-                    Some(profile) => Cost::sum(&profile.layers[cut[0]..cut[1]]),
-                    None => Cost::new(1.0, 1.0, 1.0).times((cut[1] - cut[0]) as f64),
-                });
-                let costs = Costs::per_stage(stages.collect(), profile.map_or(0.0, |profile| profile.hop));
+                let cuts = match (&self.partition, profile) {
+                    (Partition::Layers(counts), _) => running_sum(counts.iter().copied()),
+                    (Partition::Auto, Some(profile)) => self.balance(&placement, profile, sizes)?,
+                    _ => uniform_cuts(layers, placement.stages()),
+                };
+                let guess = |cut: &[usize]| Cost::new(1.0, 1.0, 1.0).times((cut[1] - cut[0]) as f64);
+                let guessed = || Costs::per_stage(cuts.windows(2).map(guess).collect(), 0.0);
+                let costs = profile.map_or_else(guessed, |profile| profile.costs(&cuts));
                 (cuts, costs)
             }
         };
         let (kind, costs) = (self.kind.clone(), costs.sizes(sizes));
-        Layout { kind, placement, cuts, costs, max_held: self.max_held, typical: None }
-    }
-}
-
-/// Where each layer lives, and the source of plans for that arrangement.
-///
-/// `Debug` describes all that its plans depend on, so ranks can compare it. `Display` is a line for users.
-#[derive(Clone, Debug)]
-pub struct Layout {
-    kind: ScheduleKind,
-    placement: Placement,
-    /// The first layer of each stage, then the number of layers.
-    cuts: Vec<usize>,
-    costs: Costs,
-    max_held: Option<usize>,
-    /// The sizes that `Auto` chose this layout for, and what it found, to save searching again.
-    typical: Option<(Vec<usize>, Schedule)>,
-}
-
-impl Layout {
-    /// Where the stages are.
-    pub fn placement(&self) -> &Placement {
-        &self.placement
+        Ok(Layout { kind, placement, cuts, costs, max_held: self.max_held, typical: None })
     }
 
-    /// The layers of a stage. Panics if there is no such stage.
-    pub fn layers(&self, stage: StageId) -> Range<usize> {
-        self.cuts[stage.0]..self.cuts[stage.0 + 1]
-    }
-
-    /// The directed links that plans of this layout use, sorted.
-    pub fn links(&self) -> Vec<(Rank, Rank)> {
-        self.placement.links()
-    }
-
-    /// The plan that trains on microbatches with these numbers of rows. With no microbatches it has no steps.
-    pub fn plan(&self, sizes: &[usize]) -> Result<Plan> {
-        self.check(sizes)?;
-        let costs = self.costs.for_batch(sizes);
-        let schedule = match (&self.kind, self.kind.generator(), &self.typical) {
-            (_, Some(generator), _) => generate(generator, &self.placement, sizes.len())?,
-            (ScheduleKind::Custom(schedule), ..) => schedule.truncated(sizes.len())?,
-            (.., Some((typical, schedule))) if typical == sizes => schedule.clone(),
-            _ => Search::new(&self.placement, sizes.len(), &costs, self.max_held)?.run()?.0,
-        };
-        let (kind, held) = (&self.kind, schedule.peak_held(&costs));
-        if let Some(cap) = self.max_held.filter(|&cap| !fits(held, cap)) {
-            refuse!("max-held", "the {kind} schedule holds {held:.2} microbatches, over the cap of {cap}: try auto");
+    /// The cuts of `Partition::Auto`. The `Auto` schedule takes those of the fastest built-in one that fits its cap,
+    /// and so starts its search no slower than that.
+    fn balance(&self, placement: &Placement, profile: &Profile, sizes: &[usize]) -> Result<Vec<usize>> {
+        let balancer = Balancer::solve(&profile.layers, placement);
+        if sizes.is_empty() {
+            return Ok(balancer.cuts());
         }
-        Plan::new(schedule, costs)
-    }
-
-    /// The plan that only runs forwards, for evaluation and prediction.
-    pub fn forward_plan(&self, microbatches: usize) -> Result<Plan> {
-        limits::check_forwards(self.placement.stages(), microbatches)?;
-        Plan::new(forward_only(&self.placement, microbatches)?, self.costs.clone().sizes(&[]))
-    }
-
-    fn check(&self, sizes: &[usize]) -> Result<()> {
-        if let ScheduleKind::Custom(schedule) = &self.kind
-            && schedule.microbatches() < sizes.len()
-        {
-            let (most, asked) = (schedule.microbatches(), sizes.len());
-            refuse!("microbatches", "the custom schedule has {most} microbatches, so it cannot run {asked}");
-        }
-        limits::check_forwards(self.placement.stages(), sizes.len())?;
-        limits::check_sizes(sizes)
-    }
-}
-
-impl fmt::Display for Layout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (ranks, chunks) = (self.placement.ranks(), self.placement.chunks());
-        write!(f, "{} on {ranks} rank{}", self.kind, if ranks == 1 { "" } else { "s" })?;
-        if chunks > 1 {
-            let shape = if self.placement == Placement::v(ranks, chunks) { " in a V" } else { "" };
-            write!(f, " of {chunks} chunks{shape}")?;
-        }
-        write!(f, ", layers per stage {}", comma_separated(self.cuts.windows(2).map(|cut| cut[1] - cut[0])))
+        let (cap, sized) = (self.max_held.unwrap_or(self.ranks), Costs::per_stage(Vec::new(), 0.0).sizes(sizes));
+        let schedules = self.kind.fixed_schedules(placement, sizes.len())?;
+        let candidates = schedules.iter().map(|schedule| {
+            let makespan = |cuts: &[usize]| schedule.makespan(&profile.costs(cuts).sizes(sizes));
+            let (makespan, cuts) = balancer.fastest(schedule.order().len(), makespan);
+            (!fits(schedule.peak_held(&sized), cap), makespan, cuts)
+        });
+        let best = candidates.min_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        Ok(best.map_or_else(|| balancer.cuts(), |(.., cuts)| cuts))
     }
 }

@@ -181,6 +181,10 @@ impl Schedule {
         timeline
     }
 
+    pub(crate) fn makespan(&self, costs: &Costs) -> f64 {
+        self.times(costs).iter().map(|&(_, _, end)| end).fold(0.0, f64::max)
+    }
+
     /// Each action with its start and end, in an order that can run.
     pub(crate) fn times(&self, costs: &Costs) -> Vec<(Action, f64, f64)> {
         let mut ends = vec![0.0; self.slots()];

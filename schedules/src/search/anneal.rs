@@ -12,7 +12,7 @@ const REACH: usize = 2;
 /// Moves disturb the order of time slowly, and sorting costs as much as a sweep.
 const SWEEPS_PER_SORT: usize = 4;
 
-/// Returns the fastest order met. At first a move may lengthen a path by up to `heat` mean actions; at last, not at all.
+/// Returns the fastest order met. A move may lengthen a path by up to `heat` mean actions, which cools to zero.
 pub(super) fn anneal(search: &Search, start: &Found, sweeps: usize, heat: f64, random: &mut Random) -> Found {
     let times = vec![0.0; search.none() + 1];
     let mut sweeper = Sweeper {

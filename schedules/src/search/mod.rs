@@ -10,7 +10,6 @@ use self::anneal::anneal;
 use self::greedy::{Greedy, Policy};
 use crate::ActionKind::{Backward, Forward, InputGrad, WeightGrad};
 use crate::error::refuse;
-use crate::generators::generate;
 use crate::{Action, Costs, Microbatch, Placement, Result, Schedule, ScheduleKind, StageId};
 
 /// The most actions that the greedy runs of one search schedule, and that its annealing visits.
@@ -166,12 +165,10 @@ impl<'a> Search<'a> {
     }
 
     fn built_in(&self) -> Result<Vec<Found>> {
-        let on = self.placement;
-        let suits = |kind: &ScheduleKind| kind.placements(on.ranks(), Some(on.chunks())).is_ok_and(|all| all[0] == *on);
         let mut found = Vec::new();
-        for generator in ScheduleKind::BUILT_IN.into_iter().filter(suits).filter_map(|kind| kind.generator()) {
+        for schedule in ScheduleKind::Auto.fixed_schedules(self.placement, self.microbatches)? {
             let mut order = Vec::with_capacity(self.none());
-            for &action in generate(generator, on, self.microbatches)?.order() {
+            for &action in schedule.order() {
                 order.push(self.index(action));
                 order.extend((action.kind == Backward).then(|| self.index(action.with_kind(WeightGrad))));
             }

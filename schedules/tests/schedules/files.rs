@@ -24,9 +24,11 @@ fn files_from_pytorch_and_from_spreadsheets_read_as_the_clean_one() {
     let texts = [
         "0F0,0F1,,,0B0,0I1,0W1\n,1F0,1B0,1F1,1B1",
         "0F0,(0F1;0B0)OVERLAP_F_B,0I1,0W1\n1F0,1B0,1F1,1B1\n",
-        "0UNSHARD,0F0,0SEND_F0,0F1,0RECV_B0,0B0,0WAIT_SEND_F0,0I1,0W1,0REDUCE_GRAD\n1RECV_F0,1F0,1B0,1F1,1B1,1RESHARD\n",
+        "0UNSHARD,0F0,0SEND_F0,0F1,0RECV_B0,0B0,0WAIT_SEND_F0,0I1,0W1,0REDUCE_GRAD\n\
+         1RECV_F0,1F0,1B0,1F1,1B1,1RESHARD\n",
         "\u{feff}0F0,0F1,0B0,0I1,0W1\r\n1F0,1B0,1F1,1B1,\r\n,,,,\r\n\r\n",
         "sep=;\r\n0F0;\"(0F1;0B0)OVERLAP_F_B\";0I1;0W1\r\n1F0;1B0;1F1;1B1\r\n",
+        "\"0F0\",\"(0F1\",\"0B0)OVERLAP_F_B\",0I1,0W1\n1F0,1B0,1F1,1B1\n",
         "0F0;(0F1;0B0)OVERLAP_F_B;0I1;0W1\r1F0;1B0;1F1;1B1\r",
         "\n \"0F0\"\t0f1 \t\u{a0}0B0\t0I1\t0W1\n\n1F0\t1B0\t1F1\t1B1\t\n",
     ];
@@ -96,12 +98,16 @@ fn a_schedule_is_a_name_or_a_file_and_errors_say_which() {
     assert!(problem("missing.csv").starts_with("missing.csv: "));
 }
 
+fn any_or_likely_byte() -> impl Strategy<Value = u8> {
+    prop_oneof![any::<u8>(), prop::sample::select(b"012FBIW,\n(;)".to_vec())]
+}
+
 proptest! {
     #![proptest_config(seeded(2000))]
 
     #[test]
     fn a_damaged_file_is_refused_or_can_run(
-        edits in prop::collection::vec((0..CLEAN.len(), prop_oneof![any::<u8>(), prop::sample::select(b"012FBIW,\n(;)".to_vec())]), 1..4),
+        edits in prop::collection::vec((0..CLEAN.len(), any_or_likely_byte()), 1..4),
     ) {
         let mut bytes = CLEAN.as_bytes().to_vec();
         edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);

@@ -57,11 +57,13 @@ proptest! {
         prop_assert_eq!(plan.schedule().microbatches(), sizes.len());
 
         let steps = (0..ranks).flat_map(|rank| plan.steps(Rank(rank)));
-        let used: HashSet<_> = steps.filter_map(|step| if let Step::Send(t) = step { Some((t.from, t.to)) } else { None }).collect();
+        let link = |step: &Step| if let Step::Send(sent) = step { Some((sent.from, sent.to)) } else { None };
+        let used: HashSet<_> = steps.filter_map(link).collect();
         prop_assert_eq!(used, layout.links().into_iter().collect());
 
         let share = (ranks * sizes.len()) as f64 / (layout.placement().stages() * sizes.iter().sum::<usize>()) as f64;
-        let duration = |action: Action| [f, i + w, i, w][action.kind as usize] * share * sizes[action.microbatch.0] as f64;
+        let costs = [f, i + w, i, w].map(|cost| cost * share);
+        let duration = |action: Action| costs[action.kind as usize] * sizes[action.microbatch.0] as f64;
         prop_assert!((makespan_of_steps(&plan, duration, hop) - plan.simulate().makespan()).abs() < 1e-9);
     }
 

@@ -59,6 +59,24 @@ fn a_heavy_head_gets_a_rank_with_fewer_layers() {
 }
 
 #[test]
+fn noise_in_the_profile_does_not_buy_lopsided_chunks() {
+    let times = [5, 98, 102, 101, 99, 97, 103, 100, 102, 10];
+    let profile =
+        Profile::new(times.iter().map(|&time| Cost::new(time.into(), time.into(), time.into())).collect(), 1.0);
+    for kind in [ScheduleKind::Interleaved, ScheduleKind::InterleavedZb, ScheduleKind::Zbv] {
+        let makespan = |partition, typical: &[usize]| {
+            let layout =
+                Planner::new(kind.clone(), 2, 10).partition(partition).layout(Some(&profile), typical).unwrap();
+            layout.plan(&[1; 8]).unwrap().simulate().makespan()
+        };
+        let by_hand = all_splits(10, 4).into_iter().map(|split| makespan(Partition::Layers(split), &[]));
+        let best = by_hand.fold(f64::INFINITY, f64::min);
+        assert!(makespan(Partition::Auto, &[1; 8]) <= 1.01 * best, "{kind}");
+        assert!(makespan(Partition::Auto, &[]) > 1.01 * best, "{kind}: the busiest rank alone is no guide here");
+    }
+}
+
+#[test]
 fn a_deep_model_is_balanced_within_a_layer_of_the_mean() {
     let times: Vec<u32> = (0..126).map(|layer| 1000 + layer * 37 % 23).chain([3500]).collect();
     for kind in [ScheduleKind::OneFOneB, ScheduleKind::Interleaved, ScheduleKind::Zbv] {

@@ -18,8 +18,8 @@ fn text_has_a_line_for_each_rank_and_escapes_only_in_colour() {
     let timeline = simulated(0.0, &[]);
     assert_eq!(
         timeline.to_text(39, false),
-        "rank 0 0F0-0F1-........0B0-----0B1-----\n\
-         rank 1 ....1F0-1B0-----1F1-1I1-1W1-....\n\
+        "rank 0 F0--F1--........B0------B1------\n\
+         rank 1 ....F0--B0------F1--I1--W1--....\n\
          F forward  B backward  I input gradient  W weight gradient  . idle\n"
     );
     assert_eq!(timeline.to_text(39, true).matches("\x1b[0m").count(), 9 + 4);

@@ -1,0 +1,76 @@
+//! From a layout of the model to plans.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::error::{Result, refuse};
+use crate::generators::forward_only;
+use crate::microbatches::comma_separated;
+use crate::search::{Search, fits};
+use crate::{Costs, Placement, Plan, Rank, Schedule, ScheduleKind, StageId, limits};
+
+/// Where each layer lives, and the source of plans for that arrangement.
+///
+/// `Debug` describes all that its plans depend on, so ranks can compare it. `Display` is a line for users.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub(crate) kind: ScheduleKind,
+    pub(crate) placement: Placement,
+    /// The first layer of each stage, then the number of layers.
+    pub(crate) cuts: Vec<usize>,
+    pub(crate) costs: Costs,
+    pub(crate) max_held: Option<usize>,
+    /// The sizes that `Auto` chose this layout for, and what it found, to save searching again.
+    pub(crate) typical: Option<(Vec<usize>, Schedule)>,
+}
+
+impl Layout {
+    /// Where the stages are.
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// The layers of a stage. Panics if there is no such stage.
+    pub fn layers(&self, stage: StageId) -> Range<usize> {
+        self.cuts[stage.0]..self.cuts[stage.0 + 1]
+    }
+
+    /// The directed links that plans of this layout use, sorted.
+    pub fn links(&self) -> Vec<(Rank, Rank)> {
+        self.placement.links()
+    }
+
+    /// The plan that trains on microbatches with these numbers of rows. With no microbatches it has no steps.
+    pub fn plan(&self, sizes: &[usize]) -> Result<Plan> {
+        self.kind.check_batch(&self.placement, sizes)?;
+        let costs = self.costs.for_batch(sizes);
+        let schedule = match (&self.kind, &self.typical) {
+            (_, Some((typical, schedule))) if typical == sizes => schedule.clone(),
+            (ScheduleKind::Auto, _) => Search::new(&self.placement, sizes.len(), &costs, self.max_held)?.run()?.0,
+            (kind, _) => kind.fixed_schedules(&self.placement, sizes.len())?.remove(0),
+        };
+        let (kind, held) = (&self.kind, schedule.peak_held(&costs));
+        if let Some(cap) = self.max_held.filter(|&cap| !fits(held, cap)) {
+            refuse!("max-held", "the {kind} schedule holds {held:.2} microbatches, over the cap of {cap}: try auto");
+        }
+        Plan::new(schedule, costs)
+    }
+
+    /// The plan that only runs forwards, for evaluation and prediction.
+    pub fn forward_plan(&self, microbatches: usize) -> Result<Plan> {
+        limits::check_forwards(self.placement.stages(), microbatches)?;
+        Plan::new(forward_only(&self.placement, microbatches)?, self.costs.clone().sizes(&[]))
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (ranks, chunks) = (self.placement.ranks(), self.placement.chunks());
+        write!(f, "{} on {ranks} rank{}", self.kind, if ranks == 1 { "" } else { "s" })?;
+        if chunks > 1 {
+            let shape = if self.placement == Placement::v(ranks, chunks) { " in a V" } else { "" };
+            write!(f, " of {chunks} chunks{shape}")?;
+        }
+        write!(f, ", layers per stage {}", comma_separated(self.cuts.windows(2).map(|cut| cut[1] - cut[0])))
+    }
+}
