@@ -79,8 +79,8 @@ impl Planner {
                 let suits = |placement: &Placement| self.partition.check(layers, placement);
                 if placements.iter().all(|placement| suits(placement).is_err()) {
                     // Counts are best judged against the placement that has as many stages.
-                    let counted = |on: &&Placement| matches!(&self.partition, Partition::Layers(counts) if counts.len() == on.stages());
-                    suits(placements.iter().find(counted).unwrap_or(&placements[0]))?;
+                    let given = if let Partition::Layers(counts) = &self.partition { counts.len() } else { 0 };
+                    suits(placements.iter().find(|on| on.stages() == given).unwrap_or(&placements[0]))?;
                 }
                 placements.retain(|placement| suits(placement).is_ok());
             }
