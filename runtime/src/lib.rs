@@ -1,1 +1,36 @@
-//! Runs a pipeline plan on a rank: stages, gradients, optimizer and checkpoints.
+//! Runs a pipeline plan on one rank: its stages, their gradients, the optimizer and checkpoints.
+//!
+//! Describe a network as a [`Model`], then build a [`Pipeline`] on every rank and give each the same batches.
+//! This crate never knows which schedule or which transport it runs, nor what a transformer is.
+
+mod batch;
+mod check;
+mod checkpoint;
+mod context;
+mod cpu;
+mod error;
+mod gradient;
+mod interpreter;
+mod model;
+mod optimizer;
+mod parameters;
+mod pipeline;
+mod profile;
+mod random;
+mod shard;
+mod sharing;
+mod tensor_file;
+mod timing;
+
+pub use batch::{Batch, TensorBatch};
+pub use check::check_gradients;
+pub use checkpoint::Checkpoint;
+pub use context::{Context, Deferred};
+pub use error::{Error, Result};
+pub use gradient::Gradient;
+pub use model::{Activations, Layer, Loss, Model, Role};
+pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, Update};
+pub use pipeline::{Evaluation, Outcome, Pipeline, PipelineBuilder, StepReport};
+pub use random::Key;
+pub use tensor_file::TensorFile;
+pub use timing::TimedAction;

@@ -1,0 +1,61 @@
+//! Batches, and how their rows are shared among replicas.
+
+use std::ops::Range;
+
+use candle_core::{Result, bail};
+
+use crate::Activations;
+
+/// The rows of one step. Every rank is given the same batch, and takes only what it needs from it.
+///
+/// Tensors are made per microbatch, so each microbatch can have its own padding. They may be on any device.
+pub trait Batch {
+    /// The number of rows.
+    fn rows(&self) -> usize;
+    /// The first layer's input for these rows.
+    fn inputs(&self, rows: Range<usize>) -> Result<Activations>;
+    /// What the loss compares the output of these rows with.
+    fn labels(&self, rows: Range<usize>) -> Result<Activations>;
+}
+
+/// A batch of tensors whose first dimension is the rows.
+#[derive(Clone, Debug)]
+pub struct TensorBatch {
+    inputs: Activations,
+    labels: Activations,
+    rows: usize,
+}
+
+impl TensorBatch {
+    /// `inputs` and `labels` are each a tensor or a `Vec` of them. For prediction, `labels` may be empty.
+    pub fn new(inputs: impl Into<Activations>, labels: impl Into<Activations>) -> Result<Self> {
+        let (inputs, labels) = (inputs.into(), labels.into());
+        let Some(&rows) = inputs.first().and_then(|first| first.dims().first()) else {
+            bail!("a batch needs an input whose first dimension is the rows");
+        };
+        if let Some(odd) = inputs.iter().chain(labels.iter()).find(|tensor| tensor.dims().first() != Some(&rows)) {
+            bail!("the batch has {rows} rows, but one of its tensors has the shape {:?}", odd.dims());
+        }
+        Ok(Self { inputs, labels, rows })
+    }
+}
+
+impl Batch for TensorBatch {
+    fn rows(&self) -> usize {
+        self.rows
+    }
+
+    fn inputs(&self, rows: Range<usize>) -> Result<Activations> {
+        self.inputs.map(|tensor| tensor.narrow(0, rows.start, rows.len()))
+    }
+
+    fn labels(&self, rows: Range<usize>) -> Result<Activations> {
+        self.labels.map(|tensor| tensor.narrow(0, rows.start, rows.len()))
+    }
+}
+
+/// Part `index` of `0..total` cut into `parts` runs, the longer ones first.
+pub(crate) fn share(total: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| index * (total / parts) + index.min(total % parts);
+    start(index)..start(index + 1)
+}

@@ -1,0 +1,66 @@
+//! The running sum of one parameter's gradients.
+
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+use parking_lot::Mutex;
+
+use crate::cpu;
+
+/// Where a layer with a hand-written backward pass adds a parameter's gradient. See [`Context::gradient`].
+///
+/// The sum is kept in the master weight's precision, whatever the dtype of the computation.
+///
+/// [`Context::gradient`]: crate::Context::gradient
+#[derive(Clone, Debug)]
+pub struct Gradient(Arc<Sum>);
+
+#[derive(Debug)]
+struct Sum {
+    master: Tensor,
+    /// `None` until a gradient arrives, which is how a cut graph is noticed.
+    value: Mutex<Option<Tensor>>,
+}
+
+impl Gradient {
+    pub(crate) fn of(master: &Tensor) -> Self {
+        Self(Arc::new(Sum { master: master.detach(), value: Mutex::new(None) }))
+    }
+
+    /// Adds `gradient`, which has the parameter's shape.
+    pub fn add(&self, gradient: &Tensor) -> Result<()> {
+        let gradient = gradient.detach().to_dtype(self.0.master.dtype())?;
+        self.update(|sum| sum + gradient)
+    }
+
+    /// Lets `add` add to the sum in place, in row-major order. For f32 parameters on the CPU only.
+    pub fn add_in_place(&self, add: impl FnOnce(&mut [f32])) -> Result<()> {
+        self.update(|sum| cpu::write(&sum, add).map(|()| sum))
+    }
+
+    fn update(&self, change: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<()> {
+        let sum = change(self.take_or_zero()?)?;
+        self.set(sum);
+        Ok(())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.value.lock().is_none()
+    }
+
+    pub(crate) fn get(&self) -> Option<Tensor> {
+        self.0.value.lock().clone()
+    }
+
+    pub(crate) fn take(&self) -> Option<Tensor> {
+        self.0.value.lock().take()
+    }
+
+    pub(crate) fn take_or_zero(&self) -> Result<Tensor> {
+        self.take().map_or_else(|| self.0.master.zeros_like(), Ok)
+    }
+
+    pub(crate) fn set(&self, sum: Tensor) {
+        *self.0.value.lock() = Some(sum);
+    }
+}

@@ -1,0 +1,146 @@
+//! What a user implements: a model as a list of layers and a loss.
+
+use candle_core::{Device, ModuleT, Result, Tensor, bail};
+use candle_nn::VarBuilder;
+
+use crate::Context;
+
+/// A network, described as layers that run one after another.
+///
+/// A model holds a description, not weights: each rank builds only the layers that it runs.
+pub trait Model: Sync {
+    /// The number of layers. Stages are cut between layers.
+    fn layer_count(&self) -> usize;
+
+    /// Builds one layer, taking its tensors from `vb`.
+    ///
+    /// `vb` has no prefix, and names are global: layers that ask for the same name share the tensor, on one rank or
+    /// across ranks.
+    fn build_layer(&self, index: usize, vb: VarBuilder) -> Result<Box<dyn Layer>>;
+
+    /// The loss of one microbatch, from the last layer's output.
+    fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> Result<Loss>;
+
+    /// How the named tensor is trained. By default BatchNorm's statistics are buffers and all else is trainable.
+    fn role(&self, name: &str) -> Role {
+        if name.ends_with("running_mean") || name.ends_with("running_var") { Role::Buffer } else { Role::Trainable }
+    }
+
+    /// The starting value of the named tensor, on any device. With `None`, the default, it is drawn from the seed and
+    /// the name, as the layer's `Init` hint says.
+    fn initial_value(&self, _name: &str) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
+    /// Settings that all ranks must share. They are compared at start.
+    fn describe(&self) -> String {
+        String::new()
+    }
+}
+
+/// One step of a [`Model`]. Every candle `Module` and `ModuleT` is a layer of one input and one output.
+pub trait Layer {
+    /// Computes the layer on one microbatch.
+    fn run(&self, input: Activations, context: &Context) -> Result<Activations>;
+}
+
+impl<M: ModuleT> Layer for M {
+    fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
+        Ok(self.forward_t(input.single()?, context.is_training())?.into())
+    }
+}
+
+/// How a named tensor is treated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Optimized. A step in which it gets no gradient is an error.
+    Trainable,
+    /// Optimized in the steps in which it gets a gradient.
+    Optional,
+    /// Never changed.
+    Frozen,
+    /// A `Var` that its layer updates, such as BatchNorm's statistics: saved, never optimized, and averaged over
+    /// its copies after each step.
+    Buffer,
+}
+
+impl Role {
+    pub(crate) fn is_optimized(self) -> bool {
+        matches!(self, Self::Trainable | Self::Optional)
+    }
+}
+
+/// The tensors that pass from one layer to the next, of any number, shape and dtype.
+#[derive(Clone, Debug, Default)]
+pub struct Activations(Vec<Tensor>);
+
+impl Activations {
+    /// The only tensor, or an error if there is not exactly one.
+    pub fn single(&self) -> Result<&Tensor> {
+        match self.0.as_slice() {
+            [tensor] => Ok(tensor),
+            all => bail!("expected one tensor, but got {}", all.len()),
+        }
+    }
+
+    pub(crate) fn map(&self, f: impl FnMut(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        self.iter().map(f).collect()
+    }
+
+    pub(crate) fn to_device(&self, device: &Device) -> Result<Self> {
+        self.map(|tensor| tensor.to_device(device))
+    }
+
+    pub(crate) fn detach(&self) -> Self {
+        self.iter().map(Tensor::detach).collect()
+    }
+}
+
+impl std::ops::Deref for Activations {
+    type Target = [Tensor];
+
+    fn deref(&self) -> &[Tensor] {
+        &self.0
+    }
+}
+
+impl From<Tensor> for Activations {
+    fn from(tensor: Tensor) -> Self {
+        Self(vec![tensor])
+    }
+}
+
+impl From<Vec<Tensor>> for Activations {
+    fn from(tensors: Vec<Tensor>) -> Self {
+        Self(tensors)
+    }
+}
+
+impl FromIterator<Tensor> for Activations {
+    fn from_iter<I: IntoIterator<Item = Tensor>>(tensors: I) -> Self {
+        Self(tensors.into_iter().collect())
+    }
+}
+
+/// A microbatch's loss, as a sum and the weight of that sum.
+///
+/// The runtime divides once, by the weight of the whole batch, so microbatches may differ in size.
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub(crate) sum: Tensor,
+    pub(crate) weight: f64,
+}
+
+impl Loss {
+    /// `sum` has one element. `weight` is what the mean would divide by: the rows, or the scored tokens.
+    pub fn new(sum: Tensor, weight: f64) -> Result<Self> {
+        if sum.elem_count() != 1 {
+            bail!("a loss must be summed to one number, but its shape is {:?}", sum.dims());
+        }
+        if !(weight.is_finite() && weight >= 0.0) {
+            bail!("the weight of a loss must be finite and not negative, but it is {weight}");
+        }
+        Ok(Self { sum, weight })
+    }
+}

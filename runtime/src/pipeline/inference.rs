@@ -1,0 +1,73 @@
+//! Forward passes alone: evaluation and prediction.
+
+use girandole_comm::Group;
+
+use super::Pipeline;
+use crate::interpreter::Goal;
+use crate::sharing::gather;
+use crate::{Activations, Batch, Result};
+
+/// The loss of some batches. Add evaluations with `+` to get that of all their rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The sum of the losses.
+    pub sum: f64,
+    /// Their total weight.
+    pub weight: f64,
+}
+
+impl Evaluation {
+    /// The mean loss, or `None` if nothing was scored.
+    pub fn loss(&self) -> Option<f64> {
+        (self.weight > 0.0).then(|| self.sum / self.weight)
+    }
+}
+
+impl std::ops::Add for Evaluation {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { sum: self.sum + other.sum, weight: self.weight + other.weight }
+    }
+}
+
+impl Pipeline<'_> {
+    /// The loss of a batch, on every rank, with layers told that they are not training.
+    pub fn evaluate(&mut self, batch: &dyn Batch) -> Result<Evaluation> {
+        self.together("evaluating", |this| {
+            let harvest = this.run(batch, Goal::Evaluate)?;
+            let weight = gather::<f64>(&this.comm, &harvest.weight)?.iter().sum();
+            let [sum] = this.totals([&harvest.losses])?;
+            Ok(Evaluation { sum, weight })
+        })
+    }
+
+    /// The last layer's output for each microbatch, in the order of the rows, on every rank.
+    pub fn predict(&mut self, batch: &dyn Batch) -> Result<Vec<Activations>> {
+        self.predict_with(batch, Ok)
+    }
+
+    /// [`predict`](Self::predict), with each output first cut down by `select` on the rank that computed it.
+    pub fn predict_with(
+        &mut self,
+        batch: &dyn Batch,
+        select: impl Fn(Activations) -> candle_core::Result<Activations>,
+    ) -> Result<Vec<Activations>> {
+        self.together("predicting", |this| {
+            let own = this.run(batch, Goal::Predict(&select))?.predictions;
+            let (comm, world) = (&this.comm, Group::world(this.comm.world_size()));
+            let counts: Vec<Vec<usize>> = gather(comm, &own.iter().map(|output| output.len()).collect::<Vec<_>>())?;
+            let mut outputs = Vec::new();
+            for (root, counts) in counts.iter().enumerate() {
+                for (microbatch, &count) in counts.iter().enumerate() {
+                    let share =
+                        |index| comm.broadcast((root == comm.rank()).then(|| &own[microbatch][index]), root, &world);
+                    outputs.push((0..count).map(share).collect::<Result<Activations, _>>()?);
+                }
+            }
+            comm.synchronize()?;
+            Ok(outputs)
+        })
+    }
+}

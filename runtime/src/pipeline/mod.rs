@@ -1,0 +1,188 @@
+//! One rank's handle on a pipeline.
+
+mod builder;
+mod inference;
+mod training;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::path::Path;
+
+use candle_core::{DType, Tensor};
+use girandole_comm::{Communicator, Group};
+use girandole_schedules::{Layout, Microbatches, Plan, Timeline};
+
+pub use self::builder::PipelineBuilder;
+pub use self::inference::Evaluation;
+use self::training::Accumulated;
+pub use self::training::{Outcome, StepReport};
+use crate::batch::share;
+use crate::checkpoint::{self, Saved};
+use crate::context::Site;
+use crate::interpreter::{Goal, Harvest, Run, Seat};
+use crate::shard::Shard;
+use crate::sharing::Directory;
+use crate::timing::Timer;
+use crate::{Batch, Error, LearningRate, Model, Optimizer, Result};
+
+/// Plans kept at once. Past this the cache starts again, so that ever-changing batches do not grow it.
+const CACHED_PLANS: usize = 64;
+
+/// One rank's part of a model, and the means to train it together with the other ranks.
+///
+/// Methods that take `&mut self` are collective: every rank calls them in the same order, with the same arguments.
+/// When one fails part-way, the whole job is stopped, so that no rank waits for it.
+pub struct Pipeline<'m> {
+    comm: Communicator,
+    seat: Seat,
+    layout: Layout,
+    shard: Shard<'m>,
+    directory: Directory,
+    optimizer: Box<dyn Optimizer + 'm>,
+    settings: Settings,
+    /// By whether they train, and by their microbatch sizes.
+    plans: HashMap<(bool, Vec<usize>), Plan>,
+    timer: Timer,
+    steps: u64,
+    saved_steps: Vec<u64>,
+    accumulated: Accumulated,
+}
+
+#[derive(Debug)]
+struct Settings {
+    microbatches: Microbatches,
+    learning_rate: Option<LearningRate>,
+    clip: Option<f64>,
+    seed: u64,
+    dtype: DType,
+    recompute: bool,
+}
+
+impl<'m> Pipeline<'m> {
+    /// Starts to describe this rank's pipeline.
+    pub fn builder(model: &'m dyn Model, comm: Communicator) -> PipelineBuilder<'m> {
+        PipelineBuilder::new(model, comm)
+    }
+
+    /// The communicator that it was built with.
+    pub fn comm(&self) -> &Communicator {
+        &self.comm
+    }
+
+    /// The schedule, and which rank runs which layers.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The steps taken since the start of training, skipped ones included.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// Copies of the weights and buffers that this rank holds.
+    pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
+        let held = self.shard.parameters.by_name.iter();
+        held.map(|(name, parameter)| Ok((name.clone(), parameter.master.as_detached_tensor().copy()?))).collect()
+    }
+
+    /// For each rank of the job, the share of its time in training calls that it spent waiting.
+    pub fn idle_shares(&mut self) -> Result<Vec<f64>> {
+        self.timer.idle_shares(&self.comm)
+    }
+
+    /// All ranks' training actions and transfers so far. Empty unless [`PipelineBuilder::trace`] was set.
+    pub fn timeline(&mut self) -> Result<Timeline> {
+        self.timer.timeline(&self.comm, self.seat)
+    }
+
+    /// Writes a checkpoint into `folder`, which all ranks must share, and then removes this run's earlier one.
+    ///
+    /// `notes` come back from [`Checkpoint::note`](crate::Checkpoint::note): keep the position in the data there.
+    /// Saving the same step again does nothing. A folder that holds another run's checkpoint is refused.
+    pub fn save(&mut self, folder: impl AsRef<Path>, notes: &[(&str, String)]) -> Result<()> {
+        if self.accumulated.rows > 0 {
+            return Err(Error::Invalid("a checkpoint cannot hold accumulated gradients: call step first".into()));
+        }
+        let notes = notes.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
+        let saved = Saved { step: self.steps, seed: self.settings.seed, notes, own_steps: self.saved_steps.clone() };
+        self.together("saving a checkpoint", |this| {
+            this.comm.synchronize()?;
+            let led = this.directory.led(this.comm.rank(), &this.shard.parameters);
+            checkpoint::save(&this.comm, folder.as_ref(), saved, led, &*this.optimizer)
+        })?;
+        self.saved_steps.push(self.steps);
+        Ok(())
+    }
+
+    /// Writes the weights and buffers into `folder`, which all ranks must share, as Hugging Face lays them out: one
+    /// safetensors file per rank, with an index. They replace any weights there.
+    pub fn export(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        self.together("exporting the weights", |this| {
+            this.comm.synchronize()?;
+            let led = this.directory.led(this.comm.rank(), &this.shard.parameters);
+            checkpoint::export(&this.comm, folder.as_ref(), led)
+        })
+    }
+
+    /// Runs work that other ranks wait for, and stops the job if it fails.
+    fn together<T>(&mut self, activity: &str, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let comm = self.comm.clone();
+        together(&comm, activity, || work(self))
+    }
+
+    /// The rows of each of a replica's microbatches.
+    fn microbatches(&self, batch: &dyn Batch, replica: usize) -> Result<Vec<Range<usize>>> {
+        let rows = share(batch.rows(), self.seat.replicas, replica);
+        let mut end = rows.start;
+        let next = |size| {
+            end += size;
+            end - size..end
+        };
+        Ok(self.settings.microbatches.split(rows.len())?.into_iter().map(next).collect())
+    }
+
+    /// Runs this replica's share of `batch` through the stages.
+    fn run(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Harvest> {
+        let rows = self.microbatches(batch, self.seat.replica)?;
+        if rows.is_empty() {
+            return Ok(Harvest::default());
+        }
+        let training = matches!(goal, Goal::Train { .. });
+        let key = (training, rows.iter().map(Range::len).collect::<Vec<_>>());
+        if !self.plans.contains_key(&key) {
+            let plan = if training { self.layout.plan(&key.1) } else { self.layout.forward_plan(rows.len()) }?;
+            if self.plans.len() == CACHED_PLANS {
+                self.plans.clear();
+            }
+            self.plans.insert(key.clone(), plan);
+        }
+        let first_row = if training { self.accumulated.rows } else { 0 };
+        let site = Site { training, seed: self.settings.seed, step: self.steps + 1, first_row };
+        let Self { comm, seat, layout, shard, .. } = self;
+        let run = Run { comm, seat: *seat, layout, shard, batch, rows: &rows, site, goal };
+        run.execute(&self.plans[&key], training.then_some(&mut self.timer))
+    }
+
+    /// Adds up each list of scalars over all ranks. This is a step's one read from the device.
+    fn totals<const N: usize>(&self, lists: [&[Tensor]; N]) -> Result<[f64; N]> {
+        let device = self.comm.device();
+        let add_up = |scalars: &[Tensor]| {
+            let widened = scalars.iter().map(|scalar| scalar.flatten_all()?.to_dtype(DType::F64));
+            let terms = widened.chain([Tensor::zeros(1, DType::F64, device)]).collect::<candle_core::Result<Vec<_>>>();
+            Tensor::cat(&terms?, 0)?.sum_keepdim(0)
+        };
+        let own = Tensor::cat(&lists.into_iter().map(add_up).collect::<candle_core::Result<Vec<_>>>()?, 0)?;
+        let all = self.comm.all_reduce(&own, &Group::world(self.comm.world_size()))?;
+        self.comm.synchronize()?;
+        let all = all.to_vec1::<f64>()?;
+        Ok(std::array::from_fn(|index| all[index]))
+    }
+}
+
+fn together<T>(comm: &Communicator, activity: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _span = tracing::info_span!("pipeline", rank = comm.rank(), activity).entered();
+    comm.set_activity(activity.into());
+    let result = work().inspect_err(|error| drop(comm.abort(&format!("while {activity}: {error}"))));
+    comm.set_activity(format!("the program's own code, after {activity}"));
+    result
+}

@@ -1,0 +1,202 @@
+//! A training step: accumulate, sum over ranks, divide, clip, and apply or skip everywhere.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
+
+use super::Pipeline;
+use crate::cpu::sum_of_squares;
+use crate::error::catching;
+use crate::interpreter::Goal;
+use crate::parameters::Buffers;
+use crate::sharing::gather;
+use crate::timing::Work;
+use crate::{Batch, Error, Result, TimedAction, Update};
+
+/// What a step did. All ranks get the same, except for `seconds` and `actions`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The step's number, from 1.
+    pub step: u64,
+    /// Whether the weights changed.
+    pub outcome: Outcome,
+    /// The sum of the losses over their total weight, or 0 if that weight is zero.
+    pub loss: f64,
+    /// The norm of the gradient of `loss` over the whole model, before clipping.
+    pub grad_norm: f64,
+    /// The total weight of the losses: for language models, the scored tokens.
+    pub weight: f64,
+    /// Whether any rank has been asked to stop, under `LaunchOptions::graceful_stop`.
+    pub stop_requested: bool,
+    /// The wall time of this step's calls on this rank.
+    pub seconds: f64,
+    /// This rank's actions, in order.
+    pub actions: Vec<TimedAction>,
+}
+
+/// Whether a step was applied. A skipped step is skipped on every rank, and leaves weights, buffers and the
+/// optimizer as they were.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The optimizer ran.
+    Applied,
+    /// Skipped: the loss or a gradient was NaN or infinite.
+    NotFinite,
+    /// Skipped: the losses had no weight.
+    NothingScored,
+}
+
+/// What this rank has gathered since the last step, beside the gradient sums.
+#[derive(Default)]
+pub(super) struct Accumulated {
+    pub rows: usize,
+    losses: Vec<Tensor>,
+    weight: f64,
+    seconds: f64,
+    buffers_before: Option<Buffers>,
+}
+
+/// What ranks tell each other of a step, host to host.
+#[derive(Serialize, Deserialize)]
+struct Tally {
+    rows: usize,
+    weight: f64,
+    stop: bool,
+    without_gradient: Vec<String>,
+}
+
+impl Pipeline<'_> {
+    /// [`accumulate`](Self::accumulate), then [`step`](Self::step).
+    pub fn train_step(&mut self, batch: &dyn Batch) -> Result<StepReport> {
+        self.accumulate(batch)?;
+        self.step()
+    }
+
+    /// Adds a batch's gradients to those of the next step. Several batches count as one larger batch.
+    pub fn accumulate(&mut self, batch: &dyn Batch) -> Result<()> {
+        self.together("running a batch", |this| {
+            let start = Instant::now();
+            if this.accumulated.buffers_before.is_none() {
+                this.accumulated.buffers_before = Some(this.shard.parameters.snapshot_buffers()?);
+            }
+            this.timer.next_batch();
+            let harvest = this.run(batch, Goal::Train { recompute: this.settings.recompute })?;
+            this.accumulated.rows += batch.rows();
+            this.accumulated.losses.extend(harvest.losses);
+            this.accumulated.weight += harvest.weight;
+            this.accumulated.seconds += start.elapsed().as_secs_f64();
+            Ok(())
+        })
+    }
+
+    /// Updates the weights from the accumulated gradients.
+    pub fn step(&mut self) -> Result<StepReport> {
+        self.step_with(|_, _| {})
+    }
+
+    /// [`step`](Self::step), which first shows `inspect` the name and the unclipped gradient of each parameter that
+    /// this rank is about to update.
+    pub fn step_inspecting(&mut self, mut inspect: impl FnMut(&str, Tensor)) -> Result<StepReport> {
+        let mut result = Ok(());
+        let report = self.step_with(|update, weight| match update.gradient.as_ref().map(|sum| sum / weight) {
+            Some(Ok(gradient)) => inspect(update.name, gradient),
+            Some(Err(error)) => result = Err(error),
+            None => {}
+        })?;
+        Ok(result.map(|()| report)?)
+    }
+
+    fn step_with(&mut self, inspect: impl FnMut(&Update, f64)) -> Result<StepReport> {
+        self.together("finishing a step", |this| {
+            let start = Instant::now();
+            let accumulated = std::mem::take(&mut this.accumulated);
+            let mut report = this.reduce(&accumulated)?;
+            if report.outcome == Outcome::Applied {
+                this.apply(&report, inspect)?;
+            } else {
+                this.shard.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
+                accumulated.buffers_before.unwrap_or_default().restore()?;
+            }
+            this.steps = report.step;
+            report.seconds = accumulated.seconds + start.elapsed().as_secs_f64();
+            this.timer.add_elapsed(report.seconds);
+            Ok(report)
+        })
+    }
+
+    /// Sums gradients over their owners, and the loss and the norm over all ranks.
+    fn reduce(&mut self, accumulated: &Accumulated) -> Result<StepReport> {
+        let (comm, parameters) = (&self.comm, &self.shard.parameters);
+        let without = parameters.optimized().filter(|(_, parameter)| parameter.gradient.is_empty());
+        let own = Tally {
+            rows: accumulated.rows,
+            weight: accumulated.weight,
+            stop: comm.stop_requested(),
+            without_gradient: without.map(|(name, _)| name.clone()).collect(),
+        };
+        let tallies: Vec<Tally> = gather(comm, &own)?;
+        if let Some(rank) = tallies.iter().position(|tally| tally.rows != tallies[0].rows) {
+            let (odd, rows) = (tallies[rank].rows, tallies[0].rows);
+            return Err(Error::Invalid(format!("rank {rank} was given {odd} rows, but rank 0 was given {rows}")));
+        }
+        let weight: f64 = tallies.iter().map(|tally| tally.weight).sum();
+
+        let (mut loss, mut grad_norm, mut outcome) = (0.0, 0.0, Outcome::NothingScored);
+        if weight > 0.0 {
+            self.directory.sum_gradients(comm, parameters, &self.unused(&tallies)?)?;
+            let led = self.directory.led(comm.rank(), parameters).filter_map(|(_, led)| led.gradient.get());
+            let squares = led.map(|sum| sum_of_squares(&sum)).collect::<candle_core::Result<Vec<_>>>()?;
+            let [loss_sum, squares] = self.totals([&accumulated.losses, &squares])?;
+            (loss, grad_norm) = (loss_sum / weight, squares.sqrt() / weight);
+            outcome = if loss.is_finite() && grad_norm.is_finite() { Outcome::Applied } else { Outcome::NotFinite };
+        } else {
+            comm.synchronize()?;
+        }
+        let (step, stop_requested) = (self.steps + 1, tallies.iter().any(|tally| tally.stop));
+        Ok(StepReport {
+            step,
+            outcome,
+            loss,
+            grad_norm,
+            weight,
+            stop_requested,
+            seconds: 0.0,
+            actions: self.timer.settle()?,
+        })
+    }
+
+    /// The sorted names of the optional parameters that got no gradient on any rank. For others, that is an error.
+    fn unused<'a>(&self, tallies: &'a [Tally]) -> Result<Vec<&'a str>> {
+        let entries = &self.directory.entries;
+        let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+        tallies.iter().flat_map(|tally| &tally.without_gradient).for_each(|name| *counts.entry(name).or_default() += 1);
+        counts.retain(|name, count| *count == entries[*name].owners.ranks().len());
+        let mut cut: Vec<String> =
+            counts.keys().filter(|name| entries[**name].required).map(|&name| name.into()).collect();
+        // The last layer without a gradient is where the graph was cut, so it is named first.
+        cut.sort_by_key(|name| std::cmp::Reverse(entries[name].layer));
+        if cut.is_empty() { Ok(counts.into_keys().collect()) } else { Err(Error::NoGradient(cut)) }
+    }
+
+    fn apply(&mut self, report: &StepReport, mut inspect: impl FnMut(&Update, f64)) -> Result<()> {
+        let start = self.comm.mark()?;
+        let clipping = self.settings.clip.map_or(1.0, |clip| (clip / (report.grad_norm + 1e-6)).min(1.0));
+        let (parameters, scale) = (&self.shard.parameters, clipping / report.weight);
+        let updates: Vec<_> = parameters
+            .optimized()
+            .map(|(name, held)| Update { name, weight: &held.master, gradient: held.gradient.take(), scale })
+            .collect();
+        updates.iter().for_each(|update| inspect(update, report.weight));
+        if let Some(schedule) = self.settings.learning_rate {
+            self.optimizer.set_learning_rate(schedule.at(report.step));
+        }
+        catching(|| self.optimizer.step(&updates))?;
+        parameters.optimized().try_for_each(|(_, parameter)| parameter.refresh())?;
+        self.timer.add(Work::Optimizer, start, self.comm.mark()?);
+        self.directory.average_buffers(&self.comm, parameters)
+    }
+}

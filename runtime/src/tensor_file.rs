@@ -1,0 +1,143 @@
+//! safetensors files, read and written one tensor at a time.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use candle_core::{DType, Device, Tensor};
+use safetensors::View;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::{Error, Result};
+
+/// The format's own limit on a header.
+const HEADER_LIMIT: u64 = 100_000_000;
+
+/// A safetensors file whose header has been checked. Tensors are read only when asked for, and with no mapping, so a
+/// rank's memory holds its own alone.
+#[derive(Debug)]
+pub struct TensorFile {
+    path: PathBuf,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl TensorFile {
+    /// Reads the header, and refuses a file that is cut off or is not safetensors.
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut file = File::open(path).map_err(Error::io(path))?;
+        let size = file.metadata().map_err(Error::io(path))?.len();
+        let mut prefix = [0; 8];
+        let header_size = file.read_exact(&mut prefix).map_or(u64::MAX, |()| u64::from_le_bytes(prefix));
+        if header_size > HEADER_LIMIT.min(size.saturating_sub(8)) {
+            return Err(Error::damaged(path, format!("its {size} bytes do not hold a whole safetensors header")));
+        }
+        let mut header = vec![0; header_size as usize];
+        file.read_exact(&mut header).map_err(Error::io(path))?;
+        let header: Metadata = serde_json::from_slice(&header).map_err(|error| Error::damaged(path, error))?;
+        let data_start = 8 + header_size;
+        let expected = data_start.saturating_add(header.data_len() as u64);
+        if size != expected {
+            return Err(Error::damaged(path, format!("it has {size} bytes, but its header describes {expected}")));
+        }
+        Ok(Self { path: path.into(), header, data_start })
+    }
+
+    /// Where the file is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The names of its tensors.
+    pub fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    /// A tensor's dtype and shape.
+    pub fn form(&self, name: &str) -> Result<(DType, &[usize])> {
+        let info = self.info(name)?;
+        let unknown = |_| Error::Invalid(format!("{}: {name} has the dtype {:?}", self.path.display(), info.dtype));
+        Ok((info.dtype.try_into().map_err(unknown)?, &info.shape))
+    }
+
+    /// Reads a tensor to the host.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        self.decode(name, &self.bytes(name)?)
+    }
+
+    fn info(&self, name: &str) -> Result<&TensorInfo> {
+        self.header.info(name).ok_or_else(|| Error::damaged(&self.path, format!("it has no tensor {name}")))
+    }
+
+    pub(crate) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        let (start, end) = self.info(name)?.data_offsets;
+        let mut bytes = vec![0; end - start];
+        let mut file = File::open(&self.path).map_err(Error::io(&self.path))?;
+        let found = file.seek(SeekFrom::Start(self.data_start + start as u64));
+        found.and_then(|_| file.read_exact(&mut bytes)).map_err(Error::io(&self.path))?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn decode(&self, name: &str, bytes: &[u8]) -> Result<Tensor> {
+        let (dtype, shape) = self.form(name)?;
+        Ok(Tensor::from_raw_buffer(bytes, dtype, shape, &Device::Cpu)?)
+    }
+}
+
+/// Writes and syncs a file, and returns each tensor's CRC-32.
+pub(crate) fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<u32>> {
+    let mut end = 0;
+    let locate = |(name, tensor): &(String, Tensor)| {
+        let start = end;
+        end += View::data_len(tensor);
+        (
+            name.clone(),
+            TensorInfo { dtype: tensor.dtype().into(), shape: tensor.dims().into(), data_offsets: (start, end) },
+        )
+    };
+    // Older versions of transformers refuse a file without this entry.
+    let notes = HashMap::from([("format".into(), "pt".into())]);
+    let header = Metadata::new(Some(notes), tensors.iter().map(locate).collect()).map_err(candle_core::Error::from)?;
+    let mut header = serde_json::to_vec(&header).map_err(candle_core::Error::wrap)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let mut file = BufWriter::new(File::create(path).map_err(Error::io(path))?);
+    let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(Error::io(path));
+    put(&(header.len() as u64).to_le_bytes())?;
+    put(&header)?;
+    let mut checksums = Vec::new();
+    for (_, tensor) in tensors {
+        let host = tensor.detach().contiguous()?.to_device(&Device::Cpu)?;
+        let bytes = View::data(&host);
+        put(&bytes)?;
+        checksums.push(crc32fast::hash(&bytes));
+    }
+    file.flush().and_then(|()| file.get_ref().sync_all()).map_err(Error::io(path))?;
+    Ok(checksums)
+}
+
+/// Writes and syncs a small file.
+pub(crate) fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = File::create(path).map_err(Error::io(path))?;
+    file.write_all(bytes).and_then(|()| file.sync_all()).map_err(Error::io(path))
+}
+
+/// Renames, and syncs the folder so that the new name survives a loss of power.
+pub(crate) fn publish(from: &Path, to: &Path) -> Result<()> {
+    std::fs::rename(from, to).map_err(Error::io(to))?;
+    sync_folder(to.parent().unwrap_or(to))
+}
+
+pub(crate) fn sync_folder(folder: &Path) -> Result<()> {
+    File::open(folder).and_then(|folder| folder.sync_all()).map_err(Error::io(folder))
+}
+
+/// The names in a folder, or none if it does not exist.
+pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
+    let entries = match std::fs::read_dir(folder) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.map_err(Error::io(folder))?,
+    };
+    entries.map(|entry| Ok(entry.map_err(Error::io(folder))?.file_name().to_string_lossy().into_owned())).collect()
+}
