@@ -1,1 +1,13 @@
-//! Fused trainable layers, GPT-2, Llama and text data for Girandole pipelines.
+//! Trainable layers, GPT-2 and Llama built from them, and text to train them on.
+//!
+//! This crate never knows about ranks, transports or schedules.
+
+mod data;
+mod error;
+mod kernels;
+pub mod layers;
+mod lm;
+
+pub use data::{Cursor, Dataset, TokenBatch, Tokenizer};
+pub use error::{Error, Result};
+pub use lm::{LanguageModel, Sampling};

@@ -1,0 +1,95 @@
+//! A position in the data, small enough to keep in a checkpoint.
+
+use girandole_runtime::Key;
+
+use crate::{Error, Result};
+
+/// Where training has got to in a [`Dataset`](crate::Dataset). Save it with `to_string`, and read it with `parse`.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Cursor {
+    /// The seed of each epoch's order, or none for the file's order.
+    shuffle: Option<u64>,
+    epoch: u64,
+    row: usize,
+    /// The dataset's rows, once it has been used on one.
+    rows: Option<usize>,
+}
+
+impl Cursor {
+    /// The start of the data. With a seed, each epoch has an order of its own.
+    pub fn new(shuffle: Option<u64>) -> Self {
+        Self { shuffle, epoch: 0, row: 0, rows: None }
+    }
+
+    /// The next `size` of `rows` rows, or fewer at the end of an epoch.
+    pub(super) fn take(&mut self, size: usize, rows: usize) -> Result<Vec<usize>> {
+        if let Some(other) = self.rows.filter(|&other| other != rows || self.row >= rows) {
+            return Err(Error::Invalid(format!("the saved position is in data of {other} rows, but this has {rows}")));
+        }
+        let end = rows.min(self.row.saturating_add(size));
+        let order = self.shuffle.map(|seed| Key::new(seed).with_text("shuffle").with(self.epoch));
+        let taken = (self.row..end).map(|index| order.map_or(index, |key| permute(key, index, rows))).collect();
+        (self.epoch, self.row) = if end == rows { (self.epoch + 1, 0) } else { (self.epoch, end) };
+        self.rows = Some(rows);
+        Ok(taken)
+    }
+}
+
+/// Element `index` of a random order of `0..count`, which is never stored: a Feistel network permutes the next power
+/// of four, and is applied until it lands in range.
+fn permute(key: Key, mut index: usize, count: usize) -> usize {
+    let half = (count.next_power_of_two().ilog2().div_ceil(2)).max(1);
+    let mask = (1 << half) - 1;
+    loop {
+        let (mut left, mut right) = (index >> half, index & mask);
+        for round in 0..6 {
+            (left, right) = (right, left ^ (key.with(round).with(right as u64).bits() as usize & mask));
+        }
+        index = left << half | right;
+        if index < count {
+            return index;
+        }
+    }
+}
+
+impl std::fmt::Display for Cursor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&serde_json::to_string(self).map_err(|_| std::fmt::Error)?)
+    }
+}
+
+impl std::str::FromStr for Cursor {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        serde_json::from_str(text)
+            .map_err(|error| Error::Invalid(format!("{text:?} is not a position in data: {error}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_epoch_visits_every_row_once_in_an_order_of_its_own() {
+        for rows in [1, 2, 3, 16, 17, 1000] {
+            let mut cursor = Cursor::new(Some(3));
+            let mut epoch =
+                || (0..usize::div_ceil(rows, 7)).flat_map(|_| cursor.take(7, rows).unwrap()).collect::<Vec<_>>();
+            let (first, mut second) = (epoch(), epoch());
+            assert!(rows < 16 || first != second);
+            second.sort();
+            assert_eq!(second, (0..rows).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn a_saved_cursor_goes_on_where_it_was_and_only_in_the_same_data() {
+        let mut cursor = Cursor::new(Some(3));
+        cursor.take(4, 10).unwrap();
+        let mut saved: Cursor = cursor.to_string().parse().unwrap();
+        assert!(saved.clone().take(4, 11).is_err());
+        assert_eq!(saved.take(9, 10).unwrap(), cursor.take(6, 10).unwrap());
+    }
+}

@@ -1,0 +1,55 @@
+//! Turns a file, as people save it, into clean UTF-8 text.
+
+use std::io::Read;
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// The file's text, with no byte order mark, and with `\n` for every kind of line ending.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let fail = |error| Error::file(path, error);
+    let mut file = std::fs::File::open(path).map_err(fail)?;
+    // The start is judged first, so that a huge or endless binary file is refused at once.
+    let mut bytes = Vec::new();
+    file.by_ref().take(1 << 16).read_to_end(&mut bytes).map_err(fail)?;
+    let is_wide = |start: &[u8]| start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff");
+    if is_wide(&bytes) {
+        return Err(Error::file(path, "it is UTF-16 or UTF-32: save it as UTF-8"));
+    }
+    if bytes.starts_with(b"\x1f\x8b") {
+        return Err(Error::file(path, "it is compressed with gzip: unpack it first"));
+    }
+    if !bytes.contains(&0) {
+        file.read_to_end(&mut bytes).map_err(fail)?;
+    }
+    clean(bytes, path)
+}
+
+/// Works in place, so that a large file is never held twice.
+pub(super) fn clean(mut bytes: Vec<u8>, path: &Path) -> Result<String> {
+    if bytes.starts_with("\u{feff}".as_bytes()) {
+        bytes.drain(..3);
+    }
+    if bytes.contains(&b'\r') {
+        let mut after_return = false;
+        bytes.retain_mut(|byte| {
+            let is_second_half = after_return && *byte == b'\n';
+            after_return = *byte == b'\r';
+            *byte = if after_return { b'\n' } else { *byte };
+            !is_second_half
+        });
+    }
+    let refuse = |bytes: &[u8], at: usize| {
+        let reason = format!("the byte 0x{:02x} is not UTF-8 text: save the file as UTF-8", bytes[at]);
+        Error::line(path, line_of(bytes, at), reason)
+    };
+    if bytes.contains(&0) {
+        return Err(refuse(&bytes, bytes.iter().take_while(|&&byte| byte != 0).count()));
+    }
+    String::from_utf8(bytes).map_err(|error| refuse(error.as_bytes(), error.utf8_error().valid_up_to()))
+}
+
+/// The line, counted from 1, that holds the byte at `offset`.
+pub(super) fn line_of(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes[..offset].iter().filter(|&&byte| byte == b'\n').count()
+}

@@ -1,0 +1,51 @@
+//! What can be wrong with a model's folder or a data file.
+
+use std::path::{Path, PathBuf};
+
+/// The result of reading a model or data.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model or a data file cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file cannot be read, or holds something that cannot be used.
+    #[error("{}{}: {reason}", path.display(), line.map(|line| format!(", line {line}")).unwrap_or_default())]
+    #[non_exhaustive]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// The line at fault, counted from 1, if there is one.
+        line: Option<usize>,
+        /// What is wrong.
+        reason: String,
+    },
+    /// A model is not a folder, and cannot be had from the hub.
+    #[error("{id} is not a folder, and {reason}")]
+    #[non_exhaustive]
+    Hub {
+        /// What was asked for.
+        id: String,
+        /// Why the hub did not give it.
+        reason: String,
+    },
+    /// An argument cannot be used.
+    #[error("{0}")]
+    Invalid(String),
+    /// A weights file, a checkpoint or the pipeline failed.
+    #[error(transparent)]
+    Runtime(#[from] girandole_runtime::Error),
+    /// A tensor operation failed.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
+        Self::File { path: path.into(), line: None, reason: reason.to_string() }
+    }
+
+    pub(crate) fn line(path: &Path, line: usize, reason: impl ToString) -> Self {
+        Self::File { path: path.into(), line: Some(line), reason: reason.to_string() }
+    }
+}

@@ -1,0 +1,93 @@
+//! Token and position embeddings.
+
+use candle_core::{DType, Result, Tensor, bail};
+use girandole_runtime::Context;
+
+use super::forms::{can_fuse, on_cpu, widen};
+use crate::kernels::{add, with_values};
+
+/// Looks up a vector for each token, and adds one for its position if there is a table of those.
+pub struct Embedding {
+    tokens: Tensor,
+    positions: Option<Tensor>,
+    composed: bool,
+}
+
+impl Embedding {
+    /// From tables of `[vocabulary, width]` and `[context, width]`, each just as the `VarBuilder` gave it.
+    pub fn new(tokens: Tensor, positions: Option<Tensor>) -> Result<Self> {
+        let (_, width) = tokens.dims2()?;
+        if let Some(odd) = positions.as_ref().filter(|positions| !matches!(positions.dims(), [_, w] if *w == width)) {
+            bail!("token vectors of width {width} cannot be added to position vectors of {:?}", odd.dims());
+        }
+        Ok(Self { tokens, positions, composed: false })
+    }
+
+    /// Runs the composed form even where the fused one could run.
+    #[must_use]
+    pub fn force_composed(self, composed: bool) -> Self {
+        Self { composed, ..self }
+    }
+
+    /// Turns token ids of `[rows, length]` into vectors of `[rows, length, width]`.
+    pub fn apply(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
+        let (_, length) = ids.dims2()?;
+        if let Some(positions) = self.positions.as_ref().map(|table| table.dims()[0]).filter(|&most| length > most) {
+            bail!("a row has {length} tokens, but the model has only {positions} positions");
+        }
+        if self.composed || !can_fuse(&self.tokens) { self.composed(ids, context) } else { self.fused(ids, context) }
+    }
+
+    fn fused(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
+        let ((rows, length), (vocabulary, width)) = (ids.dims2()?, self.tokens.dims2()?);
+        let tokens = ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+        if let Some(id) = tokens.iter().find(|&&id| !(0..vocabulary as i64).contains(&id)) {
+            bail!("the token {id} is outside the vocabulary of {vocabulary}");
+        }
+        let mut lookups = vec![(&self.tokens, tokens.iter().map(|&id| id as usize).collect::<Vec<_>>())];
+        lookups.extend(self.positions.iter().map(|table| (table, (0..rows * length).map(|i| i % length).collect())));
+
+        let (mut output, mut sums) = (vec![0.0; rows * length * width], Vec::new());
+        for (table, entries) in lookups {
+            with_values(table, |table| {
+                output.chunks_exact_mut(width).zip(&entries).for_each(|(out, entry)| add(out, &table[entry * width..]));
+            })?;
+            sums.extend(context.gradient(table).map(|sum| (sum, entries)));
+        }
+        context.attach(ids, on_cpu(output, (rows, length, width)), !sums.is_empty(), move |gradient, deferred| {
+            let gradient = with_values(gradient, <[f32]>::to_vec)?;
+            deferred.push(move || {
+                sums.iter().try_for_each(|(sum, entries)| {
+                    let pairs = gradient.chunks_exact(width).zip(entries);
+                    sum.add_in_place(|sum| pairs.for_each(|(dy, entry)| add(&mut sum[entry * width..], dy)))
+                })
+            })?;
+            Ok(None)
+        })
+    }
+
+    fn composed(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
+        let ((rows, length), (vocabulary, width)) = (ids.dims2()?, self.tokens.dims2()?);
+        let flat = ids.flatten_all()?.contiguous()?;
+        let mut output = self.tokens.detach().index_select(&flat, 0)?.reshape((rows, length, width))?;
+        if let Some(positions) = &self.positions {
+            output = output.broadcast_add(&positions.detach().narrow(0, 0, length)?)?;
+        }
+        let token_sum = context.gradient(&self.tokens);
+        let position_sum = self.positions.as_ref().and_then(|table| Some((context.gradient(table)?, table.dims()[0])));
+        let (storage, layout) = output.storage_and_layout();
+        let output = (storage.try_clone(layout)?, layout.shape().clone());
+        context.attach(ids, output, token_sum.is_some() || position_sum.is_some(), move |gradient, deferred| {
+            let gradient = gradient.clone();
+            deferred.push(move || {
+                let dy = widen(&gradient)?.contiguous()?;
+                if let Some(sum) = token_sum {
+                    let table = Tensor::zeros((vocabulary, width), dy.dtype(), dy.device())?;
+                    sum.add(&table.index_add(&flat, &dy.flatten_to(1)?, 0)?)?;
+                }
+                position_sum.map_or(Ok(()), |(sum, most)| sum.add(&dy.sum(0)?.pad_with_zeros(0, 0, most - length)?))
+            })?;
+            Ok(None)
+        })
+    }
+}

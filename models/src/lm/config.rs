@@ -1,0 +1,81 @@
+//! Reads a `config.json`, naming the key and the value of anything that cannot be used.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+/// The largest size that a config may give. It keeps products of sizes far from overflow.
+const SIZE_LIMIT: u64 = 1 << 24;
+
+#[derive(Clone)]
+pub(super) struct Config {
+    pub path: PathBuf,
+    pub entries: Map<String, Value>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(path, &crate::data::read_text(path)?)
+    }
+
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        let entries =
+            serde_json::from_str(text).map_err(|error| Error::file(path, format!("not a JSON object: {error}")))?;
+        Ok(Self { path: path.into(), entries })
+    }
+
+    /// The value under the first of `keys`, which are spellings of one setting, that is present and not null.
+    pub fn find<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
+        keys.iter().find_map(|&key| Some((key, self.entries.get(key).filter(|value| !value.is_null())?)))
+    }
+
+    /// An object within the config, as a config of its own.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        let section = self.typed(&[key], "an object", |value| value.as_object().cloned())?;
+        Ok(section.map(|entries| Self { path: self.path.clone(), entries }))
+    }
+
+    fn typed<T>(&self, keys: &[&str], expected: &str, convert: impl Fn(&Value) -> Option<T>) -> Result<Option<T>> {
+        let read = |(key, value)| {
+            convert(value).ok_or_else(|| self.error(format!("{key} is {value}, but must be {expected}")))
+        };
+        self.find(keys).map(read).transpose()
+    }
+
+    pub fn size(&self, keys: &[&str], default: usize) -> Result<usize> {
+        let in_range = |value: &Value| value.as_u64().filter(|size| (1..=SIZE_LIMIT).contains(size));
+        let size = self.typed(keys, &format!("a whole number from 1 to {SIZE_LIMIT}"), in_range)?;
+        Ok(size.map_or(default, |size| size as usize))
+    }
+
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(&[key], "a number above 0", |value| value.as_f64().filter(|&number| number > 0.0))
+    }
+
+    pub fn probability(&self, key: &str, default: f64) -> Result<f64> {
+        let in_range = |value: &Value| value.as_f64().filter(|number| (0.0..1.0).contains(number));
+        Ok(self.typed(&[key], "at least 0 and below 1", in_range)?.unwrap_or(default))
+    }
+
+    pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.typed(&[key], "true or false", Value::as_bool)?.unwrap_or(default))
+    }
+
+    /// Refuses a setting unless it is absent or has one of the `implemented` values.
+    pub fn only(&self, key: &str, implemented: &[Value]) -> Result<()> {
+        let is_same =
+            |known: &Value, value: &Value| known == value || known.as_f64().is_some_and(|n| Some(n) == value.as_f64());
+        match self.find(&[key]) {
+            Some((_, value)) if !implemented.iter().any(|known| is_same(known, value)) => {
+                Err(self.error(format!("{key} is {value}, which is not implemented")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn error(&self, reason: impl ToString) -> Error {
+        Error::file(&self.path, reason)
+    }
+}
