@@ -1,0 +1,159 @@
+//! The command line.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+use girandole::{Microbatches, Partition, Transport};
+
+/// Trains GPT-2 or Llama through a pipeline. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks.
+#[derive(Parser)]
+#[command(name = "pipeline_gpt", allow_negative_numbers = true, args_override_self = true)]
+pub struct Flags {
+    /// A Hugging Face folder or id. Without weights they are drawn from --seed; without tokenizer.json, tokens are bytes
+    #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model and data")]
+    pub model: Option<PathBuf>,
+    /// Text, or .jsonl with `text` or `input_ids` and `labels` on each line
+    #[arg(long, value_name = "FILE", help_heading = "Model and data")]
+    pub data: Option<PathBuf>,
+    /// Rows in one step, over all replicas [default: 16, or what the sizes of --microbatches add up to]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), help_heading = "Model and data")]
+    pub batch_size: Option<usize>,
+    /// Inputs in a window of text [default: the model's context, 256 at most]; rows of .jsonl are cut to it
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 24), help_heading = "Model and data")]
+    pub seq_len: Option<usize>,
+    /// Take rows in the file's order
+    #[arg(long, help_heading = "Model and data")]
+    pub no_shuffle: bool,
+
+    /// The pipeline's depth [default: 2, or what a launcher or a schedule file says]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 12), help_heading = "Pipeline")]
+    pub ranks: Option<usize>,
+    /// Data-parallel copies of the pipeline
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=1 << 12), help_heading = "Pipeline")]
+    pub replicas: usize,
+    /// Compute threads per rank [default: the cores, shared out]
+    #[arg(long, value_name = "N", value_parser = count(1..=1024), help_heading = "Pipeline")]
+    pub threads: Option<usize>,
+    /// A count, or the sizes, for one replica's share [default: 8, or what a schedule file says]
+    #[arg(long, value_name = "N|3,1,3", help_heading = "Pipeline")]
+    pub microbatches: Option<Microbatches>,
+    /// gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-h2, interleaved-zb, zbv, dualpipe-v, auto, or PyTorch's CSV
+    #[arg(long, value_name = "NAME|FILE.csv", default_value = "1f1b", help_heading = "Pipeline")]
+    pub schedule: String,
+    /// Stages per rank [default: 2 where the schedule has several]
+    #[arg(long, value_name = "N", help_heading = "Pipeline")]
+    pub chunks: Option<usize>,
+    /// The most microbatches that `auto` may hold on a rank [default: the ranks]
+    #[arg(long, value_name = "N", help_heading = "Pipeline")]
+    pub max_held: Option<usize>,
+    /// Layers per stage. The embedding is a layer, and so is the head
+    #[arg(long, value_name = "uniform|auto|3,5,2", default_value = "uniform", help_heading = "Pipeline")]
+    pub partition: Partition,
+    /// tcp and nccl start a process per rank, unless a launcher did [default: threads, or nccl on cuda]
+    #[arg(long, value_name = "threads|tcp|nccl", help_heading = "Pipeline")]
+    pub transport: Option<Transport>,
+    /// cuda implies nccl [default: cpu]
+    #[arg(long, help_heading = "Pipeline")]
+    pub device: Option<DeviceKind>,
+    /// The deadline of every wait
+    #[arg(long, value_name = "SECONDS", value_parser = number(0.001..=1e6), help_heading = "Pipeline")]
+    pub timeout: Option<f64>,
+
+    /// The step to stop after, counted from the start of training
+    #[arg(long, value_name = "N", default_value_t = 400, help_heading = "Training")]
+    pub steps: u64,
+    /// The learning rate [default: 0.001, or 0.0001 for a model with weights]
+    #[arg(long, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
+    pub lr: Option<f64>,
+    /// Steps of linear warm-up
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
+    pub warmup_steps: u64,
+    /// Decay along a cosine to this rate at --steps
+    #[arg(long, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
+    pub min_lr: Option<f64>,
+    /// The decay of AdamW's second moment
+    #[arg(long, default_value_t = 0.999, value_parser = share, help_heading = "Training")]
+    pub beta2: f64,
+    /// Tensors of one dimension do not decay
+    #[arg(long, default_value_t = 0.01, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
+    pub weight_decay: f64,
+    /// The largest norm of the whole gradient; 0 turns clipping off
+    #[arg(long, default_value_t = 1.0, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
+    pub clip: f64,
+    /// Overrides the model's config
+    #[arg(long, value_name = "P", value_parser = share, help_heading = "Training")]
+    pub dropout: Option<f64>,
+    /// Of new weights, dropout, the order of rows and the sample
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
+    pub seed: u64,
+    /// bf16 keeps f32 master weights and gradient sums
+    #[arg(long, default_value = "f32", help_heading = "Training")]
+    pub dtype: Precision,
+    /// Keep only each stage's input, and compute its activations again
+    #[arg(long, help_heading = "Training")]
+    pub recompute: bool,
+    /// Run the layers' composed forms on the CPU, as a GPU does
+    #[arg(long, help_heading = "Training")]
+    pub composed: bool,
+    /// Hold out this share of the end of the data, and evaluate it after the last step
+    #[arg(long, value_name = "F", default_value_t = 0.0, value_parser = share, help_heading = "Training")]
+    pub eval_fraction: f64,
+    /// Also evaluate every N steps
+    #[arg(long, value_name = "N", requires = "eval_fraction", help_heading = "Training")]
+    pub eval_every: Option<u64>,
+
+    /// Save here at the end, and on SIGTERM or Ctrl-C
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    pub checkpoint: Option<PathBuf>,
+    /// Also save every N steps
+    #[arg(long, value_name = "N", requires = "checkpoint", help_heading = "Output")]
+    pub checkpoint_every: Option<u64>,
+    /// Continue from the checkpoint, or start afresh if there is none
+    #[arg(long, requires = "checkpoint", help_heading = "Output")]
+    pub resume: bool,
+    /// Write the trained model as a Hugging Face folder
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    pub export: Option<PathBuf>,
+    /// Tokens to generate at the end; 0 for none [default: 240, or 40 with --model]
+    #[arg(long, value_name = "N", value_parser = count(0..=1 << 20), help_heading = "Output")]
+    pub sample: Option<usize>,
+    /// The text that the sample continues [default: the start of the data]
+    #[arg(long, value_name = "TEXT", help_heading = "Output")]
+    pub prompt: Option<String>,
+    /// Write a line of JSON for each step and evaluation
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub metrics: Option<PathBuf>,
+    /// Write all ranks' actions and transfers in Chrome's trace format, or as a picture if FILE ends in .svg
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub trace: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum DeviceKind {
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Precision {
+    F32,
+    Bf16,
+}
+
+fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| match text.parse() {
+        Ok(number) if range.contains(&number) => Ok(number),
+        _ if *range.end() == f64::MAX => Err(format!("expected a number of {} or more", range.start())),
+        _ => Err(format!("expected a number from {} to {}", range.start(), range.end())),
+    }
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..1.0).contains(share)).ok_or("expected a number of 0 or more, below 1")
+}

@@ -1,0 +1,56 @@
+//! The `--metrics` file.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use girandole::{Outcome, StepReport};
+use serde_json::{Value, json};
+
+pub struct Metrics(Option<(File, PathBuf)>);
+
+impl Metrics {
+    /// Keeps the lines up to step `resumed_at`. Later ones are of steps that were lost, and will be written again.
+    pub fn open(path: Option<&Path>, resumed_at: u64) -> io::Result<Self> {
+        let Some(path) = path else { return Ok(Self(None)) };
+        let file = File::options().create(true).append(true).open(path).map_err(naming(path))?;
+        if path.is_file() {
+            let old = if resumed_at > 0 { std::fs::read(path).map_err(naming(path))? } else { Vec::new() };
+            let step = |line: &[u8]| serde_json::from_slice::<Value>(line).ok()?["step"].as_u64();
+            let stands = |line: &&[u8]| line.ends_with(b"\n") && step(line).is_none_or(|step| step <= resumed_at);
+            let kept: usize = old.split_inclusive(|&byte| byte == b'\n').take_while(stands).map(<[u8]>::len).sum();
+            file.set_len(kept as u64).map_err(naming(path))?;
+        }
+        Ok(Self(Some((file, path.into()))))
+    }
+
+    pub fn step(&mut self, report: &StepReport, seconds: f64) -> io::Result<()> {
+        let StepReport { step, loss, grad_norm, weight, .. } = report;
+        let mut line = json!({ "step": step, "loss": loss, "grad_norm": grad_norm, "scored_tokens": *weight as u64, "seconds": seconds });
+        if let Some(reason) = why_skipped(report) {
+            line["skipped"] = json!(reason);
+        }
+        self.write(&line)
+    }
+
+    pub fn evaluation(&mut self, step: u64, loss: Option<f64>) -> io::Result<()> {
+        self.write(&json!({ "step": step, "eval_loss": loss }))
+    }
+
+    fn write(&mut self, line: &Value) -> io::Result<()> {
+        let Some((file, path)) = &mut self.0 else { return Ok(()) };
+        file.write_all(format!("{line}\n").as_bytes()).map_err(naming(path))
+    }
+}
+
+pub fn why_skipped(report: &StepReport) -> Option<&'static str> {
+    match report.outcome {
+        Outcome::Applied => None,
+        Outcome::NothingScored => Some("the batch has no scored tokens"),
+        _ => Some("the loss or a gradient is not finite"),
+    }
+}
+
+pub fn naming(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}

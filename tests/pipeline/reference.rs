@@ -1,0 +1,211 @@
+//! Training gives what transformers gives, whatever the layout.
+
+use girandole::candle_core::{DType, Device, safetensors};
+use girandole::schedules::{Action, ActionKind, Microbatch, Schedule, StageId};
+use girandole::{LaunchOptions, Microbatches, Partition, Pipeline, ScheduleKind, Transport};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::Value;
+
+use crate::support::*;
+
+const CASES: [&str; 2] = ["gpt2-tiny", "llama-tiny"];
+
+#[derive(Clone, Debug, Default)]
+struct Setup {
+    schedule: ScheduleKind,
+    partition: Partition,
+    microbatches: &'static str,
+    replicas: Option<usize>,
+    composed: bool,
+    recompute: bool,
+}
+
+fn assert_matches(case: &str, options: &LaunchOptions, setup: &Setup) {
+    let what = format!("{case} on {options:?} with {setup:?}");
+    let (model, batches) = open_case(case, 6);
+    let model = model.force_composed(setup.composed);
+    let run = train(options, &model, &batches, |builder| {
+        let builder = builder.schedule(setup.schedule.clone()).partition(setup.partition.clone()).clip(1.0);
+        let builder = builder.microbatches(setup.microbatches.parse::<Microbatches>().unwrap());
+        builder.replicas(setup.replicas.unwrap_or(1)).recompute(setup.recompute)
+    });
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(reference(case).join("expected.json")).unwrap()).unwrap();
+    for (index, report) in run.reports.iter().enumerate() {
+        let figure = |key: &str| expected["steps"][index][key].as_f64().unwrap();
+        assert_eq!((report.step as f64, report.weight), (figure("step"), figure("scored_tokens")), "{what}");
+        assert_near(report.loss, figure("loss"), 1e-4, &what);
+        assert_near(report.grad_norm, figure("grad_norm"), 1e-3, &what);
+    }
+    let gradients = safetensors::load(reference(case).join("gradients.safetensors"), &Device::Cpu).unwrap();
+    assert_tensors_near(&run.gradients, &gradients.into_iter().collect(), 1e-4, &what);
+}
+
+fn tcp(ranks: usize) -> LaunchOptions {
+    LaunchOptions::new(ranks).threads(1).transport(Transport::Tcp).in_process(true)
+}
+
+fn assert_gpipe_and_1f1b_match(composed: bool) {
+    for schedule in [ScheduleKind::GPipe, ScheduleKind::OneFOneB] {
+        for (ranks, microbatches) in (1..=5).flat_map(|ranks| ["1", "3", "7", "3,1,3"].map(|sizes| (ranks, sizes))) {
+            let setup = Setup { schedule: schedule.clone(), microbatches, composed, ..Setup::default() };
+            assert_matches("gpt2-tiny", &threads(ranks), &setup);
+        }
+    }
+}
+
+#[test]
+fn gpipe_and_1f1b_match_on_every_depth_and_split() {
+    assert_gpipe_and_1f1b_match(false);
+}
+
+#[test]
+fn composed_layers_match_on_every_depth_and_split() {
+    assert_gpipe_and_1f1b_match(true);
+}
+
+fn assert_schedule_matches(schedule: ScheduleKind, ranks: usize, microbatches: &'static str) {
+    let setup = Setup { schedule, microbatches, ..Setup::default() };
+    for case in CASES {
+        assert_matches(case, &threads(ranks), &setup);
+        assert_matches(case, &tcp(ranks), &setup);
+        assert_matches(case, &threads(ranks), &Setup { composed: true, ..setup.clone() });
+        assert_matches(case, &threads(ranks), &Setup { recompute: true, ..setup.clone() });
+    }
+}
+
+#[test]
+fn every_schedule_matches_on_threads_on_tcp_composed_and_recomputed() {
+    for schedule in ScheduleKind::BUILT_IN.into_iter().chain([ScheduleKind::Auto]) {
+        assert_schedule_matches(schedule.clone(), 2, "3,1,3");
+        assert_schedule_matches(schedule, 4, "7");
+    }
+}
+
+/// `SCHEDULE_FILES` may name a folder of more files to try, such as PyTorch's own.
+#[test]
+fn schedule_files_match_and_shrink_for_the_short_last_batch() {
+    let own = "0F0,0F1,0F2,3F0,3I0,(0F3;3W0)OVERLAP_F_B,3F1,3B1,0B0,3F2,3B2,0B1,3F3,3B3,0I2,0I3,0W3,0W2\n\
+               1F0,2F0,1F1,2F1,2B0,1B0,1F2,2F2,2B1,1B1,1F3,2F3,2I2,1B2,2B3,1B3,2W2\n";
+    let folder = std::env::var_os("SCHEDULE_FILES").into_iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
+    for file in [own.into()].into_iter().chain(folder.map(|entry| std::fs::read(entry.unwrap().path()).unwrap())) {
+        assert_schedule_matches(ScheduleKind::Custom(Schedule::from_csv(&file).unwrap()), 2, "4");
+    }
+}
+
+#[test]
+fn the_automatic_partition_matches() {
+    for (schedule, ranks) in
+        [(ScheduleKind::OneFOneB, 3), (ScheduleKind::Zbv, 2), (ScheduleKind::Auto, 1), (ScheduleKind::Auto, 3)]
+    {
+        let setup = Setup { schedule, partition: Partition::Auto, microbatches: "3", ..Setup::default() };
+        assert_matches("gpt2-tiny", &threads(ranks), &setup);
+    }
+}
+
+#[test]
+fn replicas_match_with_uneven_shares_and_with_none() {
+    // The last batch has 3 rows, so the fourth replica gets none.
+    for (case, replicas) in CASES.into_iter().flat_map(|case| [2, 3, 4].map(|replicas| (case, replicas))) {
+        let setup = Setup { replicas: Some(replicas), microbatches: "2", ..Setup::default() };
+        assert_matches(case, &threads(replicas), &setup);
+        assert_matches(case, &tcp(2 * replicas), &setup);
+        assert_matches(case, &threads(2 * replicas), &Setup { schedule: ScheduleKind::Zbv, recompute: true, ..setup });
+    }
+}
+
+#[test]
+fn bf16_stays_close_and_keeps_f32_weights_and_gradients() {
+    for case in CASES {
+        let (model, batches) = open_case(case, 3);
+        let full = unsplit(&model, &batches);
+        let half =
+            train(&threads(2), &model, &batches, |builder| builder.dtype(DType::BF16).schedule(ScheduleKind::ZbH1));
+        for (half, full) in half.reports.iter().zip(&full.reports) {
+            assert_ne!(half.loss, full.loss);
+            assert_near(half.loss, full.loss, 0.01, case);
+        }
+        assert_tensors_near(&half.gradients, &full.gradients, 0.1, case);
+        assert!(half.weights.values().chain(half.gradients.values()).all(|tensor| tensor.dtype() == DType::F32));
+    }
+}
+
+#[test]
+fn evaluation_and_prediction_give_the_unsplit_models_answers_without_dropout() {
+    let (model, batches) = open_case("gpt2-tiny", 1);
+    let expected = unsplit(&model, &batches).reports[0].loss;
+    let model = model.dropout(0.5);
+    let answers = |ranks, replicas, schedule: ScheduleKind| {
+        girandole::launch(&threads(ranks), |comm| {
+            let mut pipeline = Pipeline::builder(&model, comm).replicas(replicas).schedule(schedule.clone()).build()?;
+            assert_near(pipeline.evaluate(&batches[0])?.loss().unwrap(), expected, 1e-5, "evaluation");
+            let logits = pipeline.predict(&batches[0])?.iter().map(|output| values(&output[0])).collect::<Vec<_>>();
+            Ok((logits, model.sample(&mut pipeline, &[5, 6], girandole::models::Sampling::new(40))?))
+        })
+        .unwrap()
+    };
+    let unsplit = answers(1, 1, ScheduleKind::GPipe).remove(0);
+    assert_eq!((unsplit.0.len(), unsplit.1.len()), (7, 40));
+    assert!(answers(6, 2, ScheduleKind::Zbv).iter().all(|answer| *answer == unsplit));
+}
+
+/// Any order in which each action follows its input is a valid schedule. `choices` picks one.
+fn random_schedule(placement: &[usize], microbatches: usize, choices: &[usize]) -> Schedule {
+    let mut rows = vec![Vec::new(); placement.iter().max().unwrap() + 1];
+    let mut ready: Vec<_> = (0..microbatches).map(|m| (ActionKind::Forward, 0, m)).collect();
+    let mut choices = choices.iter().cycle();
+    while !ready.is_empty() {
+        let (mut kind, stage, m) = ready.swap_remove(choices.next().unwrap() % ready.len());
+        match kind {
+            ActionKind::Forward if stage + 1 < placement.len() => ready.push((kind, stage + 1, m)),
+            ActionKind::Forward => ready.push((ActionKind::Backward, stage, m)),
+            ActionKind::Backward => {
+                ready.extend(stage.checked_sub(1).map(|previous| (kind, previous, m)));
+                if choices.next().unwrap() % 2 == 0 {
+                    kind = ActionKind::InputGrad;
+                    ready.push((ActionKind::WeightGrad, stage, m));
+                }
+            }
+            _ => {}
+        }
+        rows[placement[stage]].push(Action::new(kind, StageId(stage), Microbatch(m)));
+    }
+    Schedule::new(rows).unwrap()
+}
+
+/// `total` cut after each place whose flag is set.
+fn parts(total: usize, cuts: &[bool]) -> Vec<usize> {
+    let ends: Vec<_> = (0..=total).filter(|&at| at == 0 || at == total || cuts[at]).collect();
+    ends.windows(2).map(|pair| pair[1] - pair[0]).collect()
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn random_schedules_partitions_and_splits_match_the_unsplit_model_with_dropout(
+        layer_cuts in any::<[bool; 10]>(),
+        row_cuts in any::<[bool; 7]>(),
+        owners in Just((0..10usize).collect::<Vec<_>>()).prop_shuffle(),
+        ranks in 1..5usize,
+        choices in proptest::collection::vec(0..1000usize, 61),
+        (llama, composed, recompute) in any::<(bool, bool, bool)>(),
+        replicas in 1..3usize,
+    ) {
+        let (layers, sizes) = (parts(10, &layer_cuts), parts(7usize.div_ceil(replicas), &row_cuts));
+        let ranks = ranks.min(layers.len());
+        let placement: Vec<_> = owners.iter().filter(|&&owner| owner < layers.len()).map(|owner| owner % ranks).collect();
+        let schedule = ScheduleKind::Custom(random_schedule(&placement, sizes.len(), &choices));
+
+        let (model, batches) = open_case(CASES[usize::from(llama)], 2);
+        let model = model.dropout(0.2);
+        let expected = unsplit(&model, &batches);
+        let model = model.force_composed(composed);
+        let found = train(&threads(ranks * replicas), &model, &batches, |builder| {
+            let builder = builder.schedule(schedule.clone()).partition(Partition::Layers(layers.clone()));
+            builder.microbatches(sizes.clone()).replicas(replicas).recompute(recompute)
+        });
+        assert_same_training(&found, &expected, "a random layout");
+    }
+}
