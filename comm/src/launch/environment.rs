@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::options::{MAX_RANKS, check_count};
+use super::options::MAX_RANKS;
 use crate::collectives::fingerprint;
 use crate::tcp::Venue;
 use crate::{Error, Result};
@@ -100,7 +100,7 @@ impl Placement {
     fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let variables = Variables(lookup);
         for dialect in &DIALECTS {
-            let world_size = variables.number(dialect.world_size, 0..=usize::MAX >> 1)?;
+            let world_size = variables.number(dialect.world_size, 1..=MAX_RANKS)?;
             // A batch script, or a shell from `srun --pty`, is one task that is free to start its own ranks.
             if dialect.rank == "SLURM_PROCID" && world_size.is_none_or(|tasks| tasks == 1) {
                 continue;
@@ -120,7 +120,6 @@ impl Placement {
     }
 
     fn read_dialect(variables: &Variables, dialect: &Dialect, world_size: usize) -> Result<Self> {
-        check_count(&format!("ranks in {}", dialect.world_size), world_size, MAX_RANKS)?;
         let rank = variables.number(dialect.rank, 0..=world_size - 1)?.unwrap_or(0);
         let local_rank = variables.number(dialect.local_rank, 0..=world_size - 1)?.unwrap_or(rank);
         let local_size = variables.number(dialect.local_size, 1..=world_size)?;
@@ -155,5 +154,62 @@ impl Placement {
         };
         let local_size = local_size.unwrap_or(if host.is_none() { world_size } else { local_rank + 1 });
         Ok(Self { rank, world_size, local_rank, local_size, venue: Venue { host, port: port as u16, token } })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &str) -> Result<Option<Placement>> {
+        Placement::read(&|name| {
+            variables.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
+        })
+    }
+
+    fn place(variables: &str) -> Placement {
+        read(variables).unwrap().unwrap()
+    }
+
+    #[test]
+    fn srun_gives_a_place_but_its_batch_script_does_not() {
+        let step = "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=7 SLURM_STEP_TASKS_PER_NODE=4(x1),3";
+        let found = place(&format!("{step} MASTER_ADDR=node0 MASTER_PORT=29500 GIRANDOLE_TOKEN=t"));
+        assert_eq!((found.rank, found.world_size, found.local_rank, found.local_size), (5, 7, 1, 4));
+        assert_eq!(found.venue, Venue { host: Some("node0".into()), port: 29500, token: "t".into() });
+        assert!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap().is_none());
+        assert!(read("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").unwrap().is_none());
+        assert_eq!(place(&format!("{step} RANK=1 WORLD_SIZE=2")).rank, 1);
+    }
+
+    #[test]
+    fn a_job_on_one_host_stays_on_loopback_and_beside_torchruns_port() {
+        let torchrun = "RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500";
+        let venue = place(&format!("{torchrun} TORCHELASTIC_USE_AGENT_STORE=True")).venue;
+        assert_eq!((venue.host, venue.port), (None, 29501));
+        assert_eq!(place(&format!("{torchrun} GIRANDOLE_PORT=4000")).venue.port, 4000);
+    }
+
+    #[test]
+    fn two_mpi_jobs_on_one_host_keep_apart_with_no_setting() {
+        let venue = |job| place(&format!("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={job}")).venue;
+        assert!(venue(1).port != venue(2).port && venue(1).token != venue(2).token && venue(1) == venue(1));
+    }
+
+    #[test]
+    fn a_bad_variable_is_named() {
+        for (variables, words) in [
+            ("RANK=0", "WORLD_SIZE"),
+            ("RANK=2 WORLD_SIZE=2", "RANK is `2`"),
+            ("RANK=0 WORLD_SIZE=two", "WORLD_SIZE is `two`"),
+            ("RANK=0 WORLD_SIZE=0", "WORLD_SIZE"),
+            ("RANK=0 WORLD_SIZE=1025", "1 to 1024"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_PORT=70000", "MASTER_PORT is `70000`"),
+            ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1", "MASTER_ADDR"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=node0", "GIRANDOLE_TOKEN"),
+        ] {
+            let error = read(variables).unwrap_err();
+            assert!(error.is_usage() && error.to_string().contains(words), "{variables}: {error}");
+        }
     }
 }

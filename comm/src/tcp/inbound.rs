@@ -57,14 +57,17 @@ impl Inbound {
         self.links.lock().entry(route).or_default().clone()
     }
 
+    /// Takes a connection as the link on `route`, unless there is one.
+    pub fn adopt(&self, route: Route, stream: TcpStream) -> Option<Link> {
+        stream.set_nonblocking(true).ok().filter(|()| route.peer < self.job.settings.world_size)?;
+        let link = self.link(route);
+        link.lock().get_or_insert_with(|| Reader::new(self.job.clone(), route.peer, stream));
+        Some(link)
+    }
+
     /// The life of the link's own thread.
     pub fn serve(&self, route: Route, stream: TcpStream) {
-        let link = self.link(route);
-        if link.lock().is_some() || route.peer >= self.job.settings.world_size || stream.set_nonblocking(true).is_err()
-        {
-            return;
-        }
-        *link.lock() = Some(Reader::new(self.job.clone(), route.peer, stream));
+        let Some(link) = self.adopt(route, stream) else { return };
         while self.job.check().is_ok() {
             if let Some(reader) = link.try_lock().as_deref_mut().and_then(Option::as_mut) {
                 while self.job.check().is_ok() {
@@ -119,7 +122,7 @@ impl Inbound {
 }
 
 /// Decodes frames. Small ones come through a buffer, several to a system call; large tensors are read in place.
-struct Reader {
+pub(super) struct Reader {
     job: Arc<Job>,
     peer: usize,
     stream: TcpStream,

@@ -11,6 +11,8 @@ mod door;
 mod inbound;
 mod outbound;
 mod rendezvous;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpStream};
