@@ -154,14 +154,14 @@ impl<'a> Round<'a> {
         Ok(message)
     }
 
-    /// Compares this member's dtype and shape with those of the member before it, as NCCL never does.
+    /// Has the first member compare everyone's dtype and shape, as NCCL never does. On a mismatch it stays out of the
+    /// collective, which therefore cannot complete.
     #[cfg(feature = "cuda")]
     pub fn compare(mut self, outline: &Outline) -> Result<()> {
-        let rank = self.host.job.rank;
-        if let Some(next) = self.others().find(|&member| member > rank) {
-            self.send(next, Message::default().with_note(outline.to_string()))?;
+        let first = self.group.ranks()[0];
+        if self.host.job.rank != first {
+            return self.send(first, Message::default().with_note(outline.to_string()));
         }
-        let previous = self.others().take_while(|&member| member < rank).last();
-        previous.map_or(Ok(()), |previous| self.receive_alike(previous, outline).map(drop))
+        self.others().try_for_each(|member| self.receive_alike(member, outline).map(drop))
     }
 }

@@ -55,31 +55,51 @@ pub(crate) struct Job {
 struct Recorder {
     activity: String,
     finished: bool,
-    /// Oldest first. Several threads of a rank may wait at once.
-    waits: Vec<Arc<(Instant, Option<usize>, String)>>,
+    /// Several threads of a rank may wait at once.
+    waits: Vec<Arc<Waiting>>,
+}
+
+impl Recorder {
+    fn most_telling(&self) -> Option<&Arc<Waiting>> {
+        self.waits.iter().min_by_key(|wait| (wait.peer.is_none(), wait.in_background, wait.since))
+    }
+}
+
+pub(crate) struct Waiting {
+    pub since: Instant,
+    pub peer: Option<usize>,
+    pub what: String,
+    /// A transfer on the GPU, which says what holds the rank up only while the rank waits, too.
+    pub in_background: bool,
+}
+
+impl Waiting {
+    fn snapshot(&self) -> Wait {
+        Wait { peer: self.peer, what: shorten(&self.what, QUOTED_BYTES), seconds: self.since.elapsed().as_secs_f64() }
+    }
 }
 
 /// Shows a wait in reports for as long as it lives.
-pub(crate) struct Recorded<'a>(&'a Job, Arc<(Instant, Option<usize>, String)>);
+pub(crate) struct Recorded<'a> {
+    job: &'a Job,
+    waiting: Arc<Waiting>,
+}
 
 impl Recorded<'_> {
     /// Fails the job if this wait is past its deadline.
     pub fn check_deadline(&self) -> Result<()> {
-        if self.1.0.elapsed() <= self.0.settings.timeout {
+        if self.waiting.since.elapsed() <= self.job.settings.timeout {
             return Ok(());
         }
-        Err(self.0.raise(Alarm::Timeout { rank: self.0.rank, wait: snapshot(&self.1) }))
+        let wait = self.job.recorder.lock().most_telling().unwrap_or(&self.waiting).snapshot();
+        Err(self.job.raise(Alarm::Timeout { rank: self.job.rank, wait }))
     }
 }
 
 impl Drop for Recorded<'_> {
     fn drop(&mut self) {
-        self.0.recorder.lock().waits.retain(|wait| !Arc::ptr_eq(wait, &self.1));
+        self.job.recorder.lock().waits.retain(|waiting| !Arc::ptr_eq(waiting, &self.waiting));
     }
-}
-
-fn snapshot((since, peer, what): &(Instant, Option<usize>, String)) -> Wait {
-    Wait { peer: *peer, what: shorten(what, QUOTED_BYTES), seconds: since.elapsed().as_secs_f64() }
 }
 
 impl Job {
@@ -161,7 +181,7 @@ impl Job {
             }
             thread::yield_now();
         }
-        let recorded = self.record(start, peer, what());
+        let recorded = self.record(Waiting { since: start, peer, what: what(), in_background: false });
         loop {
             if let Some(value) = attempt(TICK)? {
                 return Ok(value);
@@ -171,10 +191,10 @@ impl Job {
         }
     }
 
-    pub fn record(&self, since: Instant, peer: Option<usize>, what: String) -> Recorded<'_> {
-        let wait = Arc::new((since, peer, what));
-        self.recorder.lock().waits.push(wait.clone());
-        Recorded(self, wait)
+    pub fn record(&self, waiting: Waiting) -> Recorded<'_> {
+        let waiting = Arc::new(waiting);
+        self.recorder.lock().waits.push(waiting.clone());
+        Recorded { job: self, waiting }
     }
 
     pub fn set_activity(&self, text: String) {
@@ -188,7 +208,8 @@ impl Job {
     pub fn status(&self) -> Status {
         let recorder = self.recorder.lock();
         // A wait that names a peer says more than one for the device.
-        let wait = recorder.waits.iter().min_by_key(|wait| (wait.1.is_none(), wait.0)).map(|wait| snapshot(wait));
+        let is_waiting = recorder.waits.iter().any(|wait| !wait.in_background);
+        let wait = recorder.most_telling().filter(|_| is_waiting).map(|wait| wait.snapshot());
         Status { activity: shorten(&recorder.activity, QUOTED_BYTES), wait, finished: recorder.finished }
     }
 

@@ -10,7 +10,7 @@ const LISTED_RANKS: usize = 64;
 /// A wait that has not ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Wait {
-    /// Unknown when a rank waits for its device.
+    /// The rank itself if only its GPU is behind, and unknown if a collective may be what holds the GPU up.
     pub peer: Option<usize>,
     /// Completes "waited for", and names the peer.
     pub what: String,
@@ -117,8 +117,8 @@ fn follow_waits(start: usize, statuses: &[Option<Status>]) -> (usize, String) {
         // A device can be held up by any rank that shares a collective with it.
         let astray = || (0..statuses.len()).find(|&other| status_of(other).is_none_or(|other| other.wait.is_none()));
         match wait.peer.or_else(astray) {
-            Some(peer) => rank = peer,
-            None => return (rank, "its device does not finish its work".into()),
+            Some(peer) if peer != rank => rank = peer,
+            _ => return (rank, "its GPU does not finish its work".into()),
         }
     }
     let cycle: Vec<_> = path.iter().skip_while(|&&member| member != rank).map(usize::to_string).collect();

@@ -1,0 +1,212 @@
+//! NCCL's calls and candle's device memory, behind a thin layer that holds all the unsafe code.
+//!
+//! cudarc's safe communicator has no configuration, abort or error query, so this uses its bindings.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::Arc;
+
+use candle_core::cuda::CudaStorageSlice;
+use candle_core::cuda::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DeviceRepr};
+use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclResult_t as Code};
+use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, op::BackpropOp};
+
+use crate::Result;
+use crate::bytes::{for_dtypes, unsendable};
+use crate::error::Attempt;
+use crate::header::Outline;
+
+pub(super) const ID_BYTES: usize = 128;
+
+/// `ncclConfig_t` as it has begun since NCCL 2.17. NCCL reads as much as `size` says, so this suits later ones too.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    cga_cluster_size: c_int,
+    min_ctas: c_int,
+    max_ctas: c_int,
+    net_name: *const c_char,
+    split_share: c_int,
+    traffic_class: c_int,
+}
+
+/// Whether a call has finished, rather than being still in progress.
+fn answer(code: Code, action: &str) -> Result<bool> {
+    if matches!(code, Code::ncclSuccess | Code::ncclInProgress) {
+        return Ok(code == Code::ncclSuccess);
+    }
+    // SAFETY: both return a C string that NCCL keeps, and the second ignores its argument.
+    let (kind, detail) = unsafe {
+        (CStr::from_ptr(sys::ncclGetErrorString(code)), CStr::from_ptr(sys::ncclGetLastError(std::ptr::null_mut())))
+    };
+    Err(format!("NCCL says {code:?}, {}. {}", kind.to_string_lossy(), detail.to_string_lossy())).to(action)
+}
+
+pub(super) fn unique_id() -> Result<[u8; ID_BYTES]> {
+    let mut id = sys::ncclUniqueId { internal: [0; ID_BYTES] };
+    // SAFETY: `id` is there to be written.
+    answer(unsafe { sys::ncclGetUniqueId(&mut id) }, "make an NCCL id")?;
+    Ok(id.internal.map(|byte| byte as u8))
+}
+
+/// Makes the calls in `calls` as one NCCL group.
+pub(super) fn group(calls: impl FnOnce() -> Result<()>) -> Result<()> {
+    // SAFETY: the group is ended below, whatever `calls` returns.
+    answer(unsafe { sys::ncclGroupStart() }, "start an NCCL group")?;
+    let outcome = calls();
+    // SAFETY: a group was started on this thread.
+    outcome.and(answer(unsafe { sys::ncclGroupEnd() }, "end an NCCL group").map(drop))
+}
+
+/// What NCCL is to do with a tensor. Ranks are positions within the communicator.
+#[derive(Clone, Copy)]
+pub(super) enum Call<'a> {
+    Send(usize),
+    Receive(usize),
+    Broadcast(usize),
+    /// The tensor gets the sum of this one over all ranks.
+    Sum(&'a Tensor),
+}
+
+/// A non-blocking communicator. It is not `Send`, so one thread makes all its calls.
+pub(super) struct Comm(sys::ncclComm_t);
+
+impl Comm {
+    /// Starts to create a communicator on the thread's current device.
+    pub fn start(id: &[u8; ID_BYTES], size: usize, position: usize, max_ctas: Option<usize>) -> Result<Self> {
+        const UNSET: c_int = c_int::MIN;
+        let mut config = Config {
+            size: size_of::<Config>(),
+            magic: 0xcafe_beef,
+            version: 21800,
+            blocking: 0,
+            cga_cluster_size: UNSET,
+            min_ctas: UNSET,
+            max_ctas: max_ctas.map_or(UNSET, |count| count as c_int),
+            net_name: std::ptr::null(),
+            split_share: UNSET,
+            traffic_class: UNSET,
+        };
+        let (mut comm, id) = (std::ptr::null_mut(), sys::ncclUniqueId { internal: id.map(|byte| byte as c_char) });
+        // SAFETY: NCCL copies `config.size` bytes of the configuration, and writes `comm`, before it returns.
+        let code = unsafe {
+            sys::ncclCommInitRankConfig(&mut comm, size as c_int, id, position as c_int, (&raw mut config).cast())
+        };
+        answer(code, "create an NCCL communicator").map(|_| Self(comm))
+    }
+
+    /// Whether the last call has taken effect. It is also how an error in a running transfer comes to light.
+    pub fn is_ready(&self) -> Result<bool> {
+        let mut state = Code::ncclSuccess;
+        // SAFETY: the communicator lives until `self` is consumed.
+        answer(unsafe { sys::ncclCommGetAsyncError(self.0, &mut state) }, "query NCCL")?;
+        answer(state, "communicate over NCCL")
+    }
+
+    pub fn ordinal(&self) -> Result<usize> {
+        let mut ordinal = 0;
+        // SAFETY: as in `is_ready`.
+        answer(unsafe { sys::ncclCommCuDevice(self.0, &mut ordinal) }, "query NCCL").map(|_| ordinal as usize)
+    }
+
+    /// Queues `call` on `stream`. The caller keeps the tensors alive, and orders their other uses by events, until the
+    /// stream has passed it.
+    pub fn enqueue(&self, call: Call<'_>, tensor: &Tensor, stream: &CudaStream) -> Result<()> {
+        let count = tensor.elem_count();
+        if count == 0 {
+            return Ok(());
+        }
+        let (data, bytes, byte) = (address(tensor)?, count * tensor.dtype().size_in_bytes(), Type::ncclUint8);
+        let (comm, stream) = (self.0, stream.cu_stream().cast());
+        // SAFETY: each address is that of a contiguous tensor of `count` elements, which the caller keeps alive.
+        let code = unsafe {
+            match call {
+                Call::Send(peer) => sys::ncclSend(data, bytes, byte, peer as c_int, comm, stream),
+                Call::Receive(peer) => sys::ncclRecv(data, bytes, byte, peer as c_int, comm, stream),
+                Call::Broadcast(root) => sys::ncclBroadcast(data, data, bytes, byte, root as c_int, comm, stream),
+                Call::Sum(term) => {
+                    let (term, element) = (address(term)?, element_type(tensor.dtype())?);
+                    sys::ncclAllReduce(term, data, count, element, sys::ncclRedOp_t::ncclSum, comm, stream)
+                }
+            }
+        };
+        answer(code, "queue an NCCL operation").map(drop)
+    }
+
+    pub fn finalize(&self) -> Result<()> {
+        // SAFETY: as in `is_ready`.
+        answer(unsafe { sys::ncclCommFinalize(self.0) }, "finalize an NCCL communicator").map(drop)
+    }
+
+    pub fn destroy(self) -> Result<()> {
+        // SAFETY: `self` is consumed, so the handle is not used again.
+        answer(unsafe { sys::ncclCommDestroy(self.0) }, "destroy an NCCL communicator").map(drop)
+    }
+
+    pub fn abort(self) {
+        // SAFETY: `self` is consumed, and no other thread can be inside NCCL with it.
+        unsafe { sys::ncclCommAbort(self.0) };
+    }
+}
+
+fn element_type(dtype: DType) -> Result<Type> {
+    Ok(match dtype {
+        DType::U8 => Type::ncclUint8,
+        DType::U32 => Type::ncclUint32,
+        DType::I32 => Type::ncclInt32,
+        DType::I64 => Type::ncclInt64,
+        DType::BF16 => Type::ncclBfloat16,
+        DType::F16 => Type::ncclFloat16,
+        DType::F32 => Type::ncclFloat32,
+        DType::F64 => Type::ncclFloat64,
+        _ => return Err(unsendable()),
+    })
+}
+
+/// Where a contiguous tensor starts.
+fn address(tensor: &Tensor) -> Result<*mut c_void> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let (Storage::Cuda(storage), Some((start, _))) = (&*storage, layout.contiguous_offsets()) else {
+        return Err(unsendable());
+    };
+    macro_rules! base {
+        ($($dtype:ident),*) => {
+            match &storage.slice {
+                $(CudaStorageSlice::$dtype(slice) => slice.device_ptr(slice.stream()).0,)*
+                _ => return Err(unsendable()),
+            }
+        };
+    }
+    Ok((for_dtypes!(base) as usize + start * tensor.dtype().size_in_bytes()) as *mut c_void)
+}
+
+/// A tensor for NCCL to fill. It is allocated on `stream`, so that filling it need not queue behind the device's
+/// kernels, but belongs to the device's own stream, which must wait for `stream` before it uses or frees it.
+pub(super) fn allocate(outline: &Outline, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<Tensor> {
+    fn slice<T: DeviceRepr>(outline: &Outline, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<CudaSlice<T>> {
+        let count = outline.elements();
+        // SAFETY: the caller has NCCL write every element before anything reads one.
+        let fresh = unsafe { stream.alloc::<T>(count) }.to(format_args!("allocate a tensor of {outline}"))?;
+        // SAFETY: the pointer is that of `count` elements in the device's context, and `leak` gives up its owner.
+        Ok(unsafe { device.cuda_stream().upgrade_device_ptr(fresh.leak(), count) })
+    }
+    macro_rules! slice_of {
+        ($($dtype:ident),*) => {
+            match outline.dtype {
+                $(DType::$dtype => CudaStorageSlice::$dtype(slice(outline, stream, device)?),)*
+                _ => return Err(unsendable()),
+            }
+        };
+    }
+    let storage = Storage::Cuda(CudaStorage { slice: for_dtypes!(slice_of), device: device.clone() });
+    Ok(Tensor::from_storage(storage, outline.dims.as_slice(), BackpropOp::none(), false))
+}
+
+/// cudarc's own ordering costs two events per tensor, misses some of candle's writes, and could hide a missing wait.
+pub(super) fn order_by_our_events_only(device: &CudaDevice) {
+    // SAFETY: candle uses one stream, and this backend orders its other streams against that one by its own events.
+    unsafe { device.disable_event_tracking() }
+}

@@ -1,0 +1,5 @@
+//! What only the simulated driver can see. `tests/simulated-gpu.sh` runs these, one at a time.
+#![cfg(feature = "cuda")]
+
+mod driver;
+mod streams;

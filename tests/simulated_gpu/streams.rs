@@ -1,0 +1,216 @@
+//! Streams, devices and shutdown, on the communicator alone.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use candle_core::cuda::cudarc::driver::CudaContext;
+use candle_core::{Device, Tensor};
+use girandole_comm::{Communicator, Group, Message, SendHandle, launch};
+
+use crate::driver::{self, Log, Outcome, job};
+
+const CHAIN: [(usize, usize); 4] = [(0, 1), (1, 0), (1, 2), (2, 1)];
+
+fn message(comm: &Communicator, value: f32) -> Outcome<Message> {
+    Ok(Message::new(vec![Some(Tensor::new(&[value; 25], comm.device())?)]))
+}
+
+fn receive(comm: &Communicator, peer: usize) -> Outcome<Tensor> {
+    Ok(comm.irecv(peer, 0)?.wait()?.tensors.remove(0).unwrap())
+}
+
+/// Waits for the other ranks without touching the device.
+fn meet(comm: &Communicator) -> Outcome {
+    Ok(comm.all_gather_bytes(&[]).map(drop)?)
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn each_link_and_each_group_has_a_stream_and_a_communicator_of_its_own() {
+    let pair = Group::new([0, 1]);
+    launch(&job(3), |comm| Ok(comm.connect(&CHAIN, std::slice::from_ref(&pair))?)).unwrap();
+    let log = Log::take();
+    let warm_ups = ["send", "receive", "all-reduce"].map(|name| log.streams(1, name));
+    assert_eq!(warm_ups.each_ref().map(BTreeSet::len), [2, 2, 2]);
+    let distinct: BTreeSet<_> = warm_ups.into_iter().flatten().collect();
+    let compute = log.on(1, "stream").next().unwrap().stream;
+    assert!(distinct.len() == 6 && !distinct.contains(&compute));
+    assert_eq!(["communicator", "destroy", "abort"].map(|name| log.count(1, name)), [6, 6, 0]);
+    let on_1 = || log.0.iter().filter(|call| call.device == 1);
+    assert!(log.count(1, "load module") > 0);
+    assert!(on_1().skip_while(|call| call.name != "communicator").all(|call| call.name != "load module"));
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn an_issued_but_incomplete_transfer_holds_up_neither_another_peer_nor_a_collective() {
+    launch(&job(3), |comm| {
+        comm.connect(&CHAIN, &[])?;
+        meet(&comm)?;
+        let mut stalled = None;
+        if comm.rank() == 1 {
+            Log::take();
+            stalled = Some(comm.isend(0, 0, message(&comm, 1.)?)?);
+            comm.isend(2, 0, message(&comm, 2.)?)?.wait()?;
+            assert_eq!(Log::take().streams(1, "send").len(), 2, "both are issued");
+        } else if comm.rank() == 2 {
+            assert_eq!(receive(&comm, 1)?.to_vec1::<f32>()?, [2.; 25]);
+        }
+        assert_eq!(comm.all_reduce(&Tensor::new(1f32, comm.device())?, &Group::world(3))?.to_scalar::<f32>()?, 3.);
+        assert!(stalled.iter().all(|send| !send.is_done()));
+        meet(&comm)?;
+        if comm.rank() == 0 {
+            assert_eq!(receive(&comm, 1)?.to_vec1::<f32>()?, [1.; 25]);
+        }
+        Ok(stalled.map_or(Ok(()), SendHandle::wait)?)
+    })
+    .unwrap();
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn the_host_runs_ahead_of_a_busy_gpu_and_nothing_passes_through_host_memory() {
+    launch(&job(2), |comm| {
+        comm.connect(&[(0, 1)], &[])?;
+        let mine = message(&comm, 3.)?;
+        meet(&comm)?;
+        if comm.rank() == 0 {
+            driver::pause(0, true);
+            Log::take();
+        }
+        meet(&comm)?;
+        let term = match comm.rank() {
+            0 => comm.isend(1, 0, mine.clone()).map(|_| mine.tensors[0].clone().unwrap())?,
+            _ => receive(&comm, 0)?.copy()?,
+        };
+        let sum = comm.all_reduce(&term, &Group::world(2))?.copy()?;
+        meet(&comm)?;
+        if comm.rank() == 0 {
+            let log = Log::take();
+            assert!(log.0.iter().all(|call| !["upload", "download", "synchronize"].contains(&&*call.name)));
+            assert!(log.streams(1, "receive").is_subset(&log.streams(1, "allocate")));
+            driver::pause(0, false);
+        }
+        meet(&comm)?;
+        assert_eq!(sum.to_vec1::<f32>()?, [6.; 25]);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_barrier_first_of_all_creates_nothing_on_the_current_device() {
+    let elsewhere = CudaContext::new(0).unwrap();
+    launch(&job(2), |comm| {
+        elsewhere.bind_to_thread()?;
+        Ok(comm.barrier()?)
+    })
+    .unwrap();
+    let log = Log::take();
+    log.assert_each_rank_kept_to_its_device();
+    assert_eq!(log.on(1, "all-reduce").filter(|call| call.detail.starts_with("4 bytes")).count(), 1);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn tasks_that_each_see_one_gpu_run() {
+    let options = job(3);
+    driver::show_gpus(1, true);
+    launch(&options, |comm| Ok(comm.barrier()?)).unwrap();
+    Log::take().assert_each_rank_kept_to_its_device();
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn two_ranks_on_one_gpu_or_none_are_explained_at_the_start() {
+    for (gpus, words) in [(2, "rank 2 failed: it has the same GPU as rank 0"), (0, "could not find a GPU")] {
+        let options = job(3);
+        driver::show_gpus(gpus, false);
+        let report = launch(&options, |_| -> Outcome { unreachable!() }).unwrap_err().to_string();
+        assert!(report.contains(words), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_tensor_on_another_device_is_refused() {
+    launch(&job(1), |comm| {
+        let refusal = comm.all_reduce(&Tensor::new(1f32, &Device::Cpu)?, &Group::world(1)).unwrap_err();
+        assert!(refusal.to_string().contains("is bound to"), "{refusal}");
+        Ok(comm.barrier()?)
+    })
+    .unwrap();
+}
+
+/// Rank 1 receives from a GPU that never moves, and reads the tensor without `synchronize`: a call with no deadline.
+fn read_from_a_stuck_gpu(timeout: Duration, meanwhile: impl Fn() + Sync) -> String {
+    let error = launch(&job(2).timeout(timeout), |comm| {
+        comm.connect(&[(0, 1)], &[])?;
+        meet(&comm)?;
+        if comm.rank() == 1 {
+            let tensor = receive(&comm, 0)?;
+            meanwhile();
+            tensor.to_vec1::<f32>()?;
+            return Ok(());
+        }
+        driver::pause(0, true);
+        Ok(comm.isend(1, 0, message(&comm, 1.)?).map(drop)?)
+    });
+    driver::pause(0, false);
+    let log = Log::take();
+    assert_eq!([0, 1].map(|device| log.count(device, "abort")), [2, 2]);
+    error.unwrap_err().to_string()
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn the_watchdog_frees_a_rank_that_is_blocked_on_its_gpu() {
+    let report = read_from_a_stuck_gpu(Duration::from_secs(2), || ());
+    assert!(report.starts_with("rank 0 failed: its GPU does not finish"), "{report}");
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn an_error_inside_nccl_fails_the_job_without_waiting_for_the_timeout() {
+    let (start, timeout) = (Instant::now(), Duration::from_secs(50));
+    let report = read_from_a_stuck_gpu(timeout, || driver::break_network(1));
+    assert!(report.starts_with("rank 1 failed") && report.contains("ncclRemoteError"), "{report}");
+    assert!(start.elapsed() < timeout);
+}
+
+/// A violation aborts the process, so each is made in a child.
+#[test]
+#[ignore = "needs the simulated driver"]
+fn the_driver_catches_what_it_claims_to() -> Outcome {
+    const FAULT: &str = "SIMULATED_FAULT";
+    if let Ok(fault) = std::env::var(FAULT) {
+        let second = CudaContext::new(1)?;
+        let device = Device::new_cuda_with_stream(0)?;
+        #[allow(unsafe_code)]
+        // SAFETY: the memory is simulated, and the race is the point.
+        unsafe {
+            device.as_cuda_device()?.disable_event_tracking();
+        }
+        let home = device.as_cuda_device()?.cuda_stream();
+        let side = home.context().new_stream()?;
+        let buffer = home.alloc_zeros::<u8>(4)?;
+        match &*fault {
+            "is read" => drop(side.clone_dtod(&buffer)?),
+            "is freed" => {
+                side.join(&home)?;
+                side.clone_dtod(&buffer)?;
+            }
+            _ => second.bind_to_thread()?,
+        }
+        drop(buffer);
+        return Ok(());
+    }
+    for fault in ["is read", "is freed", "wrong device"] {
+        let arguments = ["--ignored", "--exact", "streams::the_driver_catches_what_it_claims_to"];
+        let child = std::process::Command::new(std::env::current_exe()?).args(arguments).env(FAULT, fault).output()?;
+        let stderr = String::from_utf8_lossy(&child.stderr);
+        assert!(!child.status.success() && stderr.contains("violation") && stderr.contains(fault), "{stderr}");
+    }
+    Ok(())
+}
