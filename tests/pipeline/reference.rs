@@ -162,7 +162,7 @@ fn random_schedule(placement: &[usize], microbatches: usize, choices: &[usize]) 
             ActionKind::Forward => ready.push((ActionKind::Backward, stage, m)),
             ActionKind::Backward => {
                 ready.extend(stage.checked_sub(1).map(|previous| (kind, previous, m)));
-                if choices.next().unwrap() % 2 == 0 {
+                if choices.next().unwrap().is_multiple_of(2) {
                     kind = ActionKind::InputGrad;
                     ready.push((ActionKind::WeightGrad, stage, m));
                 }

@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""The tests that need the Hugging Face hub and transformers.
+
+    pip install torch transformers
+    cargo build --example pipeline_gpt
+    python tests/hub.py
+
+PIPELINE_GPT may name another build of the example.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+ROOT = Path(__file__).resolve().parent.parent
+REFERENCE = ROOT / "tests" / "reference"
+PROGRAM = os.environ.get("PIPELINE_GPT", ROOT / "target" / "debug" / "examples" / "pipeline_gpt")
+TEXTS = ["The wheel began to turn, and then it left the post.", "Plums on a tray.", "Naïve 火 🙂\nand a second line"]
+
+
+def mean_loss(model, rows):
+    """transformers' loss over all the rows' scored tokens."""
+    total, scored = 0.0, 0
+    for row in rows:
+        ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row.get("labels", row["input_ids"])[1:])
+        total = total + torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], labels, reduction="sum")
+        scored += int((labels != -100).sum())
+    return total / scored
+
+
+def load(model):
+    loaded, report = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"] and not report["mismatched_keys"], report
+    return loaded.eval()
+
+
+class Hub(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def train(self, model, data, flags):
+        metrics = self.folder / "metrics"
+        files = ["--model", model, "--data", data, "--metrics", metrics]
+        settings = f"--no-shuffle --dropout 0 --sample 0 {flags}".split()
+        done = subprocess.run([PROGRAM, *files, *settings], cwd=self.folder, capture_output=True, check=False)
+        self.assertEqual(done.returncode, 0, done.stderr.decode())
+        return [json.loads(line) for line in metrics.read_text().splitlines()]
+
+    def assert_near(self, found, expected, tolerance):
+        self.assertLessEqual(abs(found - expected), tolerance * abs(expected), (found, expected))
+
+    def assert_step_agrees(self, step, model, rows):
+        loss = mean_loss(model, rows)
+        loss.backward()
+        self.assert_near(step["loss"], loss.item(), 1e-4)
+        self.assert_near(step["grad_norm"], sum(p.grad.double().square().sum() for p in model.parameters()) ** 0.5, 1e-3)
+
+    def texts(self, tokenizer):
+        (self.folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+        return self.folder / "texts.jsonl", [{"input_ids": tokenizer(text)["input_ids"]} for text in TEXTS]
+
+    def test_distilgpt2_matches_its_reference_case(self):
+        expected = json.loads((REFERENCE / "distilgpt2" / "expected.json").read_text())
+        flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in expected["settings"].items())
+        found = self.train("distilbert/distilgpt2", REFERENCE / "distilgpt2" / "data.jsonl", flags)
+        for step, wanted in zip(found, expected["steps"], strict=True):
+            self.assertEqual(step["scored_tokens"], wanted["scored_tokens"])
+            self.assert_near(step["loss"], wanted["loss"], 1e-4)
+            self.assert_near(step["grad_norm"], wanted["grad_norm"], 1e-3)
+
+    def test_smollm2_fine_tunes_agrees_with_transformers_and_exports(self):
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        data, rows = self.texts(AutoTokenizer.from_pretrained(name))
+        steps = self.train(name, data, "--batch-size 3 --steps 3 --schedule zbv")
+        self.assert_step_agrees(steps[0], load(name), rows)
+        self.assertLess(steps[2]["loss"], steps[0]["loss"] - 0.5)
+
+        self.train(name, data, "--batch-size 3 --steps 2 --export out")
+        _, rows = self.texts(AutoTokenizer.from_pretrained(self.folder / "out"))
+        self.assert_step_agrees(steps[2], load(self.folder / "out"), rows)
+
+    def test_transformers_computes_our_loss_from_an_export_of_each_family(self):
+        for case, ranks in [("gpt2-tiny", 1), ("gpt2-tiny", 3), ("llama-tiny", 3)]:
+            data = REFERENCE / case / "data.jsonl"
+            rows = [json.loads(line) for line in data.read_text().splitlines()]
+            steps = self.train(REFERENCE / case, data, "--batch-size 7 --lr 0.01 --steps 4")
+            self.train(REFERENCE / case, data, f"--batch-size 7 --lr 0.01 --steps 3 --ranks {ranks} --export out")
+            self.assert_step_agrees(steps[3], load(self.folder / "out"), rows[21:28])
+
+    def test_llama_options_and_the_byte_tokenizer_agree_with_transformers(self):
+        config = json.loads((REFERENCE / "llama-tiny" / "config.json").read_text())
+        scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        config["rope_parameters"] |= {"rope_type": "llama3", "original_max_position_embeddings": 24, **scaling}
+        config |= {"vocab_size": 256, "max_position_embeddings": 192, "head_dim": 20, "initializer_range": 0.2}
+        config |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+        (self.folder / "config.json").write_text(json.dumps(config))
+        data, _ = self.texts(lambda _: {"input_ids": []})
+        steps = self.train(self.folder, data, "--steps 3")
+        self.train(self.folder, data, "--steps 2 --export out")
+        _, rows = self.texts(AutoTokenizer.from_pretrained(self.folder / "out"))
+        self.assert_step_agrees(steps[2], load(self.folder / "out"), rows)
+
+
+if __name__ == "__main__":
+    unittest.main()
