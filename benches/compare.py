@@ -66,12 +66,19 @@ CASES = {
     "wide": shape(width=768, heads=12, length=96, layers=4),
     "overhead": Case(theirs("1f1b") + ours("1f1b"), "gpt2-overhead", {}, 32, 16, microbatches=32, steps=100),
     "scaling": Case(
-        [Entry("girandole", "--ranks 1", baseline=True), Entry("girandole", "--ranks 1 --threads 2"), *ours("zbv")]
+        [Entry("girandole", "--ranks 1", baseline=True), Entry("girandole", "--ranks 1 --threads 2")]
+        + ours("zbv", "zbv --transport threads")
     ),
     "partition": Case(
         [Entry("girandole", "--partition uniform", baseline=True)]
         + [Entry("girandole", f"--partition {partition}") for partition in ["6,4", "7,3", "8,2", "auto"]],
         changes={"vocab_size": 8192},
+    ),
+    "recompute": Case(
+        [Entry("girandole", "--schedule gpipe", baseline=True), *ours("gpipe --recompute")],
+        batch_size=64,
+        microbatches=32,
+        steps=2,
     ),
 }
 
@@ -124,11 +131,11 @@ def compare(program: str, name: str, runs: int) -> None:
     medians = {entry: statistics.median(rate for rate, _ in found) for entry, found in results.items()}
     baseline = max(median for entry, median in medians.items() if entry.baseline)
     print(f"\n{name}: {case.config} {case.changes or ''} batch {case.batch_size} x {case.seq_len}, {runs} runs")
-    print(f"{'':40}{'tokens/s':>9}{'least':>9}{'most':>9}{'ratio':>7}{'MiB':>7}")
+    print(f"{'':46}{'tokens/s':>9}{'least':>9}{'most':>9}{'ratio':>7}{'MiB':>7}")
     for entry, found in results.items():
         rates, peaks = zip(*found, strict=True)
         figures = f"{medians[entry]:9.0f}{min(rates):9.0f}{max(rates):9.0f}{medians[entry] / baseline:7.2f}"
-        print(f"{entry.side:10}{entry.flags:30}{figures}{statistics.median(peaks):7.0f}", flush=True)
+        print(f"{entry.side:10}{entry.flags:36}{figures}{statistics.median(peaks):7.0f}", flush=True)
 
 
 def main() -> None:

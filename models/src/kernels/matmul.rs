@@ -23,17 +23,20 @@ impl<'a> Matrix<'a> {
         Self { values, rows: values.len() / width, columns: width, row_stride: width, column_stride: 1 }
     }
 
+    #[inline]
     pub fn t(self) -> Self {
         let Self { values, rows, columns, row_stride, column_stride } = self;
         Self { values, rows: columns, columns: rows, row_stride: column_stride, column_stride: row_stride }
     }
 
+    #[inline]
     pub fn rows(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.rows);
         let values = self.values.get(range.start * self.row_stride..).unwrap_or_default();
         Self { values, rows: range.len(), ..self }
     }
 
+    #[inline]
     pub fn columns(self, range: Range<usize>) -> Self {
         self.t().rows(range).t()
     }

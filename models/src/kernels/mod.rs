@@ -5,6 +5,7 @@ mod matmul;
 mod tiles;
 
 use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
+use rayon::prelude::*;
 
 pub use self::matmul::{Matrix, add_product};
 
@@ -26,6 +27,21 @@ pub(crate) use vectorized;
 /// The rows of `width` elements in one parallel task. It does not depend on the thread count, so results do not.
 pub fn rows_per_task(width: usize) -> usize {
     ((1 << 14) / width.max(1)).max(1)
+}
+
+// The next two write in parallel, which also leaves each part in the cache of the thread that will use it.
+
+pub fn zeros(count: usize) -> Vec<f32> {
+    rayon::iter::repeat_n(0.0, count).with_min_len(rows_per_task(1)).collect()
+}
+
+pub fn copy(values: &[f32]) -> Vec<f32> {
+    values.par_iter().with_min_len(rows_per_task(1)).copied().collect()
+}
+
+/// Calls `f` on matching pieces of two slices.
+pub fn in_parallel(to: &mut [f32], from: &[f32], f: impl Fn(&mut [f32], &[f32]) + Sync) {
+    to.par_chunks_mut(rows_per_task(1)).zip(from.par_chunks(rows_per_task(1))).for_each(|(to, from)| f(to, from));
 }
 
 /// Calls `f` with a tensor's elements in row-major order.

@@ -95,11 +95,16 @@ impl WithSimd for Product<'_> {
         }
         let Self { out, a, b, scratch } = self;
         let (packed, copied) = scratch.split_at_mut(DEPTH * WIDTH);
+        let block_at = |level: usize, column: usize| {
+            b.rows(level..b.rows.min(level + DEPTH)).columns(column.min(b.columns)..b.columns.min(column + WIDTH))
+        };
         for column in (0..b.columns).step_by(WIDTH) {
             for level in (0..b.rows).step_by(DEPTH) {
-                let levels = level..b.rows.min(level + DEPTH);
-                let block = b.rows(levels.clone()).columns(column..b.columns.min(column + WIDTH));
+                let (block, levels) = (block_at(level, column), level..b.rows.min(level + DEPTH));
                 pack::<S>(block, packed);
+                let next = if levels.end < b.rows { block_at(levels.end, column) } else { block_at(0, column + WIDTH) };
+                let mut ahead =
+                    Ahead::new(next, a.rows.div_ceil(TILE_ROWS) * block.columns.div_ceil(panel_width::<S>()));
                 for row in (0..a.rows).step_by(COPIED_ROWS) {
                     let mut strip = a.rows(row..a.rows.min(row + COPIED_ROWS)).columns(levels.clone());
                     if strip.column_stride > COPIED_STRIDE {
@@ -116,7 +121,7 @@ impl WithSimd for Product<'_> {
                     let start = out.start.wrapping_add(row * out.stride + column);
                     // SAFETY: `strip.rows` by `block.columns` elements from `start` lie within `out`, `strip` is a
                     // part of `a` or a copy of one, and `block` was just packed.
-                    unsafe { tiles(simd, start, out.stride, strip, packed, block.columns) };
+                    unsafe { tiles(simd, start, out.stride, strip, packed, block.columns, &mut ahead) };
                 }
             }
         }
@@ -141,6 +146,40 @@ impl Product<'_> {
     }
 }
 
+/// The next block of `b`. Weights are rarely in the cache, so each tile asks for a share while it computes.
+struct Ahead<'a> {
+    rest: Matrix<'a>,
+    rows_per_tile: usize,
+}
+
+impl<'a> Ahead<'a> {
+    #[inline(always)]
+    fn new(block: Matrix<'a>, tiles: usize) -> Self {
+        let rest = if block.column_stride == 1 { block } else { block.t() };
+        Self { rest, rows_per_tile: if rest.columns == 0 { 0 } else { rest.rows.div_ceil(tiles).min(4) } }
+    }
+
+    #[inline(always)]
+    fn fetch_some(&mut self) {
+        for _ in 0..self.rows_per_tile.min(self.rest.rows) {
+            prefetch(self.rest.values.as_ptr(), self.rest.columns);
+            self.rest = self.rest.rows(1..self.rest.rows);
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch(start: *const f32, count: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..count).step_by(LINE) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a prefetch is a hint that cannot fault, and every x86-64 CPU has it.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, count);
+}
+
 /// The floats across a panel. A tile takes 24 of 32 registers, or 12 of 16.
 const fn panel_width<S: Simd>() -> usize {
     S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
@@ -153,9 +192,11 @@ fn copy(to: &mut [f32], from: &[f32]) {
     let (to_lines, to_rest) = to.as_chunks_mut::<LINE>();
     for (to, from) in to_lines.iter_mut().zip(lines) {
         // Adding zero keeps the compiler from turning the loop back into that call.
-        for lane in 0..LINE {
-            to[lane] = from[lane] + 0.0;
+        let mut line = *from;
+        for value in &mut line {
+            *value += 0.0;
         }
+        *to = line;
     }
     if !rest.is_empty() {
         to_rest.copy_from_slice(rest);
@@ -227,13 +268,22 @@ unsafe fn transpose(from: *const f32, from_stride: usize, to: *mut f32, to_strid
 /// `out` is valid for `a.rows` by `columns` floats, `a` lies within its slice, and `packed` holds `columns` columns of
 /// depth `a.columns`.
 #[inline(always)]
-unsafe fn tiles<S: Simd>(simd: S, out: *mut f32, stride: usize, a: Matrix, packed: &[f32], columns: usize) {
+unsafe fn tiles<S: Simd>(
+    simd: S,
+    out: *mut f32,
+    stride: usize,
+    a: Matrix,
+    packed: &[f32],
+    columns: usize,
+    ahead: &mut Ahead,
+) {
     let width = panel_width::<S>();
     for row in (0..a.rows).step_by(TILE_ROWS) {
         let a = a.rows(row..a.rows.min(row + TILE_ROWS));
         for column in (0..columns).step_by(width) {
             let (out, columns) = (out.wrapping_add(row * stride + column), width.min(columns - column));
             let panel = packed[column * a.columns..][..width * a.columns].as_ptr();
+            ahead.fetch_some();
             macro_rules! by_size {
                 ($(($rows:literal, $vectors:literal))*) => {
                     match (a.rows.next_multiple_of(2), columns.div_ceil(S::F32_LANES)) {
@@ -269,12 +319,8 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     let mut level = a.values.as_ptr();
     // SAFETY: reads stay within `a` and the panel, and writes within `a.rows` by `columns` of the output.
     unsafe {
-        #[cfg(target_arch = "x86_64")]
         for row in 0..ROWS {
-            for line in (0..VECTORS * lanes).step_by(LINE) {
-                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T1>(out.wrapping_add(row * stride + line).cast());
-            }
+            prefetch(out.wrapping_add(row * stride), VECTORS * lanes);
         }
         for _ in 0..a.columns {
             let b = panel.cast::<[S::f32s; VECTORS]>().read_unaligned();

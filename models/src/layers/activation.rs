@@ -6,7 +6,7 @@ use girandole_runtime::Context;
 use rayon::prelude::*;
 
 use super::forms::{Forms, Hidden, Pullback, widen};
-use crate::kernels::{multiply, rows_per_task, sigmoid, vectorized};
+use crate::kernels::{in_parallel, multiply, rows_per_task, sigmoid, vectorized};
 
 /// GELU in its tanh approximation, which transformers calls `gelu_new`.
 pub struct Gelu;
@@ -26,8 +26,7 @@ impl Forms for Gelu {
             });
         });
         let pullback: Pullback = Box::new(move |mut gradient, _| {
-            let pairs = gradient.par_chunks_mut(task).zip(slopes.par_chunks(task));
-            pairs.for_each(|(gradient, slopes)| vectorized!(multiply(gradient, slopes)));
+            in_parallel(&mut gradient, &slopes, |gradient, slopes| vectorized!(multiply(gradient, slopes)));
             Ok(gradient)
         });
         Ok((output, pullback))

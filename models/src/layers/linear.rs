@@ -6,9 +6,10 @@ use candle_core::backend::BackendStorage;
 use candle_core::{D, Result, Shape, Storage, Tensor, bail};
 use candle_nn::VarBuilder;
 use girandole_runtime::{Context, Gradient};
+use rayon::prelude::*;
 
 use super::forms::{Forms, Hidden, Pullback, extent, widen, with_width};
-use crate::kernels::{Matrix, add, add_product, vectorized, with_values};
+use crate::kernels::{Matrix, add, add_product, rows_per_task, vectorized, with_values, zeros};
 
 /// `x Wᵀ + b`.
 pub struct Linear(Vec<Map>);
@@ -67,22 +68,24 @@ impl Linear {
 impl Forms for Linear {
     fn fused(&self, input: Hidden, context: &Context) -> Result<(Hidden, Pullback)> {
         let (inputs, outputs) = (input.width, self.outputs());
-        let mut biases = vec![0.0; outputs];
+        let mut output = input.zeros(outputs);
         for map in &self.0 {
             input.expect_width(map.inputs, "a linear layer")?;
-            if let Some(bias) = &map.bias {
-                with_values(bias, |bias| biases[map.columns.clone()].copy_from_slice(bias))?;
-            }
-        }
-        let mut output = Hidden { values: biases.repeat(input.rows * input.length), width: outputs, ..input };
-        for map in &self.0 {
             let out = &mut output.values[map.columns.start..];
             map.with_matrix(|weight| add_product(out, outputs, Matrix::new(&input.values, inputs), weight))?;
+            let Some(bias) = &map.bias else { continue };
+            with_values(bias, |bias| {
+                out.par_chunks_mut(rows_per_task(outputs) * outputs).for_each(|rows| {
+                    vectorized!(for row in rows.chunks_mut(outputs) {
+                        add(row, bias);
+                    });
+                });
+            })?;
         }
 
         let maps: Vec<_> = self.0.iter().map(|map| (map.clone(), map.sums(context))).collect();
         let pullback: Pullback = Box::new(move |gradient, deferred| {
-            let mut input_gradient = vec![0.0; input.values.len()];
+            let mut input_gradient = zeros(input.values.len());
             for (map, _) in &maps {
                 let gradient = Matrix::new(&gradient, outputs).columns(map.columns.clone());
                 map.with_matrix(|weight| add_product(&mut input_gradient, inputs, gradient, weight.t()))?;

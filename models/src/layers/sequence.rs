@@ -5,7 +5,7 @@ use girandole_runtime::{Activations, Context, Layer};
 
 use super::Operation;
 use super::forms::{Forms, Hidden, Pullback, can_fuse, extent, on_cpu, with_width};
-use crate::kernels::{add, vectorized, with_values};
+use crate::kernels::{add, copy, in_parallel, vectorized, with_values};
 
 /// Operations run one after another, on a tensor of `[rows, .., width]`. It is a `Layer`, and can be nested.
 ///
@@ -46,12 +46,12 @@ impl Sequence {
         if self.composed || !can_fuse(input) {
             return self.composed(input, context);
         }
-        let values = with_values(input, <[f32]>::to_vec)?;
+        let values = with_values(input, copy)?;
         let (output, pullback) = self.fused(Hidden { values, rows, length, width }, context)?;
         let input_shape = input.shape().clone();
         let output = on_cpu(output.values, with_width(input, output.width));
         context.attach(input, output, self.is_trainable(), move |gradient, deferred| {
-            let gradient = pullback(with_values(gradient, <[f32]>::to_vec)?, deferred)?;
+            let gradient = pullback(with_values(gradient, copy)?, deferred)?;
             Tensor::from_vec(gradient, input_shape, &Device::Cpu).map(Some)
         })
     }
@@ -63,9 +63,13 @@ impl Layer for Sequence {
     }
 }
 
+fn add_skip(values: &mut [f32], skip: &[f32]) {
+    in_parallel(values, skip, |values, skip| vectorized!(add(values, skip)));
+}
+
 impl Forms for Sequence {
     fn fused(&self, mut hidden: Hidden, context: &Context) -> Result<(Hidden, Pullback)> {
-        let skip = self.residual.then(|| hidden.clone());
+        let skip = self.residual.then(|| Hidden { values: copy(&hidden.values), ..hidden });
         let mut pullbacks = Vec::with_capacity(self.operations.len());
         for operation in &self.operations {
             let pullback;
@@ -74,14 +78,14 @@ impl Forms for Sequence {
         }
         if let Some(skip) = skip {
             hidden.expect_width(skip.width, "a residual connection")?;
-            vectorized!(add(&mut hidden.values, &skip.values));
+            add_skip(&mut hidden.values, &skip.values);
         }
         let residual = self.residual;
         let pullback: Pullback = Box::new(move |gradient, deferred| {
-            let skip = residual.then(|| gradient.clone());
+            let skip = residual.then(|| copy(&gradient));
             let mut gradient = pullbacks.into_iter().try_rfold(gradient, |gradient, pull| pull(gradient, deferred))?;
             if let Some(skip) = skip {
-                vectorized!(add(&mut gradient, &skip));
+                add_skip(&mut gradient, &skip);
             }
             Ok(gradient)
         });
