@@ -23,8 +23,12 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// A signal ended the job.
-    #[error("the job was ended by a signal")]
-    Interrupted,
+    #[error("the job was ended by a signal{}", report.as_ref().map_or(String::new(), |report| format!("\n{report}")))]
+    #[non_exhaustive]
+    Interrupted {
+        /// The account of a failure while the job was stopping, such as a save that did not succeed.
+        report: Option<String>,
+    },
     /// The operating system, the CUDA driver or NCCL refused something.
     #[error("could not {action}: {reason}")]
     #[non_exhaustive]

@@ -30,6 +30,9 @@ fn program() {
                 _ => std::thread::sleep(Duration::from_millis(10)),
             }
         }
+        if has("unsaved") && comm.rank() == 2 {
+            return Err("the disk is full".into());
+        }
         if has("slow") {
             println!("stopping");
             std::thread::sleep(Duration::MAX);
@@ -112,10 +115,9 @@ fn a_killed_rank_is_named() {
 
 #[test]
 fn a_stopped_rank_is_named() {
-    for (rank, job) in [0, 2].map(|rank| (rank, Job::start("tcp impatient"))).map(|(rank, job)| {
-        signal("STOP", job.ranks[rank]);
-        (rank, job)
-    }) {
+    let jobs = [0, 2].map(|rank| (rank, Job::start("tcp impatient")));
+    jobs.iter().for_each(|(rank, job)| signal("STOP", job.ranks[*rank]));
+    for (rank, job) in jobs {
         job.assert_blames(rank, "stopped or cut off");
     }
 }
@@ -149,6 +151,13 @@ fn the_first_signal_only_asks_for_a_graceful_stop() {
         signal(name, job.parent.id());
         assert_eq!(job.end(), (Some(0), String::new()));
     }
+}
+
+#[test]
+fn a_failure_during_a_graceful_stop_is_still_reported() {
+    let job = Job::start("tcp graceful unsaved");
+    signal("TERM", job.parent.id());
+    job.assert_blames(2, "the disk is full");
 }
 
 #[test]

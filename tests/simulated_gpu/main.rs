@@ -1,5 +1,7 @@
 //! What only the simulated driver can see. `tests/simulated-gpu.sh` runs these, one at a time.
 #![cfg(feature = "cuda")]
 
+mod copies;
 mod driver;
 mod streams;
+mod training;

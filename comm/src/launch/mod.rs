@@ -89,7 +89,6 @@ fn on_threads<T: Send>(options: &LaunchOptions, program: Program<T>) -> Result<V
 struct Seat {
     job: Arc<Job>,
     alarms: parking_lot::Mutex<Receiver<Alarm>>,
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     local_rank: usize,
 }
 
@@ -102,13 +101,14 @@ impl Seat {
     fn join(&self, options: &LaunchOptions, venue: &Venue) -> Result<Communicator> {
         // Given away, so that an alarm is never sent to a channel that nobody reads.
         let alarms = std::mem::replace(&mut *self.alarms.lock(), never());
+        let transport = if options.transport == Transport::Nccl { Transport::Nccl } else { Transport::Tcp };
+        let host = tcp::join(&self.job, venue, transport, alarms)?;
+        tracing::debug!(rank = self.job.rank, local_rank = self.local_rank, %transport, "joined the job");
         #[cfg(feature = "cuda")]
-        if options.transport == Transport::Nccl {
-            let host = tcp::join(&self.job, venue, Transport::Nccl, alarms)?;
+        if transport == Transport::Nccl {
             return Communicator::on_gpu(host, self.local_rank, options.max_ctas);
         }
-        let _ = options;
-        Ok(Communicator::on_cpu(tcp::join(&self.job, venue, Transport::Tcp, alarms)?))
+        Ok(Communicator::on_cpu(host))
     }
 }
 

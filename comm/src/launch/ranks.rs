@@ -83,7 +83,7 @@ impl Ranks {
             // Our launcher passes a signal on, so its workers may get one twice, and leave the counting to it.
             let echo = if job.settings.voice == Voice::Quiet { Duration::from_secs(1) } else { Duration::ZERO };
             if job.settings.graceful_stop && signals.insist(echo) {
-                os::exit_now(crate::Error::Interrupted);
+                os::exit_now(crate::Error::Interrupted { report: None });
             }
             let Some(verdict) = job.verdict() else { continue };
             // A whole job in one process may be a guest in a larger program, which deserves more patience.

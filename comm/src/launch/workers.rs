@@ -142,7 +142,7 @@ impl Workers {
         while workers.iter().any(|worker| worker.status.is_none()) {
             verdict = verdict.or(take(verdicts, TICK));
             if signals.insist(Duration::ZERO) || signals.first.is_some_and(|first| first.elapsed() >= self.grace) {
-                return Err(Error::Interrupted);
+                return Err(Error::Interrupted { report: None });
             }
             if signals.first.is_some() && !std::mem::replace(&mut passed_on, true) {
                 workers.iter().for_each(|worker| worker.signal(libc::SIGTERM));
@@ -158,11 +158,10 @@ impl Workers {
         if verdict.is_none() && exits.is_empty() {
             return Ok(());
         }
-        if passed_on {
-            verdict.inspect(|verdict| tracing::warn!("{}", verdict.in_full()));
-            return Err(Error::Interrupted);
-        }
-        Err(self.explain(verdict.or_else(|| take(verdicts, 4 * TICK)), &exits))
+        let error = self.explain(verdict.or_else(|| take(verdicts, 4 * TICK)), &exits);
+        // A worker that dies of the request to stop has not failed, nor have those that then miss it.
+        let obeyed = exits.iter().any(|(_, status)| matches!(status.signal(), Some(libc::SIGTERM | libc::SIGINT)));
+        Err(if passed_on { Error::Interrupted { report: (!obeyed).then(|| error.to_string()) } } else { error })
     }
 
     /// Joins what the ranks concluded with how their processes ended. One of the two is there.

@@ -169,8 +169,11 @@ impl Control {
     }
 
     fn conclude(&mut self) -> Option<Verdict> {
+        let rank_0_is_silent = self.peers.get(&0).is_some_and(|peer| HEARTBEAT * peer.silent_beats > VERDICT_PATIENCE);
         let is_over = |inquiry: &mut Inquiry| {
-            Instant::now() >= inquiry.deadline || self.peers.keys().all(|&rank| inquiry.statuses[rank].is_some())
+            rank_0_is_silent
+                || Instant::now() >= inquiry.deadline
+                || self.peers.keys().all(|&rank| inquiry.statuses[rank].is_some())
         };
         let Inquiry { alarm, statuses, .. } = self.inquiry.take_if(is_over)?;
         Some(match alarm {

@@ -17,7 +17,7 @@ mod tests;
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
@@ -28,7 +28,7 @@ pub(crate) use rendezvous::Venue;
 use crate::header::Header;
 use crate::host::{Host, Sent, Wire};
 use crate::inbox::Inbox;
-use crate::job::Job;
+use crate::job::{Job, TICK};
 use crate::message::Route;
 use crate::report::Alarm;
 use crate::{Message, Result, Transport};
@@ -105,5 +105,10 @@ fn is_transient(error: &std::io::Error) -> bool {
 }
 
 fn broken(job: &Job, peer: usize, reason: impl std::fmt::Display) -> crate::Error {
+    // As a job ends, a peer may leave a moment before this rank does, and cut a message that nobody asked for.
+    let start = Instant::now();
+    while job.status().finished && job.check().is_ok() && start.elapsed() < Duration::from_secs(1) {
+        std::thread::sleep(TICK);
+    }
     job.blame(peer, &format!("its connection with rank {} broke ({reason}), so its process has likely ended", job.rank))
 }

@@ -186,6 +186,7 @@ pub fn a_job_ends_well_with_transfers_left_unmatched(backend: Backend) {
     backend.succeeds(|comm| {
         match comm.rank() {
             0 => drop(comm.isend(1, 0, message(comm, 0., 1)?)?),
+            1 => drop(comm.isend(2, 0, message(comm, 0., 4 * LARGE)?)?),
             2 => drop(comm.irecv(3, 0)?),
             _ => {}
         }

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::mpsc;
 
 use crate::machine::{CURRENT_DEVICE, DEVICES, Machine, THREAD, Use, Work, violation, wait_for, with};
+use crate::nccl;
 
 const NOT_READY: c_int = 600;
 
@@ -189,13 +190,15 @@ calls! {
         with(|machine| {
             let name = machine.kernels[kernel - 1].clone();
             machine.begin(stream, "launch", &name);
-            // SAFETY: only these two families of candle's kernels are decoded, and their arguments have these types.
+            // SAFETY: only a few of candle's kernels are decoded, and their arguments have these types.
             let word = |index| unsafe { *(*arguments.add(index)).cast::<usize>() };
             // SAFETY: as above.
             let half_word = |index| unsafe { **arguments.add(index) } as usize;
             let width = || name.split(|c: char| !c.is_ascii_digit()).filter_map(|bits| bits.parse::<usize>().ok());
             if name.starts_with("ucopy_") {
-                machine.strided_copy(stream, width().next().unwrap() / 8, std::array::from_fn(word));
+                machine.gather(stream, width().next().unwrap() / 8, [0, 1, 2].map(word), vec![word(3)], word(4));
+            } else if name == "badd_f32" {
+                machine.gather(stream, 4, [0, 1, 2].map(word), vec![word(3), word(4)], word(5));
             } else if name.starts_with("copy2d_") {
                 let sizes = [2, 3, 4, 5].map(half_word);
                 machine.copy_rows(stream, width().nth(1).unwrap() / 8, word(0), word(1), sizes);
@@ -243,19 +246,27 @@ impl Machine {
         });
     }
 
-    /// What `Tensor::contiguous` launches. `layout` points to the dimensions, then the strides.
-    fn strided_copy(&mut self, stream: usize, width: usize, [count, rank, layout, from, to]: [usize; 5]) {
-        self.touch(stream, from, 0, Use::Read);
+    /// Copies one strided tensor, or adds two of f32, as candle does to every gradient. `layout` is null if they are
+    /// contiguous, and otherwise points to the dimensions, then the strides of each.
+    fn gather(&mut self, stream: usize, width: usize, [count, rank, layout]: [usize; 3], from: Vec<usize>, to: usize) {
+        from.iter().for_each(|&from| self.touch(stream, from, 0, Use::Read));
         self.touch(stream, to, count * width, Use::Write);
         self.run(stream, move |machine| {
-            let words = if layout == 0 { &[][..] } else { machine.bytes(layout, 16 * rank) };
-            let words: Vec<_> = words.as_chunks().0.iter().map(|word| usize::from_le_bytes(*word)).collect();
-            let (dims, strides) = words.split_at(words.len() / 2);
-            for index in 0..count {
-                let peel = |(rest, offset), (dim, stride)| (rest / dim, offset + rest % dim * stride);
-                let (rest, offset): (usize, usize) = dims.iter().zip(strides).rev().fold((index, 0), peel);
-                machine.copy(to + index * width, from + (offset + rest) * width, width);
-            }
+            let rank = if layout == 0 { 0 } else { rank };
+            let word = |index| usize::from_le_bytes(machine.bytes(layout + 8 * index, 8).try_into().unwrap());
+            let words: Vec<_> = (0..rank * (1 + from.len())).map(word).collect();
+            let terms = from.iter().enumerate().map(|(term, from)| {
+                let mut bytes = Vec::new();
+                for index in 0..count {
+                    let peel = |(rest, offset), (dim, stride)| (rest / dim, offset + rest % dim * stride);
+                    let dims = words[..rank].iter().zip(&words[rank * (term + 1)..]);
+                    let (rest, offset): (usize, usize) = dims.rev().fold((index, 0), peel);
+                    bytes.extend_from_slice(machine.bytes(from + (offset + rest) * width, width));
+                }
+                bytes
+            });
+            let result = terms.reduce(|sum, term| nccl::add(nccl::F32, &sum, &term)).unwrap();
+            machine.bytes(to, result.len()).copy_from_slice(&result);
         });
     }
 }

@@ -15,6 +15,7 @@ use crate::machine::{CURRENT_DEVICE, Machine, Use, Work, violation, with};
 const SUCCESS: c_int = 0;
 const REMOTE_ERROR: c_int = 6;
 const IN_PROGRESS: c_int = 7;
+pub const F32: c_int = 7;
 /// The bytes in an element of each `ncclDataType_t`.
 const WIDTHS: [usize; 10] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2];
 
@@ -280,7 +281,7 @@ impl Machine {
     }
 }
 
-fn add(element: c_int, left: &[u8], right: &[u8]) -> Vec<u8> {
+pub fn add(element: c_int, left: &[u8], right: &[u8]) -> Vec<u8> {
     macro_rules! sum {
         ($type:ty, $add:expr) => {{
             let pairs = left.as_chunks().0.iter().zip(right.as_chunks().0);
@@ -293,7 +294,7 @@ fn add(element: c_int, left: &[u8], right: &[u8]) -> Vec<u8> {
         0 | 1 => sum!(u8, u8::wrapping_add),
         2 | 3 => sum!(u32, u32::wrapping_add),
         4 | 5 => sum!(u64, u64::wrapping_add),
-        7 => sum!(f32, |a: f32, b: f32| a + b),
+        F32 => sum!(f32, |a: f32, b: f32| a + b),
         8 => sum!(f64, |a: f64, b: f64| a + b),
         _ => violation("sums of 16-bit floats are not simulated"),
     }
