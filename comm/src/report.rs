@@ -103,12 +103,15 @@ fn follow_waits(start: usize, statuses: &[Option<Status>]) -> (usize, String) {
     let status_of = |rank: usize| statuses.get(rank).and_then(Option::as_ref);
     let mut path = Vec::new();
     let mut rank = start;
-    while !path.contains(&rank) {
+    loop {
         let Some(status) = status_of(rank) else {
             return (rank, "it does not answer, so it is stopped or cut off".into());
         };
         if status.finished && path.iter().any(|&waiter| status_of(waiter).is_some_and(|waiter| !waiter.finished)) {
             return (rank, "it finished while another rank still needed it".into());
+        }
+        if path.contains(&rank) {
+            break;
         }
         let Some(wait) = &status.wait else {
             return (rank, format!("it is stuck, or slower than the timeout allows, in {}", activity(status)));
@@ -143,4 +146,20 @@ fn describe(status: Option<&Status>) -> String {
 /// Keeps a user's text within what a control message may hold.
 pub(crate) fn shorten(text: &str, bytes: usize) -> String {
     if text.len() <= bytes { text.into() } else { format!("{}...", &text[..text.floor_char_boundary(bytes)]) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_left_early_is_blamed_whichever_rank_times_out_first() {
+        let wait = |peer| Wait { peer: Some(peer), what: String::new(), seconds: 1.0 };
+        let status = |peer, finished| Some(Status { wait: Some(wait(peer)), finished, ..Status::default() });
+        for (rank, peer) in [(0, 2), (1, 0), (2, 0)] {
+            let statuses = vec![status(2, false), status(0, false), status(0, true)];
+            let verdict = Verdict::reach(Alarm::Timeout { rank, wait: wait(peer) }, statuses);
+            assert!(verdict.rank == 2 && verdict.cause.starts_with("it finished while"), "{verdict:?}");
+        }
+    }
 }
