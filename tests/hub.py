@@ -59,7 +59,9 @@ class Hub(unittest.TestCase):
         loss = mean_loss(model, rows)
         loss.backward()
         self.assert_near(step["loss"], loss.item(), 1e-4)
-        self.assert_near(step["grad_norm"], sum(p.grad.double().square().sum() for p in model.parameters()) ** 0.5, 1e-3)
+        self.assert_near(
+            step["grad_norm"], sum(p.grad.double().square().sum() for p in model.parameters()) ** 0.5, 1e-3
+        )
 
     def texts(self, tokenizer):
         (self.folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
