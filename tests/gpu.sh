@@ -1,8 +1,8 @@
 #!/bin/bash
 # Runs the conformance suite and the reference case on real NCCL, with four ranks.
 #
-# It needs the CUDA toolkit, NCCL, python3 and one GPU. With fewer than four GPUs, ranks share them by posing as separate
-# hosts, which checks correctness and says nothing of speed.
+# It needs the CUDA toolkit, NCCL, python3 and one GPU. With fewer than four GPUs, ranks share them by posing as
+# separate hosts, which checks correctness and says nothing of speed.
 #
 #   tests/gpu.sh          on the GPUs
 #   tests/gpu.sh tcp      the same steps on the CPU, to check this script
@@ -48,9 +48,10 @@ for name in $("$suite" --list "$transport::" | sed -n 's/: test$//p'); do
 done
 ((${cases:-0} > 0)) || { echo "the suite has no case for $transport" >&2; exit 1; }
 
-for layout in "--schedule gpipe" "--schedule 1f1b" "--schedule zbv" "--schedule 1f1b --replicas 2 --recompute"; do
+for layout in {gpipe,1f1b,zbv}" --microbatches 3,1,3" "1f1b --microbatches 3 --replicas 2 --recompute"; do
     # shellcheck disable=SC2086 # A layout is several words.
-    on_four_ranks "$gpt" "${case_flags[@]}" --transport "$transport" $layout --steps 6 --metrics "$scratch/metrics"
+    on_four_ranks "$gpt" "${case_flags[@]}" --transport "$transport" --schedule $layout \
+        --steps 6 --metrics "$scratch/metrics"
     check_metrics "$scratch/metrics"
     echo "ok: the reference case with $layout"
 done

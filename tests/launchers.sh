@@ -11,7 +11,7 @@ cd "$(dirname "$0")/.."
 
 cargo build --workspace --bins --examples
 girandole=${CARGO_TARGET_DIR:-target}/debug/girandole
-gpt=("${CARGO_TARGET_DIR:-target}/debug/examples/pipeline_gpt" "${case_flags[@]}")
+gpt=("${CARGO_TARGET_DIR:-target}/debug/examples/pipeline_gpt" "${case_flags[@]}" --microbatches 3,1,3)
 scratch=$(mktemp -d)
 log=$scratch/log metrics=$scratch/metrics
 timeout=3 launchers=() workers=() namespaces=()

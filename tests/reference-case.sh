@@ -1,7 +1,7 @@
 # Sourced by launchers.sh and gpu.sh: the reference case as flags of pipeline_gpt, and the check of its metrics.
 
 case_folder=tests/reference/gpt2-tiny
-case_flags=(--model "$case_folder" --data "$case_folder/data.jsonl" --no-shuffle --batch-size 7 --microbatches 3,1,3
+case_flags=(--model "$case_folder" --data "$case_folder/data.jsonl" --no-shuffle --batch-size 7
     --lr 0.001 --weight-decay 0.1 --clip 1 --sample 0 --threads 1)
 
 # check_metrics FILE: all six steps agree with transformers.

@@ -85,7 +85,8 @@ impl<'a> Round<'a> {
         let from = values[odd].iter().zip(&values[usual]).take_while(|(a, b)| a == b).count().saturating_sub(100);
         let quote = |index: usize| shorten(&String::from_utf8_lossy(&values[index][from..]), 200);
         let cause = format!(
-            "its {field} differs: it has `{}` where rank {} has `{}`; start all ranks with the same program and settings",
+            "its {field} differs: it has `{}` where rank {} has `{}`; \
+             start all ranks with the same program and settings",
             quote(odd),
             ranks[usual],
             quote(usual)

@@ -45,7 +45,11 @@ fn good_header() -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::with_cases(400) })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(3),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(400)
+    })]
 
     #[test]
     fn arbitrary_bytes_are_an_error_and_never_a_panic_or_a_wait(bytes in prop::collection::vec(any::<u8>(), 0..200)) {

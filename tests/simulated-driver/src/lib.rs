@@ -1,8 +1,8 @@
 //! Stands in for the CUDA driver, cuBLAS, cuRAND and NCCL, so that the real `cuda` build runs without a GPU.
 //!
 //! It has devices, streams and events, and moves real bytes between ranks, which are threads of one process. Kernels do
-//! not run, except those that copy or add. A call that would be wrong on a GPU, even if only with unlucky timing, prints
-//! a violation and aborts the process.
+//! not run, except those that copy or add. A call that would be wrong on a GPU, even if only with unlucky timing,
+//! prints a violation and aborts the process.
 //!
 //! `machine` is the model. `cuda` and `nccl` are the C interfaces to it, and this file is the tests' own.
 #![allow(unsafe_code, reason = "a C library")]

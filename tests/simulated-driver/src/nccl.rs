@@ -99,7 +99,9 @@ struct Config {
 calls! {
     fn ncclGetUniqueId(id: Out<[u8; 8]>) { id.write(with(Machine::new_handle).to_ne_bytes()) }
     fn ncclGroupStart() { GROUP_DEPTH.set(GROUP_DEPTH.get() + 1) }
-    fn ncclGroupEnd() { GROUP_DEPTH.set(GROUP_DEPTH.get().checked_sub(1).unwrap_or_else(|| violation("no group to end"))) }
+    fn ncclGroupEnd() {
+        GROUP_DEPTH.set(GROUP_DEPTH.get().checked_sub(1).unwrap_or_else(|| violation("there is no group to end")))
+    }
     fn ncclCommInitRankConfig(out: Out<usize>, size: c_int, id: UniqueId, position: c_int, config: &Config) {
         if config.magic != 0xcafe_beef || config.blocking != 0 {
             violation("a communicator is not non-blocking, so it cannot be aborted");
