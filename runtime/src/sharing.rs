@@ -97,8 +97,7 @@ impl Directory {
             for name in names {
                 let (parameter, leader) = (&parameters.by_name[name], self.entries[name].leader);
                 let own = (leader == comm.rank()).then(|| parameter.master.as_detached_tensor());
-                // A copy, since threads share the sent tensor, and the leader may update it before others have read it.
-                let value = comm.broadcast(own.as_ref().map(Tensor::copy).transpose()?.as_ref(), leader, group)?;
+                let value = comm.broadcast(own.as_ref(), leader, group)?;
                 if own.is_none() {
                     parameter.master.set(&value)?;
                     parameter.refresh()?;
