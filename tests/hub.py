@@ -100,7 +100,7 @@ class Hub(unittest.TestCase):
         scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         config["rope_parameters"] |= {"rope_type": "llama3", "original_max_position_embeddings": 24, **scaling}
         config |= {"vocab_size": 256, "max_position_embeddings": 192, "head_dim": 20, "initializer_range": 0.2}
-        config |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+        config |= {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "pad_token_id": 32}
         (self.folder / "config.json").write_text(json.dumps(config))
         data, _ = self.texts(lambda _: {"input_ids": []})
         steps = self.train(self.folder, data, "--steps 3")

@@ -24,6 +24,8 @@ cuda() {
     shift
     cargo "$command" --config 'profile.dev.opt-level=0' --config 'profile.dev.package."*".opt-level=0' \
         --config 'profile.dev.package.girandole-models.opt-level=0' \
+        --config 'profile.dev.package.girandole-runtime.opt-level=0' \
+        --config 'profile.dev.package.girandole-schedules.opt-level=0' \
         --package girandole --package girandole-comm --no-default-features --features cuda,cli "$@"
 }
 

@@ -35,9 +35,11 @@ impl Console {
 
     pub fn step(&mut self, report: &StepReport, tokens: usize, seconds: f64) {
         (self.tokens, self.seconds) = (self.tokens + tokens, self.seconds + seconds);
-        match why_skipped(report) {
-            Some(reason) => self.say(format_args!("step {} skipped: {reason}", report.step)),
-            None => self.loss = Some(report.loss),
+        if let Some(reason) = why_skipped(report) {
+            self.say(format_args!("step {} skipped: {reason}", report.step));
+        }
+        if report.weight > 0.0 {
+            self.loss = Some(report.loss);
         }
         let Some(bar) = &self.bar else { return };
         let state = format!("loss {:.4}  {:.0} tokens/s", report.loss, self.tokens as f64 / self.seconds);

@@ -1,7 +1,6 @@
 //! Reads and checks every flag and file, so that bad input is refused before any rank starts.
 
 use std::fmt::Display;
-use std::path::Path;
 use std::time::Duration;
 
 use girandole::models::{Cursor, Dataset, LanguageModel};
@@ -9,6 +8,7 @@ use girandole::schedules::{self, Cost, Planner, Profile};
 use girandole::{Checkpoint, LaunchOptions, Microbatches, Model, ScheduleKind, Transport};
 
 use crate::flags::{DeviceKind, Flags};
+use crate::outputs;
 
 const SMALL_GPT: &str = r#"{
     "model_type": "gpt2", "vocab_size": 256, "n_positions": 64, "n_embd": 128, "n_layer": 4, "n_head": 4,
@@ -25,6 +25,7 @@ pub struct Job {
     pub schedule: ScheduleKind,
     pub microbatches: Microbatches,
     pub batch_size: usize,
+    pub lr: f64,
     pub data: Dataset,
     pub held_out: Option<Dataset>,
     pub checkpoint: Option<Checkpoint>,
@@ -49,14 +50,15 @@ impl Job {
         let launch = launch_options(&flags, ranks)?;
         let microbatches = flags.microbatches.clone().unwrap_or(file.map_or(8, |file| file.microbatches()).into());
         let batch_size = batch_size(&flags, &microbatches)?;
-        if let Some(floor) = flags.min_lr.filter(|&floor| flags.lr.is_some_and(|lr| floor > lr)) {
-            return Err(format!("--min-lr {floor} is above --lr"));
-        }
 
         let model = flags.model.as_ref().map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open);
         let mut model = model.map_err(blame("model"))?.force_composed(flags.composed);
         if let Some(probability) = flags.dropout {
             model = model.dropout(probability);
+        }
+        let lr = flags.lr.unwrap_or(if model.is_pretrained() { 1e-4 } else { 1e-3 });
+        if let Some(floor) = flags.min_lr.filter(|&floor| floor > lr) {
+            return Err(format!("--min-lr {floor} is above --lr {lr}"));
         }
         let planner = Planner::new(schedule.clone(), ranks, model.layer_count());
         let planner = planner.chunks(flags.chunks).max_held(flags.max_held).partition(flags.partition.clone());
@@ -66,8 +68,7 @@ impl Job {
         planner.layout(Some(&costs), &sizes).and_then(|layout| layout.plan(&sizes)).map_err(blame_setting)?;
 
         let (data, held_out) = data(&flags, &model)?;
-        // Where a launcher started many processes, each reading the whole checkpoint would be slow.
-        let checkpoint = checkpoint(&flags, &model, launched.is_none())?;
+        let checkpoint = checkpoint(&flags, &model, launched)?;
         let cursor = match &checkpoint {
             None => Cursor::new((!flags.no_shuffle).then_some(flags.seed)),
             Some(checkpoint) => {
@@ -79,7 +80,7 @@ impl Job {
         let other_data = |error| format!("--resume: {error}. Give the same --data, --seq-len and --eval-fraction");
         data.next_batch(&mut cursor.clone(), 1).map_err(other_data)?;
         let prompt = prompt(&flags, &model, &data)?;
-        check_outputs(&flags, &model)?;
+        outputs::check(&flags, &model)?;
         Ok(Self {
             flags,
             launch,
@@ -87,6 +88,7 @@ impl Job {
             schedule,
             microbatches,
             batch_size,
+            lr,
             data,
             held_out,
             checkpoint,
@@ -150,19 +152,25 @@ fn data(flags: &Flags, model: &LanguageModel) -> Result<(Dataset, Option<Dataset
     if let Some(length) = flags.seq_len.filter(|&length| length > model.context()) {
         return Err(format!("--seq-len {length} is more than the model's context of {}", model.context()));
     }
+    let in_processes =
+        flags.device == Some(DeviceKind::Cuda) || flags.transport.is_some_and(|t| t != Transport::Threads);
+    if let Some(path) = flags.data.as_ref().filter(|path| in_processes && path.exists() && !path.is_file()) {
+        return Err(format!("--data {} must be a plain file, since each process reads it", path.display()));
+    }
     let data = match &flags.data {
         Some(path) => Dataset::open(path, model, flags.seq_len).map_err(blame("data"))?,
         None => Dataset::from_text(include_str!("text.txt"), model, flags.seq_len)
             .map_err(|error| format!("--data is needed, since the bundled text does not fit this model: {error}"))?,
     };
     if flags.eval_fraction == 0.0 {
-        return Ok((data, None));
+        let unused = |every| format!("--eval-every {every} needs an --eval-fraction above 0");
+        return flags.eval_every.filter(|&every| every > 0).map_or(Ok((data, None)), |every| Err(unused(every)));
     }
     let (data, held_out) = data.hold_out(flags.eval_fraction).map_err(blame("eval-fraction"))?;
     Ok((data, Some(held_out)))
 }
 
-fn checkpoint(flags: &Flags, model: &LanguageModel, verify: bool) -> Result<Option<Checkpoint>, String> {
+fn checkpoint(flags: &Flags, model: &LanguageModel, launched: Option<usize>) -> Result<Option<Checkpoint>, String> {
     let Some(folder) = &flags.checkpoint else { return Ok(None) };
     let Some(checkpoint) = Checkpoint::newest(folder).map_err(blame("checkpoint"))? else { return Ok(None) };
     if !flags.resume {
@@ -170,9 +178,8 @@ fn checkpoint(flags: &Flags, model: &LanguageModel, verify: bool) -> Result<Opti
         return Err(format!("--checkpoint {folder} holds step {step} of a run: add --resume, or give another folder"));
     }
     model.check_checkpoint(&checkpoint).map_err(blame("checkpoint"))?;
-    if verify {
-        checkpoint.verify().map_err(blame("checkpoint"))?;
-    }
+    let rank = LaunchOptions::launcher_rank().map_err(|error| error.to_string())?;
+    checkpoint.verify_share(rank.unwrap_or(0), launched.unwrap_or(1)).map_err(blame("checkpoint"))?;
     Ok(Some(checkpoint))
 }
 
@@ -187,28 +194,4 @@ fn prompt(flags: &Flags, model: &LanguageModel, data: &Dataset) -> Result<Vec<u3
         return Err(format!("--prompt {text:?} is empty, or has tokens beyond the model's vocabulary"));
     }
     Ok(tokens)
-}
-
-/// Finds now, not after hours of training, that an output cannot be written or would replace an input.
-fn check_outputs(flags: &Flags, model: &LanguageModel) -> Result<(), String> {
-    let place = |path: &Path| path.canonicalize().ok().filter(|path| path.is_file());
-    let mut taken: Vec<_> =
-        flags.data.as_deref().into_iter().chain([Path::new(&flags.schedule)]).filter_map(place).collect();
-    for (flag, path) in [("metrics", &flags.metrics), ("trace", &flags.trace)] {
-        let Some(path) = path else { continue };
-        let opened = std::fs::create_dir_all(path.parent().unwrap_or(path))
-            .and_then(|()| std::fs::File::options().create(true).append(true).open(path));
-        opened.map_err(|error| format!("--{flag} {}: {error}", path.display()))?;
-        if place(path).is_some_and(|path| taken.contains(&path)) {
-            return Err(format!("--{flag} {} would replace a file that another flag names", path.display()));
-        }
-        taken.extend(place(path));
-    }
-    flags.export.iter().try_for_each(|folder| model.check_export(folder)).map_err(blame("export"))?;
-    for (flag, folder) in [("checkpoint", &flags.checkpoint), ("export", &flags.export)] {
-        let Some(folder) = folder else { continue };
-        let writable = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-        writable.map_err(|error| format!("--{flag} {}: {error}", folder.display()))?;
-    }
-    Ok(())
 }

@@ -4,8 +4,10 @@ mod console;
 mod flags;
 mod job;
 mod metrics;
+mod outputs;
 mod train;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -15,18 +17,23 @@ use clap::Parser;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// One write, so that the messages of several processes do not mix.
+fn complain(message: String) {
+    let _ = std::io::stderr().write_all(message.as_bytes());
+}
+
 fn main() -> ExitCode {
     let job = match job::Job::prepare(flags::Flags::parse()) {
         Ok(job) => job,
         Err(message) => {
-            eprintln!("error: {message}");
+            complain(format!("error: {message}\n"));
             return ExitCode::from(2);
         }
     };
     match girandole::launch(&job.launch, |comm| train::train(&job, comm)) {
         Ok(_) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{error}");
+            complain(format!("{error}\n"));
             ExitCode::from(if error.is_usage() { 2 } else { 1 })
         }
     }

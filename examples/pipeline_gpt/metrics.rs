@@ -7,21 +7,28 @@ use std::path::{Path, PathBuf};
 use girandole::{Outcome, StepReport};
 use serde_json::{Value, json};
 
-pub struct Metrics(Option<(File, PathBuf)>);
+#[derive(Default)]
+pub struct Metrics {
+    file: Option<(File, PathBuf)>,
+    /// What an earlier run wrote last, so that its evaluation is not written twice.
+    last: Value,
+}
 
 impl Metrics {
     /// Keeps the lines up to step `resumed_at`. Later ones are of steps that were lost, and will be written again.
     pub fn open(path: Option<&Path>, resumed_at: u64) -> io::Result<Self> {
-        let Some(path) = path else { return Ok(Self(None)) };
+        let Some(path) = path else { return Ok(Self::default()) };
         let file = File::options().create(true).append(true).open(path).map_err(naming(path))?;
+        let mut last = Value::Null;
         if path.is_file() {
             let old = if resumed_at > 0 { std::fs::read(path).map_err(naming(path))? } else { Vec::new() };
             let step = |line: &[u8]| serde_json::from_slice::<Value>(line).ok()?["step"].as_u64();
             let stands = |line: &&[u8]| line.ends_with(b"\n") && step(line).is_none_or(|step| step <= resumed_at);
-            let kept: usize = old.split_inclusive(|&byte| byte == b'\n').take_while(stands).map(<[u8]>::len).sum();
-            file.set_len(kept as u64).map_err(naming(path))?;
+            let kept: Vec<_> = old.split_inclusive(|&byte| byte == b'\n').take_while(stands).collect();
+            file.set_len(kept.iter().map(|line| line.len() as u64).sum()).map_err(naming(path))?;
+            last = kept.last().and_then(|line| serde_json::from_slice(line).ok()).unwrap_or_default();
         }
-        Ok(Self(Some((file, path.into()))))
+        Ok(Self { file: Some((file, path.into())), last })
     }
 
     pub fn step(&mut self, report: &StepReport, seconds: f64) -> io::Result<()> {
@@ -34,11 +41,12 @@ impl Metrics {
     }
 
     pub fn evaluation(&mut self, step: u64, loss: Option<f64>) -> io::Result<()> {
-        self.write(&json!({ "step": step, "eval_loss": loss }))
+        let is_written = self.last["step"] == step && self.last.get("eval_loss").is_some();
+        if is_written { Ok(()) } else { self.write(&json!({ "step": step, "eval_loss": loss })) }
     }
 
     fn write(&mut self, line: &Value) -> io::Result<()> {
-        let Some((file, path)) = &mut self.0 else { return Ok(()) };
+        let Some((file, path)) = &mut self.file else { return Ok(()) };
         file.write_all(format!("{line}\n").as_bytes()).map_err(naming(path))
     }
 }

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use girandole::candle_core::DType;
-use girandole::models::{Cursor, Dataset, Sampling, TokenBatch};
-use girandole::{AdamW, Communicator, Evaluation, LearningRate, Pipeline};
+use girandole::models::{Cursor, Sampling, TokenBatch};
+use girandole::{AdamW, Communicator, Evaluation, LearningRate, Outcome, Pipeline};
 
 use crate::console::Console;
 use crate::flags::Precision;
@@ -12,6 +12,9 @@ use crate::job::{Job, POSITION};
 use crate::metrics::{Metrics, naming};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// After this many steps in a row that are not finite, the weights themselves are taken to be ruined.
+const DIVERGED: u64 = 20;
 
 pub fn train(job: &Job, comm: Communicator) -> Result<()> {
     let (flags, is_first) = (&job.flags, comm.rank() == 0);
@@ -21,29 +24,7 @@ pub fn train(job: &Job, comm: Communicator) -> Result<()> {
     let mut console = Console::new(is_first, pipeline.steps()..flags.steps);
     introduce(job, &pipeline, &console);
 
-    let (mut cursor, mut stopped) = (job.cursor.clone(), false);
-    if let Some(held_out) = job.held_out.as_ref().filter(|_| flags.steps == 0) {
-        evaluate(job, held_out, &mut pipeline, &mut metrics, &console)?;
-    }
-    while pipeline.steps() < flags.steps && !stopped {
-        let start = Instant::now();
-        let batch = job.data.next_batch(&mut cursor, job.batch_size)?;
-        let report = pipeline.train_step(&batch)?;
-        let seconds = start.elapsed().as_secs_f64();
-        metrics.step(&report, seconds)?;
-        console.step(&report, batch.tokens().map(|row| row.len().saturating_sub(1)).sum(), seconds);
-
-        stopped = report.stop_requested && report.step < flags.steps;
-        let is_due =
-            |every: Option<u64>| report.step == flags.steps || every.is_some_and(|n| report.step.is_multiple_of(n));
-        if let Some(held_out) = job.held_out.as_ref().filter(|_| is_due(flags.eval_every)) {
-            evaluate(job, held_out, &mut pipeline, &mut metrics, &console)?;
-        }
-        if let Some(folder) = flags.checkpoint.as_ref().filter(|_| stopped || is_due(flags.checkpoint_every)) {
-            pipeline.save(folder, &[(POSITION, cursor.to_string()), job.model.checkpoint_note()])?;
-        }
-    }
-
+    let stopped = take_steps(job, &mut pipeline, &mut metrics, &mut console)?;
     console.summary(&pipeline.idle_shares()?, pipeline.comm())?;
     if let Some(path) = &flags.trace {
         let timeline = pipeline.timeline()?;
@@ -64,10 +45,50 @@ pub fn train(job: &Job, comm: Communicator) -> Result<()> {
     sample(job, &mut pipeline, &console)
 }
 
+/// Trains to `--steps`, evaluating and saving on the way. Returns whether a signal stopped it first.
+fn take_steps(job: &Job, pipeline: &mut Pipeline, metrics: &mut Metrics, console: &mut Console) -> Result<bool> {
+    let (flags, mut cursor, mut not_finite, mut stopped) = (&job.flags, job.cursor.clone(), 0, false);
+    loop {
+        // This also runs before the first step, in case a stop cut short the evaluation of the saved step.
+        let step = pipeline.steps();
+        let is_last = step >= flags.steps;
+        let is_due = |every: Option<u64>| step > 0 && every.is_some_and(|every| step.is_multiple_of(every));
+        if !stopped && (is_last || is_due(flags.eval_every)) {
+            stopped = !evaluate(job, pipeline, metrics, console)?;
+        }
+        // While steps are not finite, the previous checkpoint may be the last good one.
+        let must_save = is_last || stopped || (is_due(flags.checkpoint_every) && not_finite == 0);
+        if let Some(folder) = flags.checkpoint.as_ref().filter(|_| must_save) {
+            pipeline.save(folder, &[job.model.checkpoint_notes(), vec![(POSITION, cursor.to_string())]].concat())?;
+        }
+        if is_last || stopped {
+            return Ok(stopped);
+        }
+
+        let start = Instant::now();
+        let batch = job.data.next_batch(&mut cursor, job.batch_size)?;
+        let report = pipeline.train_step(&batch)?;
+        let seconds = start.elapsed().as_secs_f64();
+        metrics.step(&report, seconds)?;
+        console.step(&report, batch.tokens().map(|row| row.len().saturating_sub(1)).sum(), seconds);
+        stopped = report.stop_requested;
+        not_finite = match report.outcome {
+            Outcome::Applied => 0,
+            Outcome::NotFinite => not_finite + 1,
+            _ => not_finite,
+        };
+        if not_finite == DIVERGED {
+            pipeline.comm().barrier()?;
+            return Err(
+                format!("training has diverged: {DIVERGED} steps in a row were not finite. Try a lower --lr").into()
+            );
+        }
+    }
+}
+
 fn build<'m>(job: &'m Job, comm: Communicator, typical: &'m TokenBatch) -> girandole::Result<Pipeline<'m>> {
     let flags = &job.flags;
-    let peak = flags.lr.unwrap_or(if job.model.is_pretrained() { 1e-4 } else { 1e-3 });
-    let rate = LearningRate::constant(peak).warm_up(flags.warmup_steps);
+    let rate = LearningRate::constant(job.lr).warm_up(flags.warmup_steps);
     Pipeline::builder(&job.model, comm)
         .schedule(job.schedule.clone())
         .chunks(flags.chunks)
@@ -76,7 +97,7 @@ fn build<'m>(job: &'m Job, comm: Communicator, typical: &'m TokenBatch) -> giran
         .profile_with(typical)
         .microbatches(job.microbatches.clone())
         .replicas(flags.replicas)
-        .optimizer(AdamW::new(peak).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
+        .optimizer(AdamW::new(job.lr).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
         .learning_rate(flags.min_lr.map_or(rate, |floor| rate.cosine_to(floor, flags.steps)))
         .clip((flags.clip > 0.0).then_some(flags.clip))
         .seed(flags.seed)
@@ -94,31 +115,37 @@ fn introduce(job: &Job, pipeline: &Pipeline, console: &Console) {
     console.say(format_args!("{} parameters, {} rows of data", job.model.parameter_count(), job.data.rows()));
     console.say(pipeline.layout());
     if job.data.cut_rows() > 0 {
-        let length = job.flags.seq_len.unwrap_or(job.model.context());
+        let length = job.model.context().min(job.flags.seq_len.map_or(usize::MAX, |inputs| inputs + 1));
         console
             .say(format_args!("warning: {} rows were longer than {length} tokens, and were cut", job.data.cut_rows()));
     }
     if job.checkpoint.is_some() {
         console.say(format_args!("resuming after step {}", pipeline.steps()));
+    } else if job.flags.resume {
+        console.say("there is no checkpoint to resume from, so training starts afresh");
+    }
+    if job.model.lacks_tokenizer() {
+        console.say("warning: the model has weights but no tokenizer.json, so any text is read as bytes");
     }
 }
 
-fn evaluate(
-    job: &Job,
-    data: &Dataset,
-    pipeline: &mut Pipeline,
-    metrics: &mut Metrics,
-    console: &Console,
-) -> Result<()> {
+/// Returns false if a signal cut it short.
+fn evaluate(job: &Job, pipeline: &mut Pipeline, metrics: &mut Metrics, console: &Console) -> Result<bool> {
+    let Some(data) = &job.held_out else { return Ok(true) };
     let mut total = Evaluation::default();
     for batch in data.batches(job.batch_size) {
+        let comm = pipeline.comm();
+        if comm.all_gather_bytes(&[comm.stop_requested().into()])?.concat().contains(&1) {
+            return Ok(false);
+        }
         total = total + pipeline.evaluate(&batch)?;
     }
     match total.loss() {
         Some(loss) => console.result(format_args!("held out    loss {loss:.4} after step {}", pipeline.steps())),
         None => console.say("warning: the held-out rows have no scored tokens"),
     }
-    Ok(metrics.evaluation(pipeline.steps(), total.loss())?)
+    metrics.evaluation(pipeline.steps(), total.loss())?;
+    Ok(true)
 }
 
 fn sample(job: &Job, pipeline: &mut Pipeline, console: &Console) -> Result<()> {

@@ -9,6 +9,7 @@ use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, Rank, St
 
 use crate::context::Site;
 use crate::error::catching;
+use crate::parameters::Buffers;
 use crate::shard::{Pass, Shard, boundary};
 use crate::timing::{Timer, Work};
 use crate::{Activations, Batch, Deferred, Result};
@@ -72,8 +73,8 @@ impl Slot {
 /// What a stage holds of a microbatch between two of its actions.
 enum Held {
     Graph(Pass),
-    /// Only the input, from which the graph is computed again.
-    Input(Message),
+    /// Only the input and the buffers as they were, from which the graph is computed again.
+    Input(Message, Buffers),
     WeightGradients(Deferred),
 }
 
@@ -149,20 +150,23 @@ impl Run<'_> {
             (ActionKind::Forward, _) => {
                 let from_batch = || self.batch.inputs(self.rows[microbatch.0].clone()).map(|inputs| boundary(&inputs));
                 let input = input.map_or_else(from_batch, Ok)?;
+                let recompute = matches!(self.goal, Goal::Train { recompute: true });
+                let buffers = recompute.then(|| self.shard.parameters.snapshot_buffers()).transpose()?;
                 let pass = self.forward(action, &input)?;
                 self.pass_on(action, &pass, state)?;
                 match self.goal {
                     Goal::Train { recompute: false } => Some(Held::Graph(pass)),
-                    Goal::Train { recompute: true } => Some(Held::Input(input)),
+                    Goal::Train { recompute: true } => buffers.map(|buffers| Held::Input(input, buffers)),
                     Goal::Evaluate | Goal::Predict(_) => None,
                 }
             }
             (_, Some(Held::Graph(pass))) => self.backward(action, pass, input, state)?,
-            (_, Some(Held::Input(kept))) => {
-                let buffers = self.shard.parameters.snapshot_buffers()?;
-                let pass = self.forward(action, &kept)?;
-                buffers.restore()?;
-                self.backward(action, pass, input, state)?
+            (_, Some(Held::Input(kept, then))) => {
+                let now = self.shard.parameters.snapshot_buffers()?;
+                then.restore()?;
+                let keep = self.backward(action, self.forward(action, &kept)?, input, state)?;
+                now.restore()?;
+                keep
             }
             (_, Some(Held::WeightGradients(deferred))) => deferred.run().map(|()| None)?,
             (_, None) => unreachable!("a verified plan runs a forward pass before its backward pass"),

@@ -87,6 +87,11 @@ impl TensorFile {
 
 /// Writes and syncs a file, and returns each tensor's CRC-32.
 pub(crate) fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<u32>> {
+    // On a full disk, a half-written file would only keep it full.
+    write_whole(path, tensors).inspect_err(|_| drop(std::fs::remove_file(path)))
+}
+
+fn write_whole(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<u32>> {
     let mut end = 0;
     let locate = |(name, tensor): &(String, Tensor)| {
         let start = end;

@@ -159,3 +159,23 @@ fn a_failed_write_stops_all_ranks_and_keeps_the_previous_checkpoint() {
     kept.verify().unwrap();
     assert_eq!(kept.step(), 1);
 }
+
+#[test]
+fn another_runs_checkpoint_of_the_same_step_and_a_users_copy_are_never_replaced() {
+    let (ours, theirs, model) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), small_model(3));
+    for folder in [&ours, &theirs] {
+        save_after(&model, &small_batches(1), 1, folder.path()).unwrap();
+    }
+    let checkpoint = Checkpoint::newest(ours.path()).unwrap().unwrap();
+    let go_on = |folder: &Path| {
+        girandole::launch(&threads(1), |comm| {
+            let mut pipeline = Pipeline::builder(&model, comm).resume(&checkpoint).build()?;
+            pipeline.train_step(&small_batches(1)[0])?;
+            Ok(pipeline.save(folder, &[])?)
+        })
+    };
+    assert_mentions(&go_on(theirs.path()).unwrap_err().to_string(), &["did not resume from it"]);
+    fs::rename(theirs.path().join("step-00000001"), ours.path().join("step-1")).unwrap();
+    go_on(ours.path()).unwrap();
+    assert_eq!(names_in(ours.path()), ["step-00000002", "step-1"]);
+}

@@ -108,7 +108,15 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
     write("fine.jsonl", b"{\"input_ids\": [1, 2]}\n");
     write("bad.csv", b"0F0,0X0\n");
     succeed(&mut gpt(folder.path(), "--checkpoint saved --steps 1"));
-    let cases: [(&str, &[&str]); 22] = [
+    succeed(&mut gpt(folder.path(), "--checkpoint damaged --steps 1"));
+    let part = "damaged/step-00000001/part-1.safetensors";
+    let bytes = fs::read(folder.path().join(part)).unwrap();
+    write(part, &[&bytes[..bytes.len() - 4], b"oops"].concat());
+    let worker = gpt(folder.path(), "--checkpoint damaged --resume");
+    let mut launcher = Command::new(GIRANDOLE);
+    launcher.current_dir(&folder).args(["run", "--nproc", "2", "--"]).arg(worker.get_program()).args(worker.get_args());
+    assert_eq!(run(&mut launcher).0, Some(2));
+    let cases: [(&str, &[&str]); 27] = [
         ("--ranks 11", &["--ranks", "11", "10"]),
         ("--ranks 6 --schedule zbv", &["12", "10"]),
         ("--ranks 0", &["--ranks", "0"]),
@@ -127,6 +135,11 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
         ("--data empty.txt", &["empty.txt", "empty"]),
         ("--data missing.txt", &["missing.txt"]),
         ("--data fine.jsonl --trace fine.jsonl", &["--trace fine.jsonl"]),
+        ("--checkpoint saved --resume --trace saved/step-00000001/manifest.json", &["--trace saved/"]),
+        ("--checkpoint damaged --resume", &["damaged/step-00000001/part-1.safetensors is damaged"]),
+        ("--min-lr 0.5", &["--min-lr 0.5"]),
+        ("--eval-fraction 0 --eval-every 2", &["--eval-every 2"]),
+        ("--data /dev/null --transport tcp", &["--data /dev/null", "plain file"]),
         ("--model cut", &["model.safetensors", "200000"]),
         ("--model ./missing", &["--model", "./missing"]),
         ("--checkpoint saved", &["saved", "--resume"]),
@@ -140,6 +153,14 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
         );
         assert_mentions(&printed, parts);
     }
+}
+
+#[test]
+fn a_run_that_diverges_fails_and_stops_saving() {
+    let folder = tempfile::tempdir().unwrap();
+    let (code, printed) = run(&mut gpt(folder.path(), "--lr 1e30 --steps 100 --checkpoint c --checkpoint-every 1"));
+    assert!(code == Some(1) && printed.contains("diverged"), "{printed}");
+    assert_eq!(girandole::Checkpoint::newest(folder.path().join("c")).unwrap().unwrap().step(), 1);
 }
 
 const LONG_RUN: &str = "--steps 150 --dropout 0.1 --warmup-steps 5 --min-lr 0 --eval-fraction 0.1 --eval-every 7";

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use girandole::candle_core::{DType, Device, Module, Result, Tensor, bail};
+use girandole::candle_core::{self, DType, Device, Module, Result, Tensor, bail};
 use girandole::candle_nn::{self, Init, SGD, VarBuilder, VarMap};
 use girandole::models::layers::{Linear, Sequence};
 use girandole::{
@@ -297,4 +297,29 @@ fn ranks_that_disagree_are_told_on_what() {
         });
         assert_mentions(&error.unwrap_err().to_string(), &["rank 2 failed", field]);
     }
+}
+
+#[test]
+fn recomputation_sees_the_buffers_that_the_forward_pass_saw() {
+    let model = toy(1, |_, vb| {
+        let (linear, count) =
+            (candle_nn::linear(4, 4, vb.clone())?, candle_core::Var::from_tensor(&vb.get((), "running")?)?);
+        layer(move |x, _| {
+            let next = (count.as_detached_tensor() + 1.0)?;
+            count.set(&next)?;
+            Ok(linear.forward(&x[0])?.broadcast_mul(&next)?.into())
+        })
+    });
+    let run = |again| {
+        train(&threads(1), &model, &[rows(8)], |builder| builder.schedule(ScheduleKind::GPipe).recompute(again))
+    };
+    assert_same_training(&run(true), &run(false), "recomputed");
+    assert_eq!(values(&run(true).weights["running"]), [8.0]);
+}
+
+#[test]
+fn a_weight_computed_from_a_parameter_is_refused_by_our_layers() {
+    let model =
+        toy(1, |_, vb| Ok(Box::new(Sequence::new().then(Linear::from_weights(vb.get((4, 4), "w")?.t()?, None)?))));
+    assert_mentions(&check_gradients(&model, &rows(2)).unwrap_err().to_string(), &["computed from a parameter"]);
 }

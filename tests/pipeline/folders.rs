@@ -67,6 +67,9 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         ("gpt2-tiny", json!({ "vocab_size": 99 }), ["wte.weight", "[99, 32]"]),
         ("llama-tiny", json!({ "rope_scaling": { "rope_type": "yarn" } }), ["rope_scaling", "yarn"]),
         ("llama-tiny", json!({ "hidden_act": "gelu" }), ["hidden_act", "gelu"]),
+        ("llama-tiny", json!({ "tie_word_embeddings": true }), ["lm_head.weight", "tie_word_embeddings"]),
+        ("llama-tiny", json!({ "pad_token_id": 101 }), ["pad_token_id", "101"]),
+        ("llama-tiny", json!({ "rope_parameters": { "rope_type": "yarn" } }), ["rope_type", "yarn"]),
     ];
     for (case, entries, parts) in cases {
         assert_mentions(&LanguageModel::open(variant(case, entries, same).path()).err().unwrap().to_string(), &parts);
@@ -108,4 +111,35 @@ fn a_byte_models_export_has_a_tokenizer_that_gives_the_same_bytes() {
         data.batches(usize::MAX).next().unwrap().tokens().flatten().copied().collect::<Vec<_>>()
     };
     assert!(tokens(&exported) == tokens(&model));
+}
+
+#[test]
+fn llamas_padding_token_gets_no_gradient_from_its_lookups() {
+    let (plain, batches) = open_case("llama-tiny", 1);
+    let (token, table) = (batches[0].tokens().next().unwrap()[0] as usize, "model.embed_tokens.weight");
+    let mut expected = unsplit(&plain, &batches).gradients;
+    let row = expected[table].narrow(0, token, 1).unwrap();
+    assert!(values(&row).iter().any(|&x| x != 0.0));
+    expected.insert(table.into(), expected[table].slice_scatter0(&row.zeros_like().unwrap(), token).unwrap());
+    let folder = variant("llama-tiny", json!({ "pad_token_id": token }), same);
+    for composed in [false, true] {
+        let model = LanguageModel::open(folder.path()).unwrap().force_composed(composed);
+        assert_tensors_near(&unsplit(&model, &batches).gradients, &expected, 1e-4, "with padding");
+    }
+}
+
+#[test]
+fn a_failed_export_leaves_the_earlier_one_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let export = |case| {
+        let model = open_case(case, 0).0;
+        girandole::launch(&threads(2), |comm| {
+            Ok(model.export(&mut Pipeline::builder(&model, comm).build()?, folder.path())?)
+        })
+    };
+    export("gpt2-tiny").unwrap();
+    let before = first_loss("gpt2-tiny", &folder);
+    std::os::unix::fs::symlink("/dev/full", folder.path().join("unfinished-1.tmp")).unwrap();
+    assert_eq!(export("llama-tiny").unwrap_err().rank_at_fault(), Some(1));
+    assert_eq!(first_loss("gpt2-tiny", &folder), before);
 }

@@ -117,6 +117,11 @@ impl LaunchOptions {
         Ok(Placement::from_environment()?.map(|placement| placement.world_size))
     }
 
+    /// This process's rank among those, if a launcher started it.
+    pub fn launcher_rank() -> Result<Option<usize>> {
+        Ok(Placement::from_environment()?.map(|placement| placement.rank))
+    }
+
     /// Refuses whatever can be refused before a rank starts.
     pub fn check(&self) -> Result<()> {
         self.placement().map(drop)

@@ -11,26 +11,28 @@ pub struct Cursor {
     shuffle: Option<u64>,
     epoch: u64,
     row: usize,
-    /// The dataset's rows, once it has been used on one.
-    rows: Option<usize>,
+    /// The dataset's rows and fingerprint, once it has been used on one.
+    data: Option<(usize, u64)>,
 }
 
 impl Cursor {
     /// The start of the data. With a seed, each epoch has an order of its own.
     pub fn new(shuffle: Option<u64>) -> Self {
-        Self { shuffle, epoch: 0, row: 0, rows: None }
+        Self { shuffle, epoch: 0, row: 0, data: None }
     }
 
     /// The next `size` of `rows` rows, or fewer at the end of an epoch.
-    pub(super) fn take(&mut self, size: usize, rows: usize) -> Result<Vec<usize>> {
-        if let Some(other) = self.rows.filter(|&other| other != rows || self.row >= rows) {
-            return Err(Error::Invalid(format!("the saved position is in data of {other} rows, but this has {rows}")));
+    pub(super) fn take(&mut self, size: usize, rows: usize, fingerprint: u64) -> Result<Vec<usize>> {
+        if let Some((other, _)) = self.data.filter(|&data| data != (rows, fingerprint) || self.row >= rows) {
+            return Err(Error::Invalid(format!(
+                "the saved position is in other data, of {other} rows; this has {rows}"
+            )));
         }
         let end = rows.min(self.row.saturating_add(size));
         let order = self.shuffle.map(|seed| Key::new(seed).with_text("shuffle").with(self.epoch));
         let taken = (self.row..end).map(|index| order.map_or(index, |key| permute(key, index, rows))).collect();
         (self.epoch, self.row) = if end == rows { (self.epoch + 1, 0) } else { (self.epoch, end) };
-        self.rows = Some(rows);
+        self.data = Some((rows, fingerprint));
         Ok(taken)
     }
 }
@@ -76,7 +78,7 @@ mod tests {
         for rows in [1, 2, 3, 16, 17, 1000] {
             let mut cursor = Cursor::new(Some(3));
             let mut epoch =
-                || (0..usize::div_ceil(rows, 7)).flat_map(|_| cursor.take(7, rows).unwrap()).collect::<Vec<_>>();
+                || (0..usize::div_ceil(rows, 7)).flat_map(|_| cursor.take(7, rows, 0).unwrap()).collect::<Vec<_>>();
             let (first, mut second) = (epoch(), epoch());
             assert!(rows < 16 || first != second);
             second.sort();
@@ -87,9 +89,9 @@ mod tests {
     #[test]
     fn a_saved_cursor_goes_on_where_it_was_and_only_in_the_same_data() {
         let mut cursor = Cursor::new(Some(3));
-        cursor.take(4, 10).unwrap();
+        cursor.take(4, 10, 0).unwrap();
         let mut saved: Cursor = cursor.to_string().parse().unwrap();
-        assert!(saved.clone().take(4, 11).is_err());
-        assert_eq!(saved.take(9, 10).unwrap(), cursor.take(6, 10).unwrap());
+        assert!(saved.clone().take(4, 11, 0).is_err() && saved.clone().take(4, 10, 1).is_err());
+        assert_eq!(saved.take(9, 10, 0).unwrap(), cursor.take(6, 10, 0).unwrap());
     }
 }

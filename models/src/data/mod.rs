@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
-use girandole_runtime::{Activations, Batch};
+use girandole_runtime::{Activations, Batch, Key};
 
 pub use self::cursor::Cursor;
 use self::rows::Row;
@@ -31,6 +31,8 @@ pub struct Dataset {
     store: Arc<Store>,
     /// Its part of the store: tokens of a stream, or rows.
     part: Range<usize>,
+    /// Of rows spread evenly over it, to tell a resumed run that its data has changed.
+    fingerprint: u64,
 }
 
 enum Store {
@@ -42,11 +44,11 @@ impl Dataset {
     /// Reads a UTF-8 file with the model's tokenizer, and checks it against the model's vocabulary.
     ///
     /// A `.jsonl`, `.ndjson` or `.json` file has a row a line: `text`, or `input_ids` with optional `labels`, which are
-    /// unshifted and -100 where not scored. Rows are cut to `length` tokens, by default the model's context.
+    /// unshifted and -100 where not scored. Rows are cut to the model's context, and to `length` inputs if given.
     ///
     /// Any other file is text, in windows of `length` inputs: by default the model's context, but at most 256.
     pub fn open(path: impl AsRef<Path>, model: &LanguageModel, length: Option<usize>) -> Result<Self> {
-        let (path, longest) = (path.as_ref(), checked_length(model, length)?);
+        let (path, longest) = (path.as_ref(), model.context().min(checked_length(model, length)? + 1));
         let text = read_text(path)?;
         let extension = path.extension().unwrap_or_default();
         if !["jsonl", "ndjson", "json"].iter().any(|rows| extension.eq_ignore_ascii_case(rows)) {
@@ -56,7 +58,7 @@ impl Dataset {
         if rows.is_empty() {
             return Err(Error::file(path, "it is empty"));
         }
-        Ok(Self { part: 0..rows.len(), store: Arc::new(Store::Rows { rows, cut }) })
+        Ok(Self::new(0..rows.len(), Arc::new(Store::Rows { rows, cut })))
     }
 
     /// Windows of a text, as [`open`](Self::open) makes them of a file.
@@ -74,7 +76,13 @@ impl Dataset {
         if stream.len() < 2 {
             return Err(Error::file(path, "it has fewer than 2 tokens, so there is nothing to predict"));
         }
-        Ok(Self { part: 0..stream.len(), store: Arc::new(Store::Text { stream, window }) })
+        Ok(Self::new(0..stream.len(), Arc::new(Store::Text { stream, window })))
+    }
+
+    fn new(part: Range<usize>, store: Arc<Store>) -> Self {
+        let data = Self { store, part, fingerprint: 0 };
+        let tokens = (0..data.rows()).step_by(data.rows().div_ceil(1024)).flat_map(|index| data.row(index).tokens);
+        Self { fingerprint: tokens.fold(Key::new(0), |key, token| key.with(token.into())).bits(), ..data }
     }
 
     /// The number of rows. A text's last window may be short.
@@ -101,13 +109,15 @@ impl Dataset {
                 self.rows()
             )));
         }
-        let part = |part| Self { store: self.store.clone(), part };
+        let part = |part| Self::new(part, self.store.clone());
         Ok((part(self.part.start..self.part.end - held), part(self.part.end - held..self.part.end)))
     }
 
     /// The next `size` rows for training, or fewer at the end of an epoch. It moves the cursor on.
     pub fn next_batch(&self, cursor: &mut Cursor, size: usize) -> Result<TokenBatch> {
-        Ok(TokenBatch(cursor.take(size, self.rows())?.into_iter().map(|index| self.row(index)).collect()))
+        Ok(TokenBatch(
+            cursor.take(size, self.rows(), self.fingerprint)?.into_iter().map(|index| self.row(index)).collect(),
+        ))
     }
 
     /// All the rows once, in order, in batches of at most `size`.

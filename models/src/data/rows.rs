@@ -60,7 +60,7 @@ fn parse_row(line: &str, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Row
     // Beside text, `labels` is some other task's answer, and as foreign as any other key.
     let (mut labels, mut mask) = (None, None);
     if field("input_ids").is_some() {
-        (labels, mask) = (numbers("labels")?, numbers("attention_mask").unwrap_or_default());
+        (labels, mask) = (numbers("labels")?, numbers("attention_mask")?);
     }
     if let Some(labels) = labels.as_ref().filter(|labels| labels.len() != tokens.len()) {
         return Err(format!(
@@ -70,7 +70,10 @@ fn parse_row(line: &str, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Row
         ));
     }
     // Rows are padded later, so padding that the file marks is taken out.
-    if let Some(mask) = mask.filter(|mask| mask.len() == tokens.len()) {
+    if let Some(mask) = mask {
+        if mask.len() != tokens.len() {
+            return Err(format!("attention_mask has {} entries for {} input_ids", mask.len(), tokens.len()));
+        }
         for values in [&mut tokens].into_iter().chain(&mut labels) {
             *values = values.iter().zip(&mask).filter(|&(_, &kept)| kept != 0).map(|(&value, _)| value).collect();
         }
@@ -95,6 +98,7 @@ fn whole_numbers(key: &str, value: &Value) -> Result<Vec<i64>, String> {
         |value: &Value| format!("{key} must be a list of whole numbers, but has {}", excerpt(&value.to_string()));
     let whole =
         |item: &Value| item.as_i64().or(item.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 1e15).map(|x| x as i64));
+    let whole = |item: &Value| whole(item).or(item.as_bool().filter(|_| key == "attention_mask").map(i64::from));
     value.as_array().ok_or_else(|| refuse(value))?.iter().map(|item| whole(item).ok_or_else(|| refuse(item))).collect()
 }
 

@@ -42,6 +42,10 @@ impl Tokenizer {
         tokenizer.decode(tokens, false).map_err(failed)
     }
 
+    pub(crate) fn is_bytes(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub(super) fn inner(&self) -> Option<&tokenizers::Tokenizer> {
         self.0.as_deref()
     }

@@ -3,24 +3,32 @@
 use candle_core::{DType, Result, Tensor, bail};
 use girandole_runtime::Context;
 
-use super::forms::{can_fuse, on_cpu, widen};
+use super::forms::{can_fuse, on_cpu, refuse_derived, widen};
 use crate::kernels::{add, with_values};
 
 /// Looks up a vector for each token, and adds one for its position if there is a table of those.
 pub struct Embedding {
     tokens: Tensor,
     positions: Option<Tensor>,
+    padding: Option<u32>,
     composed: bool,
 }
 
 impl Embedding {
     /// From tables of `[vocabulary, width]` and `[context, width]`, each just as the `VarBuilder` gave it.
     pub fn new(tokens: Tensor, positions: Option<Tensor>) -> Result<Self> {
+        refuse_derived(positions.iter().chain([&tokens]))?;
         let (_, width) = tokens.dims2()?;
         if let Some(odd) = positions.as_ref().filter(|positions| !matches!(positions.dims(), [_, w] if *w == width)) {
             bail!("token vectors of width {width} cannot be added to position vectors of {:?}", odd.dims());
         }
-        Ok(Self { tokens, positions, composed: false })
+        Ok(Self { tokens, positions, padding: None, composed: false })
+    }
+
+    /// Gives this token's vector no gradient from its lookups, as PyTorch's `padding_idx` does.
+    #[must_use]
+    pub fn padding(self, token: impl Into<Option<u32>>) -> Self {
+        Self { padding: token.into(), ..self }
     }
 
     /// Runs the composed form even where the fused one could run.
@@ -48,17 +56,18 @@ impl Embedding {
         lookups.extend(self.positions.iter().map(|table| (table, (0..rows * length).map(|i| i % length).collect())));
 
         let (mut output, mut sums) = (vec![0.0; rows * length * width], Vec::new());
-        for (table, entries) in lookups {
+        for ((table, entries), padding) in lookups.into_iter().zip([self.padding.map(|token| token as usize), None]) {
             with_values(table, |table| {
                 output.chunks_exact_mut(width).zip(&entries).for_each(|(out, entry)| add(out, &table[entry * width..]));
             })?;
-            sums.extend(context.gradient(table).map(|sum| (sum, entries)));
+            sums.extend(context.gradient(table).map(|sum| (sum, entries, padding)));
         }
         context.attach(ids, on_cpu(output, (rows, length, width)), !sums.is_empty(), move |gradient, deferred| {
             let gradient = with_values(gradient, <[f32]>::to_vec)?;
             deferred.push(move || {
-                sums.iter().try_for_each(|(sum, entries)| {
-                    let pairs = gradient.chunks_exact(width).zip(entries);
+                sums.iter().try_for_each(|(sum, entries, padding)| {
+                    let pairs =
+                        gradient.chunks_exact(width).zip(entries).filter(|(_, entry)| Some(**entry) != *padding);
                     sum.add_in_place(|sum| pairs.for_each(|(dy, entry)| add(&mut sum[entry * width..], dy)))
                 })
             })?;
@@ -73,7 +82,7 @@ impl Embedding {
         if let Some(positions) = &self.positions {
             output = output.broadcast_add(&positions.detach().narrow(0, 0, length)?)?;
         }
-        let token_sum = context.gradient(&self.tokens);
+        let (token_sum, padding) = (context.gradient(&self.tokens), self.padding);
         let position_sum = self.positions.as_ref().and_then(|table| Some((context.gradient(table)?, table.dims()[0])));
         let (storage, layout) = output.storage_and_layout();
         let output = (storage.try_clone(layout)?, layout.shape().clone());
@@ -83,7 +92,11 @@ impl Embedding {
                 let dy = widen(&gradient)?.contiguous()?;
                 if let Some(sum) = token_sum {
                     let table = Tensor::zeros((vocabulary, width), dy.dtype(), dy.device())?;
-                    sum.add(&table.index_add(&flat, &dy.flatten_to(1)?, 0)?)?;
+                    let mut dy = dy.flatten_to(1)?;
+                    if let Some(padding) = padding {
+                        dy = dy.broadcast_mul(&flat.ne(padding)?.to_dtype(dy.dtype())?.unsqueeze(1)?)?;
+                    }
+                    sum.add(&table.index_add(&flat, &dy, 0)?)?;
                 }
                 position_sum.map_or(Ok(()), |(sum, most)| sum.add(&dy.sum(0)?.pad_with_zeros(0, 0, most - length)?))
             })?;

@@ -66,3 +66,11 @@ pub fn extent(tensor: &Tensor) -> Result<(usize, usize, usize)> {
 pub fn with_width(tensor: &Tensor, width: usize) -> Shape {
     [&tensor.dims()[..tensor.rank() - 1], &[width]].concat().into()
 }
+
+/// Gradients are found by a parameter's identity, so a view or a function of one would silently get none.
+pub fn refuse_derived<'a>(weights: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+    match weights.into_iter().find(|weight| weight.track_op() && !weight.is_variable()) {
+        Some(weight) => bail!("the weight {weight:?} is computed from a parameter: give it as the VarBuilder gave it"),
+        None => Ok(()),
+    }
+}

@@ -8,7 +8,7 @@ use candle_nn::VarBuilder;
 use girandole_runtime::{Context, Gradient};
 use rayon::prelude::*;
 
-use super::forms::{Forms, Hidden, Pullback, extent, widen, with_width};
+use super::forms::{Forms, Hidden, Pullback, extent, refuse_derived, widen, with_width};
 use crate::kernels::{Matrix, add, add_product, rows_per_task, vectorized, with_values, zeros};
 
 /// `x Wᵀ + b`.
@@ -43,6 +43,7 @@ impl Linear {
     }
 
     fn of(weight: Tensor, bias: Option<Tensor>, inputs_first: bool) -> Result<Self> {
+        refuse_derived(bias.iter().chain([&weight]))?;
         let (first, second) = weight.dims2()?;
         let (inputs, outputs) = if inputs_first { (first, second) } else { (second, first) };
         if weight.elem_count() == 0 || bias.as_ref().is_some_and(|bias| bias.dims() != [outputs]) {

@@ -50,6 +50,14 @@ impl Config {
         Ok(size.map_or(default, |size| size as usize))
     }
 
+    /// A negative token counts from the end, as in Python.
+    pub fn token(&self, key: &str, vocabulary: usize) -> Result<Option<u32>> {
+        let size = vocabulary as i64;
+        let in_range = |value: &Value| value.as_i64().filter(|token| (-size..size).contains(token));
+        let token = self.typed(&[key], &format!("a token of the vocabulary of {vocabulary}"), in_range)?;
+        Ok(token.map(|token| token.rem_euclid(size) as u32))
+    }
+
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         self.typed(&[key], "a number above 0", |value| value.as_f64().filter(|&number| number > 0.0))
     }

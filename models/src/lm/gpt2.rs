@@ -57,6 +57,10 @@ impl Architecture for Gpt2 {
         "transformer.wte.weight"
     }
 
+    fn notes(&self) -> Vec<(&'static str, String)> {
+        vec![("norm_epsilon", format!("{:e}", self.epsilon))]
+    }
+
     fn set_dropout(&mut self, probability: f64) {
         self.dropout = [probability; 3];
     }

@@ -17,6 +17,7 @@ pub(super) struct Llama {
     attention_bias: bool,
     mlp_bias: bool,
     dropout: f64,
+    padding: Option<u32>,
     /// One for each pair of a head's elements.
     frequencies: Vec<f32>,
 }
@@ -47,8 +48,15 @@ impl Llama {
         if head_width == 0 || head_width % 2 == 1 {
             return Err(config.error(format!("head_dim is {head_width}, but rotary embedding needs an even width")));
         }
+        if !sizes.width.is_multiple_of(heads) {
+            let width = sizes.width;
+            return Err(
+                config.error(format!("hidden_size is {width}, which num_attention_heads, {heads}, does not divide"))
+            );
+        }
         Ok(Self {
             sizes,
+            padding: config.token("pad_token_id", sizes.vocabulary)?,
             key_heads,
             inner: config.size(&["intermediate_size"], 11008)?,
             epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
@@ -62,6 +70,11 @@ impl Llama {
 
 /// transformers 5 keeps all of this under `rope_parameters`. Earlier versions have `rope_theta` and `rope_scaling`.
 fn frequencies(config: &Config, head_width: usize) -> crate::Result<Vec<f32>> {
+    if let [Some((_, new)), Some((_, old))] = ["rope_parameters", "rope_scaling"].map(|key| config.find(&[key]))
+        && new != old
+    {
+        return Err(config.error(format!("rope_parameters is {new}, but rope_scaling is {old}: keep only one")));
+    }
     let mut rope = config.clone();
     rope.entries.retain(|key, _| key == "rope_theta" || key == "partial_rotary_factor");
     for key in ["rope_parameters", "rope_scaling"] {
@@ -99,6 +112,11 @@ impl Architecture for Llama {
         "model.embed_tokens.weight"
     }
 
+    fn notes(&self) -> Vec<(&'static str, String)> {
+        let slowest = self.frequencies[self.frequencies.len() - 1];
+        vec![("norm_epsilon", format!("{:e}", self.epsilon)), ("slowest_rotary_frequency", format!("{slowest:.4e}"))]
+    }
+
     fn set_dropout(&mut self, probability: f64) {
         self.dropout = probability;
     }
@@ -106,7 +124,7 @@ impl Architecture for Llama {
     fn embedding(&self, vb: &VarBuilder) -> Result<(Embedding, Dropout)> {
         let tokens =
             vb.get_with_hints((self.sizes.vocabulary, self.sizes.width), self.token_table(), self.sizes.init())?;
-        Ok((Embedding::new(tokens, None)?, Dropout::new(0.0, "embedding")?))
+        Ok((Embedding::new(tokens, None)?.padding(self.padding), Dropout::new(0.0, "embedding")?))
     }
 
     fn block(&self, index: usize, vb: &VarBuilder) -> Result<Sequence> {

@@ -55,6 +55,8 @@ trait Architecture: std::fmt::Debug + Send + Sync {
     fn sizes(&self) -> &Sizes;
     /// The name of the token embedding, which a tied head shares.
     fn token_table(&self) -> &'static str;
+    /// Settings that no tensor's shape shows. Checkpoints hold these, so their spelling must never change.
+    fn notes(&self) -> Vec<(&'static str, String)>;
     fn set_dropout(&mut self, probability: f64);
     fn embedding(&self, vb: &VarBuilder) -> candle_core::Result<(Embedding, Dropout)>;
     fn block(&self, index: usize, vb: &VarBuilder) -> candle_core::Result<Sequence>;
@@ -167,21 +169,25 @@ impl LanguageModel {
         self.weights.is_some()
     }
 
+    /// Whether its weights were trained for more tokens than bytes, yet its folder has no `tokenizer.json`.
+    pub fn lacks_tokenizer(&self) -> bool {
+        self.tokenizer.is_bytes() && self.is_pretrained() && self.vocabulary() > 256
+    }
+
     /// Its tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }
 
-    /// A note for `Pipeline::save`, of what tensors' shapes do not tell about the model.
-    pub fn checkpoint_note(&self) -> (&'static str, String) {
-        ("attention_heads", self.architecture.sizes().heads.to_string())
+    /// Notes for `Pipeline::save`, of what tensors' shapes do not tell about the model.
+    pub fn checkpoint_notes(&self) -> Vec<(&'static str, String)> {
+        [vec![("attention_heads", self.architecture.sizes().heads.to_string())], self.architecture.notes()].concat()
     }
 
     /// Refuses the checkpoint of another model, before a job is started on it.
     pub fn check_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let (key, value) = self.checkpoint_note();
         checkpoint.check_shapes(&self.shapes)?;
-        Ok(checkpoint.check_note(key, &value)?)
+        Ok(self.checkpoint_notes().iter().try_for_each(|(key, value)| checkpoint.check_note(key, value))?)
     }
 }
 

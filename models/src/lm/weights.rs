@@ -60,7 +60,14 @@ impl Weights {
         if !shapes.contains_key(HEAD)
             && let Some(head) = places.remove(HEAD)
         {
-            places.entry(token_table.into()).or_insert(head);
+            let table = places.entry(token_table.into()).or_insert(head.clone());
+            let values = |(file, stored): &(usize, String)| {
+                Ok::<_, Error>(files[*file].read(stored)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?)
+            };
+            if *table != head && values(table)? != values(&head)? {
+                let reason = format!("its {HEAD} is not its {token_table}, so set tie_word_embeddings to false");
+                return Err(Error::file(files[head.0].path(), reason));
+            }
         }
 
         for (name, (index, stored)) in &places {

@@ -34,8 +34,12 @@ impl Checkpoint {
             let advice = "give the folder that holds the step-N folders";
             return Err(Error::foreign(folder, format!("it holds a manifest.json of its own; {advice}")));
         }
-        let Some((_, path)) = published(folder)?.pop() else { return Ok(None) };
+        let Some((step, path)) = published(folder)?.pop() else { return Ok(None) };
         let manifest = Manifest::read(&path)?;
+        if manifest.step != step {
+            let name = folder_name(manifest.step);
+            return Err(Error::damaged(&path, format!("it holds step {}, so its name must be {name}", manifest.step)));
+        }
         let mut parts = BTreeMap::new();
         for (name, weight) in &manifest.weights {
             let part = match parts.entry(weight.part) {
@@ -69,7 +73,13 @@ impl Checkpoint {
 
     /// Reads every tensor and compares its checksum.
     pub fn verify(&self) -> Result<()> {
-        self.names().try_for_each(|name| self.weight(name).and_then(|_| self.optimizer_state(name)).map(drop))
+        self.verify_share(0, 1)
+    }
+
+    /// [`verify`](Self::verify) for share `index` of `shares`, so that the processes of a job can divide the reading.
+    pub fn verify_share(&self, index: usize, shares: usize) -> Result<()> {
+        let mut names = self.names().skip(index).step_by(shares.max(1));
+        names.try_for_each(|name| self.weight(name).and_then(|_| self.optimizer_state(name)).map(drop))
     }
 
     /// Reads the named weight or buffer to the host.
@@ -134,9 +144,16 @@ impl Checkpoint {
     }
 }
 
-/// The published checkpoints in `folder` and their steps, oldest first.
+fn folder_name(step: u64) -> String {
+    format!("step-{step:08}")
+}
+
+/// The published checkpoints in `folder` and their steps, oldest first. Copies under other names are the user's.
 fn published(folder: &Path) -> Result<Vec<(u64, PathBuf)>> {
-    let step_of = |name: &String| Some((name.strip_prefix("step-")?.parse().ok()?, folder.join(name)));
+    let step_of = |name: &String| {
+        let step = name.strip_prefix("step-")?.parse().ok()?;
+        (*name == folder_name(step)).then(|| (step, folder.join(name)))
+    };
     let mut found: Vec<_> = list(folder)?.iter().filter_map(step_of).collect();
     found.sort();
     Ok(found)

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use girandole_comm::Communicator;
 
 use super::manifest::{Manifest, Weight, part_name, state_name};
-use super::published;
+use super::{folder_name, published};
 use crate::parameters::Parameter;
 use crate::sharing::gather;
 use crate::tensor_file::{self, publish, sync_folder};
@@ -21,22 +21,22 @@ pub(crate) struct Saved {
     pub step: u64,
     pub seed: u64,
     pub notes: BTreeMap<String, String>,
-    /// The steps that this run has saved or resumed from. It may replace only those.
-    pub own_steps: Vec<u64>,
+    /// The checkpoints that this run has saved or resumed from. It may replace only those.
+    pub own: Vec<PathBuf>,
 }
 
-/// All ranks call this together, each with the parameters that it answers for.
+/// All ranks call this together, each with the parameters that it answers for. Returns the new checkpoint.
 pub(crate) fn save<'a>(
     comm: &Communicator,
     folder: &Path,
     saved: Saved,
     parameters: impl Iterator<Item = (&'a String, &'a Parameter)>,
     optimizer: &dyn Optimizer,
-) -> Result<()> {
-    let unfinished = folder.join(UNFINISHED);
+) -> Result<PathBuf> {
+    let (unfinished, finished) = (folder.join(UNFINISHED), folder.join(folder_name(saved.step)));
     let is_new = comm.rank() == 0 && prepare(folder, &saved)?;
     if !gather::<bool>(comm, &is_new)?[0] {
-        return Ok(());
+        return Ok(finished);
     }
     let own = write_part(&unfinished, comm.rank(), parameters, optimizer)?;
     let parts: Vec<BTreeMap<String, Weight>> = gather(comm, &own)?;
@@ -48,20 +48,22 @@ pub(crate) fn save<'a>(
         Manifest { step, seed, notes, weights: parts.into_iter().flatten().collect() }.write(&unfinished)?;
         sync_folder(&unfinished)?;
         let older = published(folder)?;
-        publish(&unfinished, &folder.join(format!("step-{step:08}")))?;
+        publish(&unfinished, &finished)?;
         // What does not open as one of ours is not ours to remove.
         for (_, path) in older.iter().filter(|(_, path)| Manifest::read(path).is_ok()) {
             publish(path, &unfinished)?;
             fs::remove_dir_all(&unfinished).map_err(Error::io(&unfinished))?;
         }
     }
-    Ok(comm.barrier()?)
+    comm.barrier()?;
+    Ok(finished)
 }
 
 /// Makes an empty folder to write in. Returns false if this step is saved already.
 fn prepare(folder: &Path, saved: &Saved) -> Result<bool> {
+    let is_own = |path: &Path| saved.own.iter().any(|own| own.canonicalize().ok() == path.canonicalize().ok());
     match published(folder)?.pop() {
-        Some((step, path)) if !saved.own_steps.contains(&step) => {
+        Some((_, path)) if !is_own(&path) => {
             return Err(Error::foreign(&path, "this run did not resume from it. Resume, or save to another folder"));
         }
         Some((step, _)) if step == saved.step => return Ok(false),
@@ -97,9 +99,7 @@ fn write_part<'a>(
         let folder = unfinished.parent().unwrap_or(unfinished).display();
         return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
     }
-    let path = unfinished.join(part_name(part));
-    // On a full disk, the half-written part would only keep it full.
-    let checksums = tensor_file::write(&path, &tensors).inspect_err(|_| drop(fs::remove_file(&path)))?;
+    let checksums = tensor_file::write(&unfinished.join(part_name(part)), &tensors)?;
     let checksums: BTreeMap<&str, u32> = tensors.iter().map(|(name, _)| name.as_str()).zip(checksums).collect();
     for (name, weight) in &mut weights {
         weight.crc32 = checksums[name.as_str()];

@@ -187,7 +187,7 @@ impl<'m> PipelineBuilder<'m> {
             settings: self.settings,
             plans: HashMap::new(),
             steps: steps.unwrap_or(0),
-            saved_steps: steps.into_iter().collect(),
+            checkpoints: checkpoint.iter().map(|checkpoint| checkpoint.path().into()).collect(),
             accumulated: Accumulated::default(),
         })
     }

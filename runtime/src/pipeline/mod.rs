@@ -6,7 +6,7 @@ mod training;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Tensor};
 use girandole_comm::{Communicator, Group};
@@ -44,7 +44,8 @@ pub struct Pipeline<'m> {
     plans: HashMap<(bool, Vec<usize>), Plan>,
     timer: Timer,
     steps: u64,
-    saved_steps: Vec<u64>,
+    /// The checkpoints that this run has saved or resumed from, and that still exist.
+    checkpoints: Vec<PathBuf>,
     accumulated: Accumulated,
 }
 
@@ -104,13 +105,14 @@ impl<'m> Pipeline<'m> {
             return Err(Error::Invalid("a checkpoint cannot hold accumulated gradients: call step first".into()));
         }
         let notes = notes.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
-        let saved = Saved { step: self.steps, seed: self.settings.seed, notes, own_steps: self.saved_steps.clone() };
-        self.together("saving a checkpoint", |this| {
+        let saved = Saved { step: self.steps, seed: self.settings.seed, notes, own: self.checkpoints.clone() };
+        let path = self.together("saving a checkpoint", |this| {
             this.comm.synchronize()?;
             let led = this.directory.led(this.comm.rank(), &this.shard.parameters);
             checkpoint::save(&this.comm, folder.as_ref(), saved, led, &*this.optimizer)
         })?;
-        self.saved_steps.push(self.steps);
+        self.checkpoints.retain(|older| older.exists() && *older != path);
+        self.checkpoints.push(path);
         Ok(())
     }
 

@@ -27,6 +27,6 @@ fn main() -> ExitCode {
             Err(message) => (message, 2),
         },
     };
-    eprintln!("error: {message}");
+    let _ = writeln!(std::io::stderr(), "error: {message}");
     ExitCode::from(code)
 }
