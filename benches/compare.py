@@ -74,12 +74,6 @@ CASES = {
         + [Entry("girandole", f"--partition {partition}") for partition in ["6,4", "7,3", "8,2", "auto"]],
         changes={"vocab_size": 8192},
     ),
-    "recompute": Case(
-        [Entry("girandole", "--schedule gpipe", baseline=True), *ours("gpipe --recompute")],
-        batch_size=64,
-        microbatches=32,
-        steps=2,
-    ),
 }
 
 
