@@ -8,4 +8,5 @@ mod folders;
 mod layers;
 mod memory;
 mod reference;
+mod schedule_files;
 mod support;

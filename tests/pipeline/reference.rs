@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
 
+use crate::schedule_files::schedule_files;
 use crate::support::*;
 
 const CASES: [&str; 2] = ["gpt2-tiny", "llama-tiny"];
@@ -83,15 +84,9 @@ fn every_schedule_matches_on_threads_on_tcp_composed_and_recomputed() {
     }
 }
 
-/// `SCHEDULE_FILES` may name a folder of more files to try, such as PyTorch's own.
 #[test]
 fn schedule_files_match_and_shrink_for_the_short_last_batch() {
-    let own = "0F0,0F1,0F2,3F0,3I0,(0F3;3W0)OVERLAP_F_B,3F1,3B1,0B0,3F2,3B2,0B1,3F3,3B3,0I2,0I3,0W3,0W2\n\
-               1F0,2F0,1F1,2F1,2B0,1B0,1F2,2F2,2B1,1B1,1F3,2F3,2I2,1B2,2B3,1B3,2W2\n";
-    let folder = std::env::var_os("SCHEDULE_FILES").into_iter().flat_map(|folder| std::fs::read_dir(folder).unwrap());
-    for file in [own.into()].into_iter().chain(folder.map(|entry| std::fs::read(entry.unwrap().path()).unwrap())) {
-        assert_schedule_matches(ScheduleKind::Custom(Schedule::from_csv(&file).unwrap()), 2, "4");
-    }
+    schedule_files().for_each(|schedule| assert_schedule_matches(schedule, 2, "4"));
 }
 
 #[test]

@@ -3,5 +3,7 @@
 
 mod copies;
 mod driver;
+#[path = "../pipeline/schedule_files.rs"]
+mod schedule_files;
 mod streams;
 mod training;

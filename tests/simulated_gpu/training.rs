@@ -7,6 +7,7 @@ use girandole::models::{Cursor, Dataset, LanguageModel};
 use girandole::{Outcome, Pipeline, PipelineBuilder, ScheduleKind, launch};
 
 use crate::driver::{Log, job};
+use crate::schedule_files::schedule_files;
 
 const RANKS: usize = 4;
 
@@ -85,5 +86,13 @@ fn replicas_recompute_and_bf16_run_clean() {
             builder.replicas(2).microbatches(3).recompute(true).dtype(DType::BF16).schedule(ScheduleKind::Zbv)
         });
         assert!((0..RANKS).all(|device| sizes(&all, device, "all-reduce").iter().any(|&bytes| bytes > 10_000)));
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn schedule_files_run_clean() {
+    for schedule in schedule_files() {
+        train("gpt2-tiny", |builder| builder.schedule(schedule.clone()).replicas(2).microbatches(4));
     }
 }
