@@ -154,10 +154,9 @@ impl Run<'_> {
                 let buffers = recompute.then(|| self.shard.parameters.snapshot_buffers()).transpose()?;
                 let pass = self.forward(action, &input)?;
                 self.pass_on(action, &pass, state)?;
-                match self.goal {
-                    Goal::Train { recompute: false } => Some(Held::Graph(pass)),
-                    Goal::Train { recompute: true } => buffers.map(|buffers| Held::Input(input, buffers)),
-                    Goal::Evaluate | Goal::Predict(_) => None,
+                match buffers {
+                    Some(buffers) => Some(Held::Input(input, buffers)),
+                    None => self.site.training.then_some(Held::Graph(pass)),
                 }
             }
             (_, Some(Held::Graph(pass))) => self.backward(action, pass, input, state)?,

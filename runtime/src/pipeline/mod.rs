@@ -132,9 +132,9 @@ impl<'m> Pipeline<'m> {
         together(&comm, activity, || work(self))
     }
 
-    /// The rows of each of a replica's microbatches.
-    fn microbatches(&self, batch: &dyn Batch, replica: usize) -> Result<Vec<Range<usize>>> {
-        let rows = share(batch.rows(), self.seat.replicas, replica);
+    /// The rows of each of this replica's microbatches.
+    fn microbatches(&self, batch: &dyn Batch) -> Result<Vec<Range<usize>>> {
+        let rows = share(batch.rows(), self.seat.replicas, self.seat.replica);
         let mut end = rows.start;
         let next = |size| {
             end += size;
@@ -145,7 +145,7 @@ impl<'m> Pipeline<'m> {
 
     /// Runs this replica's share of `batch` through the stages.
     fn run(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Harvest> {
-        let rows = self.microbatches(batch, self.seat.replica)?;
+        let rows = self.microbatches(batch)?;
         if rows.is_empty() {
             return Ok(Harvest::default());
         }
