@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, CudaStorage, CustomOp2, Layout, MetalStorage, Result, Shape, Storage, Tensor, bail};
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp2, Device, Layout, MetalStorage, Result, Shape, Storage, Tensor, TensorId, bail,
+};
 use parking_lot::Mutex;
 
+use crate::device::check_size;
 use crate::parameters::Parameters;
 use crate::{Activations, Gradient, Key};
 
@@ -26,6 +29,8 @@ pub struct Context<'a> {
     pub(crate) anchor: &'a Tensor,
     pub(crate) deferred: &'a Deferred,
     pub(crate) host_labels: Option<&'a Activations>,
+    /// The microbatch's inputs and labels on the device, each with the tensor that it was copied from.
+    pub(crate) uploads: &'a [(TensorId, Tensor)],
 }
 
 impl Context<'_> {
@@ -53,6 +58,19 @@ impl Context<'_> {
     /// In a loss, the labels as the batch gave them. Counting scored labels here avoids a read from the GPU.
     pub fn host_labels(&self) -> Option<&Activations> {
         self.host_labels
+    }
+
+    /// The tensor in host memory. For an input or a label of the batch that is free. Any other is read from the GPU,
+    /// which waits for all the work before it.
+    pub fn to_host(&self, tensor: &Tensor) -> Result<Tensor> {
+        let source = self.uploads.iter().find(|(id, _)| *id == tensor.id()).map_or(tensor, |(_, source)| source);
+        source.detach().to_device(&Device::Cpu)
+    }
+
+    /// Refuses a tensor of these dimensions if the rank's device cannot compute it: on a GPU, past 2³¹ elements. The
+    /// runtime checks weights and layers' outputs. Call this before you make a larger tensor inside a layer.
+    pub fn check_size(&self, what: &str, dims: &[usize]) -> Result<()> {
+        check_size(what, dims, self.anchor.device())
     }
 
     /// The gradient sum of a tensor that came from the layer's `VarBuilder`, or `None` if it is not being trained.

@@ -8,6 +8,7 @@ use girandole_comm::{Communicator, Message, RecvHandle, SendHandle};
 use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, Rank, StageId, Step};
 
 use crate::context::Site;
+use crate::device::{Filling, explain};
 use crate::error::catching;
 use crate::parameters::Buffers;
 use crate::shard::{Pass, Shard, boundary};
@@ -130,8 +131,9 @@ impl Run<'_> {
                     self.comm.check()?;
                     self.comm.set_activity(describe(action));
                     let start = timer.is_some().then(|| self.comm.mark()).transpose()?;
-                    catching(|| self.compute(action, input, &mut state))
-                        .map_err(|cause| self.comm.abort(&format!("in {}: {cause}", describe(action))))?;
+                    catching(|| self.compute(action, input, &mut state)).map_err(|cause| {
+                        self.comm.abort(&format!("in {}: {}", describe(action), explain(&cause, Filling::Activations)))
+                    })?;
                     if let (Some(timer), Some(start)) = (timer.as_deref_mut(), start) {
                         timer.add(Work::Action(action), start, self.comm.mark()?);
                     }

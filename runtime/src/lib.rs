@@ -8,6 +8,7 @@ mod check;
 mod checkpoint;
 mod context;
 mod cpu;
+mod device;
 mod error;
 mod gradient;
 mod interpreter;

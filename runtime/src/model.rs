@@ -1,6 +1,6 @@
 //! What a user implements: a model as a list of layers and a loss.
 
-use candle_core::{Device, ModuleT, Result, Tensor, bail};
+use candle_core::{ModuleT, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
 use crate::Context;
@@ -86,10 +86,6 @@ impl Activations {
 
     pub(crate) fn map(&self, f: impl FnMut(&Tensor) -> Result<Tensor>) -> Result<Self> {
         self.iter().map(f).collect()
-    }
-
-    pub(crate) fn to_device(&self, device: &Device) -> Result<Self> {
-        self.map(|tensor| tensor.to_device(device))
     }
 
     pub(crate) fn detach(&self) -> Self {

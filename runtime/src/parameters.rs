@@ -7,6 +7,7 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use parking_lot::Mutex;
 
+use crate::device::{check_size, upload};
 use crate::random::draw;
 use crate::{Checkpoint, Gradient, Key, Model, Role};
 
@@ -32,8 +33,7 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
-    fn new(value: &Tensor, role: Role, dtype: DType, layer: usize, device: &Device) -> Result<Self> {
-        let value = value.detach().to_device(device)?;
+    fn new(value: &Tensor, role: Role, dtype: DType, layer: usize) -> Result<Self> {
         let role = if role.is_optimized() && !dtype.is_float() { Role::Frozen } else { role };
         let is_narrow = role.is_optimized() && dtype.size_in_bytes() < 4;
         let master = Var::from_tensor(&value.to_dtype(if is_narrow { DType::F32 } else { dtype })?)?;
@@ -111,13 +111,14 @@ impl Backend<'_> {
     fn tensor(&self, name: &str, hint: Option<(&Shape, Init)>, dtype: DType) -> Result<Tensor> {
         let mut parameters = self.parameters.lock();
         if !parameters.by_name.contains_key(name) {
+            hint.map_or(Ok(()), |(shape, _)| check_size(name, shape.dims(), self.source.device))?;
             let value = match (self.stored(name)?, hint) {
                 (Some(value), _) => value,
                 (None, Some((shape, init))) => draw(Key::new(self.source.seed).with_text(name), init, shape)?,
                 (None, None) => bail!("{name} has no initial value, and no shape to draw one with"),
             };
-            let role = self.source.model.role(name);
-            let parameter = Parameter::new(&value, role, dtype, self.layer, self.source.device)?;
+            let value = upload(name, &value.detach(), self.source.device)?;
+            let parameter = Parameter::new(&value, self.source.model.role(name), dtype, self.layer)?;
             if parameter.role.is_optimized() {
                 parameters.gradients.insert(parameter.working().id(), parameter.gradient.clone());
             }

@@ -7,6 +7,7 @@ use candle_core::{DType, Result, Shape, Tensor, Var, bail};
 use girandole_comm::Message;
 
 use crate::context::{Site, node};
+use crate::device::{check_dtype, check_size, upload};
 use crate::error::{catching, within};
 use crate::parameters::{Parameters, Source};
 use crate::{Activations, Context, Deferred, Layer, Loss, Model};
@@ -47,6 +48,7 @@ fn wants_gradient(tensor: &Tensor) -> bool {
 impl<'m> Shard<'m> {
     /// Builds `layers`, which must ascend.
     pub fn build(model: &'m dyn Model, layers: impl Iterator<Item = usize>, source: Source) -> Result<Self> {
+        check_dtype(source.dtype, source.device)?;
         let mut parameters = Parameters::default();
         let build = |index| {
             let layer = parameters.record(source, index, |vb| catching(|| model.build_layer(index, vb)));
@@ -65,32 +67,40 @@ impl<'m> Shard<'m> {
         site: Site,
     ) -> Result<Pass> {
         let device = self.anchor.device();
-        let (mut leaves, mut tensors) = (Vec::new(), Vec::new());
+        let (mut leaves, mut tensors, mut uploads) = (Vec::new(), Vec::new(), Vec::new());
+        let mut on_device = |what, tensor: &Tensor| {
+            let copy = upload(what, tensor, device)?;
+            uploads.push((copy.id(), tensor.clone()));
+            Ok(copy)
+        };
         for (index, tensor) in input.tensors.iter().flatten().enumerate() {
             let wanted = input.note.get(index) == Some(&1);
             let leaf = wanted.then(|| Var::from_tensor(tensor).map(Var::into_inner)).transpose()?;
             // Made contiguous here because only some transports do so, and layers must not see the difference.
-            tensors.push(leaf.clone().map_or_else(|| tensor.contiguous()?.to_device(device), Ok)?);
+            tensors.push(leaf.clone().map_or_else(|| on_device("an input", &tensor.contiguous()?), Ok)?);
             leaves.push(leaf);
         }
+        let device_labels = labels.map(|labels| labels.map(|tensor| on_device("a label", tensor))).transpose()?;
 
         let deferred = Deferred::new();
-        let (parameters, anchor) = (&self.parameters, self.anchor.as_tensor());
+        let (parameters, anchor, uploads) = (&self.parameters, self.anchor.as_tensor(), &uploads[..]);
         let context =
-            |layer, host_labels| Context { site, layer, parameters, anchor, deferred: &deferred, host_labels };
+            |layer, host_labels| Context { site, layer, parameters, anchor, deferred: &deferred, host_labels, uploads };
+        let fitting = |output: Activations| {
+            output.iter().try_for_each(|tensor| check_size("its output", tensor.dims(), device)).map(|()| output)
+        };
         let mut output = Activations::from(tensors);
         for (&index, layer) in self.layers.range(layers.clone()) {
             output = catching(|| layer.run(output, &context(index, None)))
+                .and_then(fitting)
                 .map_err(|cause| within(format_args!("layer {index}"), cause))?;
             if !site.training {
                 // candle always records a graph. Cutting it after each layer frees it.
                 output = output.detach();
             }
         }
-        let loss = labels
-            .map(|host| {
-                catching(|| self.model.loss(&output, &host.to_device(device)?, &context(layers.end, Some(host))))
-            })
+        let loss = device_labels
+            .map(|on_device| catching(|| self.model.loss(&output, &on_device, &context(layers.end, labels))))
             .transpose()
             .map_err(|cause| within("the loss", cause))?;
         Ok(Pass { leaves, output, loss, deferred })

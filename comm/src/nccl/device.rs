@@ -6,19 +6,53 @@ use candle_core::cuda::kernels;
 
 use super::raw;
 use crate::collectives::Round;
-use crate::error::Attempt;
+use crate::error::{Attempt, require};
 use crate::host::Host;
 use crate::{Group, Result};
 
+/// Earlier versions crash when a communicator is created after a non-blocking operation on another.
+const OLDEST_NCCL: [i32; 3] = [2, 26, 2];
+
 pub(super) fn open(host: &Host, local_rank: usize) -> Result<CudaDevice> {
+    check_nccl_version()?;
     let visible = CudaContext::device_count().to("count the GPUs")? as usize;
     // Under Slurm each task may see a GPU of its own, numbered 0.
     let ordinal = local_rank.checked_rem(visible).ok_or("CUDA sees none").to("find a GPU")?;
-    let device = CudaDevice::new_with_stream(ordinal)?;
+    let device = CudaDevice::new_with_stream(ordinal).map_err(explain).to(format_args!("open GPU {ordinal}"))?;
+    raw::keep_freed_memory(&device)?;
     raw::order_by_our_events_only(&device);
     refuse_sharing(host, &device, visible)?;
-    preload_kernels(&device)?;
+    preload_kernels(&device).map_err(explain).to("load candle's kernels")?;
     Ok(device)
+}
+
+fn check_nccl_version() -> Result<()> {
+    let found = raw::version()?;
+    let [found_text, oldest] = [found, OLDEST_NCCL].map(|[major, minor, patch]| format!("{major}.{minor}.{patch}"));
+    require!(
+        found >= OLDEST_NCCL,
+        "it loaded NCCL {found_text}, but versions before {oldest} crash on non-blocking communicators. Install a \
+         later libnccl2, or `pip install 'nvidia-nccl-cu13>={oldest}'` (cu12 for CUDA 12), and put its lib folder \
+         first in LD_LIBRARY_PATH"
+    );
+    Ok(())
+}
+
+/// An error of CUDA's or NCCL's, with what to try if it is a common one.
+pub(super) fn explain(error: impl ToString) -> String {
+    let error = error.to_string();
+    let has = |names: &[&str]| names.iter().any(|name| error.contains(name));
+    let advice = if has(&["OUT_OF_MEMORY", "ALLOC_FAILED", "out of memory"]) {
+        "its GPU is out of memory. See with nvidia-smi whether another process holds some, or try smaller microbatches \
+         or more ranks"
+    } else if has(&["UNSUPPORTED_PTX_VERSION"]) {
+        "the driver is older than the toolkit of this build: update the driver, or build with an older toolkit"
+    } else if has(&["INVALID_PTX", "NO_BINARY_FOR_GPU"]) {
+        "this build is for another GPU: build it again with CUDA_COMPUTE_CAP set to this one's, such as 80 for 8.0"
+    } else {
+        return error;
+    };
+    format!("{advice}. The error was: {error}")
 }
 
 /// NCCL would refuse two ranks on one GPU as well, but only with "invalid usage".
@@ -40,7 +74,7 @@ fn refuse_sharing(host: &Host, device: &CudaDevice, visible: usize) -> Result<()
 }
 
 /// candle loads each module on first use, which can wait for the device and so deadlock against a posted receive.
-fn preload_kernels(device: &CudaDevice) -> Result<()> {
+fn preload_kernels(device: &CudaDevice) -> candle_core::Result<()> {
     let one_of_each = [
         (&kernels::AFFINE, "affine_f32"),
         (&kernels::BINARY, "badd_f32"),
@@ -54,5 +88,5 @@ fn preload_kernels(device: &CudaDevice) -> Result<()> {
         (&kernels::TERNARY, "where_u8_f32"),
         (&kernels::UNARY, "ucopy_f32"),
     ];
-    Ok(one_of_each.into_iter().try_for_each(|(module, kernel)| device.get_or_load_func(kernel, module).map(drop))?)
+    one_of_each.into_iter().try_for_each(|(module, kernel)| device.get_or_load_func(kernel, module).map(drop))
 }

@@ -9,6 +9,7 @@ use candle_core::{CudaDevice, DType, Device, Tensor};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::channel::{Channel, Ends};
+use super::device::explain;
 use super::raw::{self, Call, Comm};
 use super::{POLL, Parcel, poll, unwrap};
 use crate::collectives::Round;
@@ -70,7 +71,7 @@ impl<'a> Issuer<'a> {
     pub fn run(mut self, orders: &Receiver<Order>) {
         if let Err(error) = self.serve(orders) {
             // The job fails first, so that nobody trusts what the streams do once they are let go.
-            self.host.job.abort(&error.to_string());
+            self.host.job.abort(&explain(error));
         }
         self.abort();
     }

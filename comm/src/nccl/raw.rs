@@ -7,7 +7,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::Arc;
 
 use candle_core::cuda::CudaStorageSlice;
-use candle_core::cuda::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DeviceRepr};
+use candle_core::cuda::cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtr, DeviceRepr, result, sys::CUmemPool_attribute,
+};
 use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclResult_t as Code};
 use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, op::BackpropOp};
 
@@ -43,6 +45,16 @@ fn answer(code: Code, action: &str) -> Result<bool> {
         (CStr::from_ptr(sys::ncclGetErrorString(code)), CStr::from_ptr(sys::ncclGetLastError(std::ptr::null_mut())))
     };
     Err(format!("NCCL says {code:?}, {}. {}", kind.to_string_lossy(), detail.to_string_lossy())).to(action)
+}
+
+/// The major and minor version and the patch of the library that was loaded.
+pub(super) fn version() -> Result<[c_int; 3]> {
+    let mut code = 0;
+    // SAFETY: `code` is there to be written.
+    answer(unsafe { sys::ncclGetVersion(&mut code) }, "ask for NCCL's version")?;
+    // Up to 2.8 the minor version had one digit.
+    let major_unit = if code < 10_000 { 1000 } else { 10_000 };
+    Ok([code / major_unit, code % major_unit / 100, code % 100])
 }
 
 pub(super) fn unique_id() -> Result<[u8; ID_BYTES]> {
@@ -189,7 +201,7 @@ pub(super) fn allocate(outline: &Outline, stream: &Arc<CudaStream>, device: &Cud
     fn slice<T: DeviceRepr>(outline: &Outline, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<CudaSlice<T>> {
         let count = outline.elements();
         // SAFETY: the caller has NCCL write every element before anything reads one.
-        let fresh = unsafe { stream.alloc::<T>(count) }.to(format_args!("allocate a tensor of {outline}"))?;
+        let fresh = unsafe { stream.alloc::<T>(count) }.to(format_args!("allocate {outline} for NCCL to fill"))?;
         // SAFETY: the pointer is that of `count` elements in the device's context, and `leak` gives up its owner.
         Ok(unsafe { device.cuda_stream().upgrade_device_ptr(fresh.leak(), count) })
     }
@@ -203,6 +215,17 @@ pub(super) fn allocate(outline: &Outline, stream: &Arc<CudaStream>, device: &Cud
     }
     let storage = Storage::Cuda(CudaStorage { slice: for_dtypes!(slice_of), device: device.clone() });
     Ok(Tensor::from_storage(storage, outline.dims.as_slice(), BackpropOp::none(), false))
+}
+
+/// By default the pool gives its free memory back at each synchronisation, and every step has to map it all again.
+pub(super) fn keep_freed_memory(device: &CudaDevice) -> Result<()> {
+    let (attribute, mut threshold) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
+    // SAFETY: the device is open, and this attribute is a u64.
+    let outcome = unsafe {
+        let pool = result::device::get_mem_pool(device.cuda_stream().context().cu_device());
+        pool.and_then(|pool| result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()))
+    };
+    outcome.to("set the release threshold of the GPU's memory pool")
 }
 
 /// cudarc's own ordering costs two events per tensor, misses some of candle's writes, and could hide a missing wait.

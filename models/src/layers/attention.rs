@@ -176,6 +176,7 @@ impl Forms for CausalAttention {
 
     fn composed(&self, input: &Tensor, context: &Context) -> Result<Tensor> {
         let (Self { heads, key_heads, head_width, .. }, (rows, length, _)) = (*self, extent(input)?);
+        context.check_size("attention's scores", &[rows, heads, length, length])?;
         let all = input.reshape((rows, length, heads + 2 * key_heads, head_width))?;
         // The queries of a group are stacked, so that their shared keys and values need no copies.
         let take = |first: usize, count: usize| {

@@ -4,7 +4,7 @@ use candle_core::{D, DType, Device, Result, Tensor, bail};
 use girandole_runtime::{Context, Loss};
 use rayon::prelude::*;
 
-use super::forms::{can_fuse, extent, on_cpu, widen};
+use super::forms::{can_fuse, extent, on_cpu, place, widen};
 use crate::kernels::{rows_per_task, softmax, vectorized, with_values};
 
 /// The label of a position that is not scored.
@@ -30,19 +30,22 @@ impl CrossEntropy {
 
     /// Scores `logits` of `[rows, .., classes]` against one label for each vector: a class, or [`IGNORED`].
     ///
-    /// The labels are read on the host, so on a GPU give it those of `Context::host_labels`.
+    /// The labels are read on the host, which on a GPU waits for the device unless they are the batch's own.
     pub fn apply(&self, logits: &Tensor, labels: &Tensor, context: &Context) -> Result<Loss> {
-        let (_, _, classes) = extent(logits)?;
+        let (_, length, classes) = extent(logits)?;
         if labels.dims() != &logits.dims()[..logits.rank() - 1] {
             bail!("labels of {:?} do not fit logits of {:?}", labels.dims(), logits.dims());
         }
-        let class = |label: i64| match usize::try_from(label) {
+        let class = |(at, label): (usize, i64)| match usize::try_from(label) {
             Ok(class) if class < classes => Ok(Some(class)),
             _ if label == IGNORED => Ok(None),
-            _ => bail!("the label {label} is neither one of the {classes} classes nor {IGNORED}"),
+            _ => bail!(
+                "the label {label} is neither one of the {classes} classes nor {IGNORED}, {}",
+                place(at, length, context)
+            ),
         };
-        let labels = labels.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-        let targets = labels.into_iter().map(class).collect::<Result<Vec<_>>>()?;
+        let labels = context.to_host(labels)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+        let targets = labels.into_iter().enumerate().map(class).collect::<Result<Vec<_>>>()?;
         let sum = match self.composed || !can_fuse(logits) {
             true => composed(&logits.reshape((targets.len(), classes))?, &targets)?,
             false => fused(logits, &targets, classes, context)?,

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor, bail};
 use girandole_runtime::Context;
 
-use super::forms::{can_fuse, on_cpu, refuse_derived, widen};
+use super::forms::{can_fuse, on_cpu, place, refuse_derived, widen};
 use crate::kernels::{add, with_values};
 
 /// Looks up a vector for each token, and adds one for its position if there is a table of those.
@@ -38,20 +38,27 @@ impl Embedding {
     }
 
     /// Turns token ids of `[rows, length]` into vectors of `[rows, length, width]`.
+    ///
+    /// The ids are checked on the host. On a GPU, that waits for the device unless they are an input of the batch.
     pub fn apply(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
-        let (_, length) = ids.dims2()?;
+        let ((rows, length), (vocabulary, width)) = (ids.dims2()?, self.tokens.dims2()?);
         if let Some(positions) = self.positions.as_ref().map(|table| table.dims()[0]).filter(|&most| length > most) {
             bail!("a row has {length} tokens, but the model has only {positions} positions");
         }
-        if self.composed || !can_fuse(&self.tokens) { self.composed(ids, context) } else { self.fused(ids, context) }
+        // Checked on the host, since a GPU's own check names no token and ruins the device for the process.
+        let tokens = context.to_host(ids)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+        if let Some(at) = tokens.iter().position(|id| !(0..vocabulary as i64).contains(id)) {
+            bail!("the token {} is outside the vocabulary of {vocabulary}, {}", tokens[at], place(at, length, context));
+        }
+        context.check_size("the embedding's output", &[rows, length, width])?;
+        match self.composed || !can_fuse(&self.tokens) {
+            true => self.composed(ids, context),
+            false => self.fused(ids, &tokens, context),
+        }
     }
 
-    fn fused(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
-        let ((rows, length), (vocabulary, width)) = (ids.dims2()?, self.tokens.dims2()?);
-        let tokens = ids.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-        if let Some(id) = tokens.iter().find(|&&id| !(0..vocabulary as i64).contains(&id)) {
-            bail!("the token {id} is outside the vocabulary of {vocabulary}");
-        }
+    fn fused(&self, ids: &Tensor, tokens: &[i64], context: &Context) -> Result<Tensor> {
+        let ((rows, length), (_, width)) = (ids.dims2()?, self.tokens.dims2()?);
         let mut lookups = vec![(&self.tokens, tokens.iter().map(|&id| id as usize).collect::<Vec<_>>())];
         lookups.extend(self.positions.iter().map(|table| (table, (0..rows * length).map(|i| i % length).collect())));
 

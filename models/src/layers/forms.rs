@@ -67,6 +67,11 @@ pub fn with_width(tensor: &Tensor, width: usize) -> Shape {
     [&tensor.dims()[..tensor.rank() - 1], &[width]].concat().into()
 }
 
+/// Where a microbatch's element `index` is, for an error message, if each row has `length` elements.
+pub fn place(index: usize, length: usize, context: &Context) -> String {
+    format!("at position {} of row {} of the batch", index % length, context.first_row() + index / length)
+}
+
 /// Gradients are found by a parameter's identity, so a view or a function of one would silently get none.
 pub fn refuse_derived<'a>(weights: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
     match weights.into_iter().find(|weight| weight.track_op() && !weight.is_variable()) {

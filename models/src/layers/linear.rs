@@ -101,6 +101,7 @@ impl Forms for Linear {
 
     fn composed(&self, input: &Tensor, context: &Context) -> Result<Tensor> {
         let (rows, length, width) = extent(input)?;
+        context.check_size("a linear layer's output", &[rows, length, self.outputs()])?;
         let flat = input.reshape((rows * length, width))?;
         let outputs = self.0.iter().map(|map| map.composed(&flat, context)).collect::<Result<Vec<_>>>()?;
         Tensor::cat(&outputs, D::Minus1)?.reshape(with_width(input, self.outputs()))
