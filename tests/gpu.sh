@@ -1,31 +1,36 @@
 #!/bin/bash
-# Runs the conformance suite and the reference case on real NCCL, with four ranks.
+# Checks the `cuda` build on real GPUs: kernels' values, the conformance suite on NCCL, and the reference cases.
 #
-# It needs the CUDA toolkit, NCCL, python3 and one GPU. With fewer than four GPUs, ranks share them by posing as
-# separate hosts, which checks correctness and says nothing of speed.
+# It needs python3 and one GPU. With fewer than four, ranks share them by posing as separate hosts, which checks
+# correctness and says nothing of speed.
 #
-#   tests/gpu.sh          on the GPUs
-#   tests/gpu.sh tcp      the same steps on the CPU, to check this script
+#   tests/gpu.sh                              builds, and runs on the GPUs
+#   tests/gpu.sh build FOLDER [CARGO_FLAGS]   only builds, which needs the CUDA toolkit and NCCL but no GPU
+#   tests/gpu.sh run FOLDER [STEP...]         only runs, which needs no Rust: values, conformance, reference, outputs
+#   tests/gpu.sh tcp                          the steps that a CPU can run, to check this script
 set -euo pipefail
+mode=${1:-all}
+programs=$(realpath -m "${2:-${CARGO_TARGET_DIR:-$(dirname "$0")/../target}/gpu-programs}")
 cd "$(dirname "$0")/.."
 . tests/reference-case.sh
 
-transport=${1:-nccl} features=() share=no
-if [ "$transport" = nccl ]; then
-    features=(--features cuda)
-    export GIRANDOLE_TEST_GPU=1
-    gpus=$(nvidia-smi --list-gpus | wc -l)
-    [ -z "${CUDA_VISIBLE_DEVICES:-}" ] || gpus=$(tr , '\n' <<< "$CUDA_VISIBLE_DEVICES" | wc -l)
-    echo "GPUs: $gpus"
-    ((gpus >= 4)) || share=yes
-fi
+# build CARGO_FLAG...: puts the programs into their folder.
+build() {
+    mkdir -p "$programs"
+    cargo build --workspace --example pipeline_gpt --test conformance --test simulated_gpu "$@" \
+        --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
+        while read -r path; do
+            name=${path##*/}
+            cp --remove-destination "$path" "$programs/${name%-*}"
+        done
+}
 
-cargo build --workspace --examples "${features[@]}"
-gpt=${CARGO_TARGET_DIR:-target}/debug/examples/pipeline_gpt
-suite=$(cargo test --workspace "${features[@]}" --test conformance --no-run --message-format json-render-diagnostics |
-    sed -n 's/.*"executable":"\([^"]*conformance-[^"]*\)".*/\1/p')
-scratch=$(mktemp -d)
-trap 'kill $(jobs -p) 2> /dev/null || true; rm -r "$scratch"' EXIT
+build_for_gpus() {
+    build --features cuda "$@"
+    if python3 -c 'import triton' 2> /dev/null; then
+        python3 tests/simulated_gpu/values/triton_kernels.py "$programs"
+    fi
+}
 
 # Starts the ranks by hand, since our launcher would end the job at the first failure that a test provokes.
 on_four_ranks() {
@@ -33,7 +38,7 @@ on_four_ranks() {
     port=$(free_port)
     for rank in 0 1 2 3; do
         local settings=(RANK=$rank WORLD_SIZE=4 MASTER_PORT="$port")
-        [ $share = no ] || settings+=(NCCL_HOSTID=rank$rank NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1)
+        ((gpus >= 4)) || settings+=(NCCL_HOSTID=rank$rank NCCL_NET=Socket NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1)
         env "${settings[@]}" "$@" > "$scratch/rank-$rank" 2>&1 &
         processes+=($!)
     done
@@ -41,17 +46,93 @@ on_four_ranks() {
     ((failed == 0)) || { tail -n 100 "$scratch"/rank-*; exit 1; }
 }
 
-for name in $("$suite" --list "$transport::" | sed -n 's/: test$//p'); do
-    on_four_ranks "$suite" --exact "$name" --nocapture
-    echo "ok: $name"
-    cases=$((${cases:-0} + 1))
-done
-((${cases:-0} > 0)) || { echo "the suite has no case for $transport" >&2; exit 1; }
+passed() {
+    echo "ok: $* ($((SECONDS - since)) s)"
+    since=$SECONDS
+}
 
-for layout in {gpipe,1f1b,zbv}" --microbatches 3,1,3" "1f1b --microbatches 3 --replicas 2 --recompute"; do
-    # shellcheck disable=SC2086 # A layout is several words.
-    on_four_ranks "$gpt" "${case_flags[@]}" --transport "$transport" --schedule $layout \
-        --steps 6 --metrics "$scratch/metrics"
-    check_metrics "$scratch/metrics"
-    echo "ok: the reference case with $layout"
-done
+step_values() {
+    local skip=()
+    if [ ! -e "$programs/triton_matmul.ptx" ]; then
+        skip=(--skip triton)
+        echo "skipped: Triton's kernels, since the build did not find Triton"
+    fi
+    "$programs/simulated_gpu" --test-threads=1 --ignored values:: "${skip[@]}"
+    passed "kernels' values"
+}
+
+step_conformance() {
+    local names
+    names=$("$programs/conformance" --list "$transport::" | sed -n 's/: test$//p')
+    [ -n "$names" ] || { echo "the suite has no case for $transport" >&2; exit 1; }
+    for name in $names; do
+        on_four_ranks "$programs/conformance" --exact "$name" --nocapture
+        passed "$name"
+    done
+}
+
+train() {
+    on_four_ranks "$programs/pipeline_gpt" "${case_flags[@]}" --transport "$transport" --microbatches 3,1,3 "$@"
+}
+
+train_on_cpu() {
+    "$programs/pipeline_gpt" "${case_flags[@]}" --ranks 3 "$@" > "$scratch/cpu" 2>&1 || { cat "$scratch/cpu"; exit 1; }
+}
+
+step_reference() {
+    for name in gpt2-tiny llama-tiny; do
+        use_case $name
+        for layout in gpipe 1f1b zbv "1f1b --microbatches 3 --replicas 2 --recompute" "zbv --dtype bf16"; do
+            # shellcheck disable=SC2086 # A layout is several words.
+            train --schedule $layout --steps 6 --metrics "$scratch/metrics"
+            check_metrics "$scratch/metrics" "$([[ $layout != *bf16 ]] || echo 2e-2)"
+            passed "$name with $layout"
+        done
+    done
+}
+
+step_outputs() {
+    use_case gpt2-tiny
+    local resume=(--checkpoint "$scratch/checkpoint" --resume --metrics "$scratch/resumed")
+    train --steps 2 "${resume[@]}"
+    train_on_cpu --steps 4 "${resume[@]}"
+    train --steps 6 "${resume[@]}" --partition auto --trace "$scratch/trace.json"
+    check_metrics "$scratch/resumed"
+    python3 - "$scratch/trace.json" <<'PYTHON'
+import json, sys
+
+spans = [event for event in json.load(open(sys.argv[1]))["traceEvents"] if event["ph"] == "X"]
+if len({span["pid"] for span in spans if span["dur"] > 0}) != 4:
+    sys.exit("the trace lacks a rank's actions")
+PYTHON
+    passed "checkpoints from and to the CPU, --partition auto and --trace"
+
+    use_case llama-tiny
+    local outputs=(--steps 2 --eval-fraction 0.3 --sample 12)
+    train "${outputs[@]}" --microbatches 3 --export "$scratch/export"
+    grep -aE -A 100 '^sample' "$scratch/rank-0" > "$scratch/sample"
+    grep -a '^held out' "$scratch/rank-0" > "$scratch/held-out"
+    train_on_cpu "${outputs[@]}"
+    grep -aE -A 100 '^sample' "$scratch/cpu" | diff -a "$scratch/sample" -
+    grep -a '^held out' "$scratch/cpu" | diff "$scratch/held-out" -
+    train_on_cpu --model "$scratch/export" --steps 0 --eval-fraction 0.3
+    grep -qaF "$(cut -d ' ' -f 1-7 "$scratch/held-out") after" "$scratch/cpu"
+    passed "evaluation, --sample and --export, as on the CPU"
+}
+
+transport=nccl gpus=4 steps=(values conformance reference outputs)
+case $mode in
+all | nccl) build_for_gpus ;;
+build) build_for_gpus "${@:3}"; exit ;;
+run) (($# <= 2)) || steps=("${@:3}") ;;
+tcp) build; transport=tcp steps=("${steps[@]:1}") ;;
+*) sed -n '7,10s/^# *//p' "$0" >&2; exit 2 ;;
+esac
+if [ $transport = nccl ]; then
+    listed=${CUDA_VISIBLE_DEVICES:-$(nvidia-smi --query-gpu=index --format=csv,noheader)}
+    gpus=$(wc -w <<< "${listed//,/ }")
+    echo "GPUs: $gpus"
+fi
+scratch=$(mktemp -d) since=$SECONDS
+trap 'kill $(jobs -p) 2> /dev/null || true; rm -r "$scratch"' EXIT
+for step in "${steps[@]}"; do "step_$step"; done

@@ -1,17 +1,22 @@
-# Sourced by launchers.sh and gpu.sh: the reference case as flags of pipeline_gpt, and the check of its metrics.
+# Sourced by launchers.sh and gpu.sh: a reference case as flags of pipeline_gpt, and the check of its metrics.
 
-case_folder=tests/reference/gpt2-tiny
-case_flags=(--model "$case_folder" --data "$case_folder/data.jsonl" --no-shuffle --batch-size 7
-    --lr 0.001 --weight-decay 0.1 --clip 1 --sample 0 --threads 1)
+# use_case NAME: sets case_flags to a folder of tests/reference.
+use_case() {
+    case_folder=tests/reference/$1
+    case_flags=(--model "$case_folder" --data "$case_folder/data.jsonl" --no-shuffle --batch-size 7
+        --lr 0.001 --weight-decay 0.1 --clip 1 --sample 0 --threads 1)
+}
+use_case gpt2-tiny
 
-# check_metrics FILE: all six steps agree with transformers.
+# check_metrics FILE [TOLERANCE]: all six steps agree with transformers. The default tolerances are those of f32.
 check_metrics() {
-    python3 - "$1" "$case_folder/expected.json" <<'PYTHON'
+    python3 - "$1" "$case_folder/expected.json" "${2:-1e-4}" "${2:-1e-3}" <<'PYTHON'
 import json, math, sys
 
+tolerances = {"step": 0, "scored_tokens": 0, "loss": float(sys.argv[3]), "grad_norm": float(sys.argv[4])}
 found = [json.loads(line) for line in open(sys.argv[1])]
 for ours, theirs in zip(found, json.load(open(sys.argv[2]))["steps"], strict=True):
-    for key, tolerance in ("step", 0), ("scored_tokens", 0), ("loss", 1e-4), ("grad_norm", 1e-3):
+    for key, tolerance in tolerances.items():
         if not math.isclose(ours[key], theirs[key], rel_tol=tolerance):
             sys.exit(f"step {theirs['step']}: {key} is {ours[key]}, but should be {theirs[key]}")
 PYTHON

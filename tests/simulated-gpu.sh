@@ -1,38 +1,80 @@
-#!/bin/sh
-# Runs the real `cuda` build against the simulated driver. It needs Linux, and no GPU or CUDA toolkit.
+#!/bin/bash
+# Runs the real `cuda` build on the simulated driver. It needs Linux, g++ and python3 with pip, and no GPU.
 #
-#   tests/simulated-gpu.sh [FILTER]   the conformance suite on NCCL, and tests/simulated_gpu
-#   tests/simulated-gpu.sh clippy     lints the `cuda` build
-set -eu
-cd "$(dirname "$0")/.."
+#   tests/simulated-gpu.sh [FILTER]      the conformance suite on NCCL, and tests/simulated_gpu
+#   tests/simulated-gpu.sh reference     the steps of tests/gpu.sh: the reference cases, one process a rank
+#   tests/simulated-gpu.sh gpt FLAGS     pipeline_gpt --device cuda FLAGS
+#   tests/simulated-gpu.sh count FLAGS   the same with no kernel run, and then each rank's totals as JSON
+#   tests/simulated-gpu.sh clippy        lints the `cuda` build
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}
 
-# A target folder of its own, since its kernels are empty files.
-export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$PWD/target}/simulated"
-export NVCC="$PWD/tests/simulated-driver/nvcc" CUDA_COMPUTE_CAP=90 CUDARC_CUDA_VERSION=13000
-
-cargo build --release --package simulated-driver
-libraries="$(cd "$CARGO_TARGET_DIR" && pwd)/driver"
-mkdir -p "$libraries"
-for name in cuda cudart nccl cublas cublasLt curand nvrtc; do
-    ln -sf ../release/libsimulated_driver.so "$libraries/lib$name.so"
-done
-export LIBRARY_PATH="$libraries" LD_LIBRARY_PATH="$libraries"
-
-# No kernel runs, so optimising would only slow the build.
-cuda() {
-    command=$1
-    shift
-    cargo "$command" --config 'profile.dev.opt-level=0' --config 'profile.dev.package."*".opt-level=0' \
-        --config 'profile.dev.package.girandole-models.opt-level=0' \
-        --config 'profile.dev.package.girandole-runtime.opt-level=0' \
-        --config 'profile.dev.package.girandole-schedules.opt-level=0' \
-        --package girandole --package girandole-comm --no-default-features --features cuda,cli "$@"
+# fetch FOLDER PACKAGE...: installs Python packages into a folder, which is either whole or missing.
+fetch() {
+    [ ! -d "$1" ] || return 0
+    echo "fetching ${*:2}" >&2
+    mkdir -p "$(dirname "$1")"
+    local partial
+    partial=$(mktemp -d "$1.XXXXXX")
+    python3 -m pip install --quiet --no-deps --target "$partial" "${@:2}" >&2 || { rm -r "$partial"; exit 1; }
+    mv -T "$partial" "$1" 2> /dev/null || rm -r "$partial"
 }
 
-if [ "${1:-}" = clippy ]; then
-    cuda clippy --package girandole-runtime --package girandole-models --all-targets -- -D warnings
-else
-    # One test at a time, because all share the simulated machine and its log.
-    cuda test --test conformance --test simulated_gpu -- --include-ignored --test-threads=1 \
-        --skip threads:: --skip unbuffered:: --skip tcp:: "$@"
+SIMULATED_NVCC=${SIMULATED_NVCC:-$(command -v nvcc || true)}
+if [ -z "$SIMULATED_NVCC" ]; then
+    fetch "$cache/girandole-nvcc-13.0.88" nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 nvidia-cuda-runtime==13.0.96 \
+        nvidia-cuda-cccl==13.0.85
+    SIMULATED_NVCC=$cache/girandole-nvcc-13.0.88/nvidia/cu13/bin/nvcc
 fi
+export SIMULATED_NVCC NVCC=$root/tests/simulated-driver/nvcc CUDA_COMPUTE_CAP=80 CUDARC_CUDA_VERSION=13000
+
+# The dependencies are shared with the CPU build. The programs get a folder of their own.
+target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
+export CARGO_BUILD_BUILD_DIR=${CARGO_BUILD_BUILD_DIR:-$target} CARGO_TARGET_DIR=$target/simulated
+# This profile keeps candle's kernels, some of which are left empty, apart from those of a real `cuda` build.
+profile=(--config profile.dev.package.candle-kernels.opt-level=2)
+cuda_build=(--manifest-path "$root/Cargo.toml" --workspace --features cuda "${profile[@]}")
+
+if [ "${1:-}" = clippy ]; then
+    exec cargo clippy "${cuda_build[@]}" --all-targets -- -D warnings
+fi
+
+cargo build --manifest-path "$root/Cargo.toml" --package simulated-driver
+mkdir -p "$CARGO_TARGET_DIR/driver"
+for name in cuda cudart nccl cublas cublasLt curand nvrtc; do
+    link=$CARGO_TARGET_DIR/driver/lib$name.so
+    [ "$link" -ef "$CARGO_TARGET_DIR/debug/libsimulated_driver.so" ] || ln -sf ../debug/libsimulated_driver.so "$link"
+done
+export LIBRARY_PATH=$CARGO_TARGET_DIR/driver LD_LIBRARY_PATH=$CARGO_TARGET_DIR/driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+# It would hide simulated GPUs as it does real ones.
+unset CUDA_VISIBLE_DEVICES
+
+if [ "${1:-}" = gpt ] || [ "${1:-}" = count ]; then
+    cargo build "${cuda_build[@]}" --example pipeline_gpt
+    gpt=("$CARGO_TARGET_DIR/debug/examples/pipeline_gpt" --device cuda "${@:2}")
+    [ "$1" = count ] || exec "${gpt[@]}"
+    totals=$(mktemp -d)
+    trap 'rm -r "$totals"' EXIT
+    SIMULATED_COUNT_INTO=$totals "${gpt[@]}"
+    # There are none after --help.
+    if compgen -G "$totals/*.json" > /dev/null; then echo "[$(paste -d , "$totals"/*.json)]"; fi
+    exit
+fi
+
+if ! python3 -c 'import triton' 2> /dev/null; then
+    triton=$cache/girandole-triton-3.9.0-$(python3 -c 'import sys; print(sys.implementation.cache_tag)')
+    fetch "$triton" triton==3.9.0
+    export PYTHONPATH=$triton
+fi
+cd "$root"
+programs=$CARGO_TARGET_DIR/programs
+tests/gpu.sh build "$programs" "${profile[@]}"
+if [ "${1:-}" = reference ]; then
+    CUDA_VISIBLE_DEVICES=0,1,2,3 exec tests/gpu.sh run "$programs"
+fi
+# `launch` cannot set this in a test, which has other threads.
+export NCCL_RUNTIME_CONNECT=0
+# One test at a time, because all share the simulated machine and its log.
+"$programs/conformance" --test-threads=1 --skip threads:: --skip unbuffered:: --skip tcp:: "$@"
+"$programs/simulated_gpu" --test-threads=1 --ignored "$@"

@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use girandole::candle_core::backend::BackendStorage;
-use girandole::candle_core::{CpuStorage, CudaStorage, CustomOp2, Device, Layout, Result, Shape, Tensor, bail};
+use girandole::candle_core::{CpuStorage, CudaStorage, CustomOp2, DType, Device, Layout, Result, Shape, Tensor, bail};
 use girandole::candle_nn::VarBuilder;
 use girandole::{Activations, Context, Layer, Loss, Model, Pipeline, ScheduleKind, TensorBatch, launch};
 
-use crate::driver::job;
+use crate::driver::{Log, job};
 
 const LAYERS: usize = 8;
 
@@ -16,6 +16,17 @@ type Pairs = Arc<Mutex<Vec<[Tensor; 2]>>>;
 
 #[derive(Default)]
 struct Copies(Pairs);
+
+impl Copies {
+    fn assert_all_arrived(&self, microbatches: usize, schedule: &ScheduleKind) {
+        let pairs = std::mem::take(&mut *self.0.lock().unwrap());
+        assert_eq!(pairs.len(), microbatches * (LAYERS + 1));
+        for pair in pairs {
+            let [found, sent] = pair.each_ref().map(|tensor| tensor.to_vec2::<f32>().unwrap());
+            assert!(found == sent && sent[0][0] > 0., "under {schedule:?}, {sent:?} became {found:?}");
+        }
+    }
+}
 
 /// Gives a copy of its first argument or, as the loss, of its second. The gradient of the loss is its input, so that is
 /// what each layer must get back.
@@ -79,11 +90,24 @@ fn every_activation_and_gradient_of_uneven_microbatches_arrives_whole() {
             Ok(())
         })
         .unwrap_or_else(|error| panic!("{error}"));
-        let pairs = std::mem::take(&mut *model.0.lock().unwrap());
-        assert_eq!(pairs.len(), widths.len() * sizes.len() * (LAYERS + 1));
-        for pair in pairs {
-            let [found, sent] = pair.each_ref().map(|tensor| tensor.to_vec2::<f32>().unwrap());
-            assert!(found == sent && sent[0][0] > 0., "under {schedule:?}, {sent:?} became {found:?}");
-        }
+        model.assert_all_arrived(widths.len() * sizes.len(), &schedule);
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_microbatch_uploads_only_its_own_rows() {
+    let (model, rows) = (Copies::default(), Tensor::ones((10, 1000), DType::F32, &Device::Cpu).unwrap());
+    let batch = TensorBatch::new(rows.clone(), rows).unwrap();
+    launch(&job(2), |comm| {
+        Ok(Pipeline::builder(&model, comm).microbatches(vec![3, 1, 6]).build()?.train_step(&batch)?)
+    })
+    .unwrap();
+    let log = Log::take();
+    model.assert_all_arrived(3, &ScheduleKind::default());
+    // The first rank takes the inputs, and the second the labels.
+    for device in [0, 1] {
+        let sizes = log.on(device, "upload").map(|call| call.detail.parse::<usize>().unwrap());
+        assert_eq!(sizes.filter(|&bytes| bytes >= 4000).collect::<Vec<_>>(), [12_000, 4000, 24_000]);
     }
 }

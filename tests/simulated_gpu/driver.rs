@@ -9,7 +9,7 @@ use girandole_comm::{LaunchOptions, Transport};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// Calls a function of `tests/simulated-driver/src/lib.rs`.
+/// Calls a function of `tests/simulated-driver/src/api/control.rs`.
 macro_rules! call {
     ($name:literal, fn($($type:ty),*) $(-> $result:ty)?, $($argument:expr),*) => {
         // SAFETY: the signature is that of the function with this name.

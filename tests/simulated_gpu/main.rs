@@ -1,9 +1,15 @@
-//! What only the simulated driver can see. `tests/simulated-gpu.sh` runs these, one at a time.
+//! The `cuda` build on the simulated driver. `tests/simulated-gpu.sh` runs these, one at a time.
+//!
+//! Those under `values` also run on a real GPU, through `tests/gpu.sh`. That holds the simulation to the hardware.
 #![cfg(feature = "cuda")]
 
 mod copies;
 mod driver;
+mod errors;
+mod faults;
+mod gpu;
 #[path = "../pipeline/schedule_files.rs"]
 mod schedule_files;
 mod streams;
 mod training;
+mod values;

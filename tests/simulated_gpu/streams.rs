@@ -38,6 +38,7 @@ fn each_link_and_each_group_has_a_stream_and_a_communicator_of_its_own() {
     assert_eq!(["communicator", "destroy", "abort"].map(|name| log.count(1, name)), [6, 6, 0]);
     let on_1 = || log.0.iter().filter(|call| call.device == 1);
     assert!(log.count(1, "load module") > 0);
+    assert_eq!(log.on(1, "release threshold").map(|call| &call.detail).collect::<Vec<_>>(), [&u64::MAX.to_string()]);
     assert!(on_1().skip_while(|call| call.name != "communicator").all(|call| call.name != "load module"));
 }
 
@@ -118,6 +119,7 @@ fn tasks_that_each_see_one_gpu_run() {
     let options = job(3);
     driver::show_gpus(1, true);
     launch(&options, |comm| Ok(comm.barrier()?)).unwrap();
+    driver::show_gpus(8, false);
     Log::take().assert_each_rank_kept_to_its_device();
 }
 
@@ -130,6 +132,7 @@ fn two_ranks_on_one_gpu_or_none_are_explained_at_the_start() {
         let report = launch(&options, |_| -> Outcome { unreachable!() }).unwrap_err().to_string();
         assert!(report.contains(words), "{report}");
     }
+    driver::show_gpus(8, false);
 }
 
 #[test]
@@ -177,40 +180,4 @@ fn an_error_inside_nccl_fails_the_job_without_waiting_for_the_timeout() {
     let report = read_from_a_stuck_gpu(timeout, || driver::break_network(1));
     assert!(report.starts_with("rank 1 failed") && report.contains("ncclRemoteError"), "{report}");
     assert!(start.elapsed() < timeout);
-}
-
-/// A violation aborts the process, so each is made in a child.
-#[test]
-#[ignore = "needs the simulated driver"]
-fn the_driver_catches_what_it_claims_to() -> Outcome {
-    const FAULT: &str = "SIMULATED_FAULT";
-    if let Ok(fault) = std::env::var(FAULT) {
-        let second = CudaContext::new(1)?;
-        let device = Device::new_cuda_with_stream(0)?;
-        #[allow(unsafe_code)]
-        // SAFETY: the memory is simulated, and the race is the point.
-        unsafe {
-            device.as_cuda_device()?.disable_event_tracking();
-        }
-        let home = device.as_cuda_device()?.cuda_stream();
-        let side = home.context().new_stream()?;
-        let buffer = home.alloc_zeros::<u8>(4)?;
-        match &*fault {
-            "is read" => drop(side.clone_dtod(&buffer)?),
-            "is freed" => {
-                side.join(&home)?;
-                side.clone_dtod(&buffer)?;
-            }
-            _ => second.bind_to_thread()?,
-        }
-        drop(buffer);
-        return Ok(());
-    }
-    for fault in ["is read", "is freed", "wrong device"] {
-        let arguments = ["--ignored", "--exact", "streams::the_driver_catches_what_it_claims_to"];
-        let child = std::process::Command::new(std::env::current_exe()?).args(arguments).env(FAULT, fault).output()?;
-        let stderr = String::from_utf8_lossy(&child.stderr);
-        assert!(!child.status.success() && stderr.contains("violation") && stderr.contains(fault), "{stderr}");
-    }
-    Ok(())
 }

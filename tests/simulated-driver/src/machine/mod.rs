@@ -1,0 +1,172 @@
+//! The host's side of all devices: calls are checked and stamped here, and then queued on their streams.
+//!
+//! An operation's stamp says what is known to come before it when it is queued. Its uses of memory are judged by that
+//! stamp when it runs, so a missing wait is found whether or not the timing would have shown it.
+
+mod clock;
+mod device;
+mod memory;
+mod stream;
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::fmt::{Display, Write};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use self::clock::Stamp;
+use self::device::Device;
+pub use self::memory::Access;
+pub use self::stream::{Point, Stream, Watched};
+use crate::settings::{DEVICES, SETTINGS, only_counts};
+use crate::violation;
+
+/// Handles count from here, past the numbers of CUDA's default streams.
+const FIRST_HANDLE: usize = 16;
+
+thread_local! {
+    pub static CURRENT_DEVICE: Cell<Option<usize>> = const { Cell::new(None) };
+    /// Whether the thread calls NCCL. Its polls of events are a watchdog's, and hold up no work.
+    pub static IS_WATCHDOG: Cell<bool> = const { Cell::new(false) };
+}
+
+/// This library has its own copy of the standard library, which does not know the program's names for its threads.
+pub fn thread_name() -> String {
+    thread_local!(static NAME: String = std::fs::read_to_string("/proc/thread-self/comm").unwrap_or_default());
+    NAME.with(|name| name.trim().into())
+}
+
+pub struct Event {
+    pub device: usize,
+    pub latest: Option<Arc<Point>>,
+}
+
+pub struct Machine {
+    pub devices: Vec<Device>,
+    /// The devices that the process sees, in the order of their ordinals.
+    pub visible: Vec<usize>,
+    /// Whether each rank's threads see just the device with its number, as Slurm's tasks can.
+    pub own_device_only: bool,
+    pub streams: BTreeMap<usize, Stream>,
+    pub events: BTreeMap<usize, Event>,
+    /// Kept only once a test has asked for it.
+    pub log: Option<String>,
+    handles: usize,
+}
+
+pub fn machine() -> MutexGuard<'static, Machine> {
+    static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
+        Mutex::new(Machine {
+            devices: (0..DEVICES).map(|_| Device::default()).collect(),
+            visible: SETTINGS.visible.clone(),
+            own_device_only: false,
+            streams: BTreeMap::new(),
+            events: BTreeMap::new(),
+            log: None,
+            handles: FIRST_HANDLE,
+        })
+    });
+    MACHINE.lock()
+}
+
+/// Blocks the host until the stream has done all that is on it.
+pub fn synchronize(stream: usize) {
+    let point = machine().mark(stream);
+    wait_for(&point);
+}
+
+pub fn wait_for(point: &Point) {
+    point.block_host();
+    machine().observe(point);
+}
+
+impl Machine {
+    pub fn new_handle(&mut self) -> usize {
+        self.handles += 1;
+        self.handles
+    }
+
+    /// Logs a call that acts on the thread's current device, and returns that device.
+    pub fn note(&mut self, stream: usize, call: &str, detail: impl Display) -> usize {
+        let device = CURRENT_DEVICE.get().unwrap_or_else(|| violation(format_args!("{call} with no device bound")));
+        if let Some(log) = &mut self.log {
+            let _ = writeln!(log, "{}|{device}|{stream}|{call}|{detail}", thread_name());
+        }
+        device
+    }
+
+    pub fn stream(&mut self, handle: usize) -> &mut Stream {
+        self.streams.get_mut(&handle).unwrap_or_else(|| violation("a default or destroyed stream is used"))
+    }
+
+    /// Makes the call the stream's next operation, and returns what it may use memory with.
+    pub fn begin(&mut self, handle: usize, call: &'static str, detail: impl Display) -> Access {
+        let (device, owner) = (self.note(handle, call, detail), self.stream(handle).device);
+        if owner != device {
+            violation(format_args!("wrong device: {call} on a stream of device {owner}, with {device} current"));
+        }
+        let (seen, memory) = (self.devices[device].seen.clone(), self.devices[device].memory.clone());
+        let clock = &mut self.stream(handle).clock;
+        clock.join(&seen);
+        clock.tick(handle);
+        Access { device, memory, stamp: Stamp { stream: handle, clock: clock.clone() }, what: call }
+    }
+
+    /// Queues work on memory, unless calls are only counted.
+    pub fn run(&mut self, access: Access, work: impl FnOnce(&Access) + Send + 'static) {
+        if !only_counts() {
+            self.stream(access.stamp.stream).queue(move || work(&access));
+        }
+    }
+
+    /// Begins, counts and queues an operation that a GPU would run as a kernel.
+    pub fn launch(
+        &mut self,
+        stream: usize,
+        call: &'static str,
+        detail: impl Display,
+        work: impl FnOnce(&Access) + Send + 'static,
+    ) {
+        let access = self.begin(stream, call, detail);
+        self.devices[access.device].totals.launches += 1;
+        self.run(access, work);
+    }
+
+    /// A point after all that is on the stream.
+    pub fn mark(&mut self, handle: usize) -> Arc<Point> {
+        let stream = self.stream(handle);
+        if stream.unlaunched > 0 {
+            violation("an event is recorded before NCCL has put its operation on the stream");
+        }
+        let (device, clock) = (stream.device, stream.clock.clone());
+        let point = Arc::new(Point { device, clock, reached: Watched::default(), is_awaited: false.into() });
+        let queued = point.clone();
+        stream.queue(move || queued.reached.set(Some(Instant::now())));
+        point
+    }
+
+    pub fn point_of(&self, event: usize) -> Arc<Point> {
+        self.events[&event].latest.clone().unwrap_or_else(|| violation("an event is used before it is recorded"))
+    }
+
+    /// Whether a point is reached. If so, the host knows it from now on.
+    pub fn observe(&mut self, point: &Point) -> bool {
+        let device = &mut self.devices[point.device];
+        if !IS_WATCHDOG.get() && !device.seen.covers(&point.clock) && !point.is_awaited.swap(true, Ordering::Relaxed) {
+            device.totals.synchronisations += 1;
+        }
+        point.reached.get().inspect(|_| device.seen.join(&point.clock)).is_some()
+    }
+
+    /// Writes a file for each device that was used, named by its number.
+    pub fn write_totals(&self) -> std::io::Result<()> {
+        let Some(folder) = &SETTINGS.count_into else { return Ok(()) };
+        let mut used = self.devices.iter().enumerate().filter(|(_, device)| device.totals.peak_bytes > 0);
+        used.try_for_each(|(number, device)| {
+            std::fs::write(folder.join(format!("{number:02}.json")), serde_json::to_string(&device.totals)?)
+        })
+    }
+}

@@ -1,0 +1,48 @@
+//! What the environment says about the simulated host. `docs/gpus.md` lists the variables.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use crate::violation;
+
+pub const DEVICES: usize = 64;
+
+pub struct Settings {
+    /// Where each device's totals are written at exit. With it no kernel runs, and memory has no contents.
+    pub count_into: Option<PathBuf>,
+    pub memory_bytes: usize,
+    /// As in `sm_80`.
+    pub compute_capability: i32,
+    /// As `ncclGetVersion` gives it: 22809 for 2.28.9.
+    pub nccl_version: i32,
+    /// The devices that the process sees, in the order of their ordinals.
+    pub visible: Vec<usize>,
+}
+
+fn parse<T: FromStr>(name: &str, text: &str) -> T {
+    text.parse().unwrap_or_else(|_| violation(format_args!("{name} holds `{text}`, which is not a number")))
+}
+
+fn number<T: FromStr>(name: &str, default: T) -> T {
+    std::env::var(name).map_or(default, |text| parse(name, &text))
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
+    let count_into = std::env::var_os("SIMULATED_COUNT_INTO").map(PathBuf::from);
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").map_or((0..DEVICES).collect(), |list| {
+        let devices = list.split_terminator(',').map(|device| parse("CUDA_VISIBLE_DEVICES", device));
+        devices.take_while(|&device| device < DEVICES).collect()
+    });
+    Settings {
+        memory_bytes: number("SIMULATED_MEMORY_BYTES", if count_into.is_some() { usize::MAX } else { 80 << 30 }),
+        compute_capability: number("SIMULATED_COMPUTE_CAP", 80),
+        nccl_version: number("SIMULATED_NCCL_VERSION", 22809),
+        count_into,
+        visible,
+    }
+});
+
+pub fn only_counts() -> bool {
+    SETTINGS.count_into.is_some()
+}

@@ -1,0 +1,110 @@
+//! What a user is told when a GPU, its libraries or its limits stand in the way.
+
+use std::process::Command;
+
+use girandole::candle_core::{Device, Tensor};
+use girandole::models::LanguageModel;
+use girandole::{Pipeline, TensorBatch, launch};
+
+use crate::driver::{Log, job};
+use crate::gpu::built;
+
+const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/gpt2-tiny");
+
+/// Runs `pipeline_gpt` with one variable set, a process for each rank. Returns its report if it fails, or if the driver
+/// has something to say.
+fn run(variable: (&str, &str), flags: &[&str]) -> Option<String> {
+    let mut command = Command::new(built("pipeline_gpt"));
+    command.env_remove("NCCL_RUNTIME_CONNECT");
+    command.args(["--device", "cuda", "--model", TINY, "--data", &format!("{TINY}/data.jsonl")]);
+    let output =
+        command.args(["--steps", "1", "--sample", "0"]).args(flags).env(variable.0, variable.1).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(matches!(output.status.code(), Some(0 | 1)) && !report.contains("violation"), "{report}");
+    (!output.status.success() || report.contains("simulated driver")).then_some(report)
+}
+
+#[track_caller]
+fn assert_has(report: Option<String>, words: &[&str]) {
+    let report = report.expect("the job should fail");
+    assert!(words.iter().all(|word| report.contains(word)), "{report}");
+}
+
+/// A GPT-2 of one block, with one element for each head.
+fn thin_model(vocabulary: usize, heads: usize) -> String {
+    format!(
+        r#"{{"model_type": "gpt2", "vocab_size": {vocabulary}, "n_positions": 16384, "n_embd": {heads},
+            "n_head": {heads}, "n_layer": 1}}"#
+    )
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn an_old_nccl_is_refused_with_what_to_install() {
+    for (code, version) in [("22601", "2.26.1"), ("21903", "2.19.3"), ("2708", "2.7.8")] {
+        let report = run(("SIMULATED_NCCL_VERSION", code), &[]);
+        assert_has(report, &[&format!("it loaded NCCL {version}"), "nvidia-nccl-cu13>=2.26.2"]);
+    }
+    assert_eq!(run(("SIMULATED_NCCL_VERSION", "22602"), &[]), None);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn no_collective_connects_after_the_start_unless_the_user_says_so() {
+    assert_eq!(run(("NCCL_DEBUG", ""), &["--replicas", "2"]), None);
+    assert_has(run(("NCCL_RUNTIME_CONNECT", "1"), &["--replicas", "2"]), &["connects late"]);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn bf16_on_an_old_card_is_refused_and_f32_is_not() {
+    let turing = ("SIMULATED_COMPUTE_CAP", "75");
+    assert_has(run(turing, &["--dtype", "bf16"]), &["bf16 needs a GPU of compute capability 8.0", "has 7.5"]);
+    assert_eq!(run(turing, &[]), None);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn running_out_of_memory_names_the_rank_its_work_and_a_way_out() {
+    let with = |bytes, flags| run(("SIMULATED_MEMORY_BYTES", bytes), flags);
+    let full = "its GPU is out of memory";
+    // The second rank holds eight of the ten layers.
+    let flags = ["--partition", "1,9", "--microbatches", "1"];
+    assert_has(with("100000", &flags), &["rank 1 failed", "building layer", full, "fewer layers"]);
+    assert_has(with("2000000", &flags), &["rank 1 failed", "in the forward of microbatch 0", full, "recomputation"]);
+    let flags = ["--partition", "1,9", "--batch-size", "1", "--seq-len", "12", "--recompute", "--no-shuffle"];
+    assert_has(with("1400000", &flags), &["rank 1 failed", "finishing a step", full, "more ranks"]);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_tensor_past_32_bit_counts_is_refused_before_any_kernel_sees_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, text) = (folder.path().to_str().unwrap(), folder.path().join("text"));
+    std::fs::write(&text, "a".repeat(40_000)).unwrap();
+    let count = |vocabulary, heads, length: &str| {
+        std::fs::write(folder.path().join("config.json"), thin_model(vocabulary, heads)).unwrap();
+        let flags = ["--model", path, "--data", text.to_str().unwrap(), "--batch-size", "1", "--seq-len", length];
+        run(("SIMULATED_COUNT_INTO", path), &flags)
+    };
+    assert_eq!(count(256, 32, "8192"), None);
+    assert_has(count(256, 32, "8193"), &["attention's scores would have the shape [1, 32, 8193, 8193]", "2^31"]);
+    assert_has(count(1 << 18, 2, "8193"), &["a linear layer's output would have the shape [1, 8193, 262144]"]);
+    assert_has(count(1 << 22, 513, "8"), &["wte.weight would have the shape [4194304, 513]"]);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_token_or_label_outside_the_vocabulary_names_its_row() {
+    let model = LanguageModel::open(TINY).unwrap();
+    let table = |odd: i64| Tensor::new(&[[1, 2, 3], [4, 5, 6], [7, 8, 9], [1, 2, odd]], &Device::Cpu).unwrap();
+    for (token, label, words) in [(101, 0, "the token 101"), (-1, 0, "the token -1"), (0, 101, "the label 101")] {
+        let batch = TensorBatch::new(table(token), table(label)).unwrap();
+        let error = launch(&job(2), |comm| {
+            Pipeline::builder(&model, comm).microbatches(2).build()?.train_step(&batch)?;
+            Ok(())
+        });
+        assert_has(error.err().map(|error| error.to_string()), &[words, "at position 2 of row 3 of the batch"]);
+        assert_eq!(Log::take().count(0, "download"), 0, "the check costs no read from the device");
+    }
+}
