@@ -59,6 +59,8 @@ fn planner(criterion: &mut Criterion) {
 }
 
 fn main() {
+    // Before any benchmark starts a thread. They include the thread count that candle gives to gemm.
+    ranks(1, computing()).set_variables().unwrap();
     let mut criterion = Criterion::default().configure_from_args();
     for bench in [schedules::bench, depth::bench, links::bench, matmul::bench, layers::bench, planner] {
         bench(&mut criterion);

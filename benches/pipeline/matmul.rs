@@ -9,11 +9,9 @@ use criterion::{Criterion, Throughput};
 use girandole::candle_core::{Device, Tensor};
 
 use self::kernels::{Matrix, add_product};
-use crate::{group, ranks};
+use crate::group;
 
 pub fn bench(criterion: &mut Criterion) {
-    // A launch sets the thread count that candle gives to gemm.
-    girandole::launch(&ranks(1, girandole::Transport::Threads), |_| Ok(())).unwrap();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     let mut group = group(criterion, "matmul");
     for (tokens, inputs, outputs) in [(256, 256, 1024), (200, 200, 600), (192, 3072, 768)] {

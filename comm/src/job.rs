@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 /// How long a thread sleeps before it looks whether the job has failed or ended.
 pub(crate) const TICK: Duration = Duration::from_millis(25);
+/// A wait of one tick that takes longer than this means that the process was suspended.
+const SUSPENDED: Duration = Duration::from_secs(1);
 /// The most bytes of an activity or a wait's description that a report quotes.
 const QUOTED_BYTES: usize = 300;
 
@@ -181,12 +183,19 @@ impl Job {
             }
             thread::yield_now();
         }
-        let recorded = self.record(Waiting { since: start, peer, what: what(), in_background: false });
+        let what = what();
+        let record = |since| self.record(Waiting { since, peer, what: what.clone(), in_background: false });
+        let (mut recorded, mut last_tick) = (record(start), Instant::now());
         loop {
             if let Some(value) = attempt(TICK)? {
                 return Ok(value);
             }
             self.check()?;
+            // After Ctrl-Z the peers were suspended too, so the deadline starts again.
+            let now = Instant::now();
+            if now - std::mem::replace(&mut last_tick, now) > SUSPENDED {
+                recorded = record(now);
+            }
             recorded.check_deadline()?;
         }
     }

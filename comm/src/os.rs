@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::{Child, Command};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -24,13 +24,25 @@ fn poll(socket: impl AsFd, events: libc::c_short, patience: Duration) -> bool {
     unsafe { libc::poll(&mut entry, 1, patience.as_micros().div_ceil(1000) as libc::c_int) > 0 }
 }
 
-/// Sets a variable that candle, CUDA or NCCL reads. They have no other way in.
-pub(crate) fn set_variable(name: &str, value: &str) {
-    if std::env::var_os(name).is_none_or(|old| old != value) {
-        // SAFETY: Rust code reads the environment under a lock. `launch` calls this before it starts any thread, and
-        // its documentation asks that no other thread be in C code that reads the environment.
-        unsafe { std::env::set_var(name, value) };
+/// Sets variables that candle, CUDA or NCCL read, since they have no other way in. Returns false, with nothing set, if
+/// another thread could be reading the environment.
+pub(crate) fn set_variables(variables: &[(&str, String)]) -> bool {
+    if variables.is_empty() {
+        return true;
     }
+    let is_alone = || std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
+    // A thread that has just been joined is still listed for a moment.
+    let is_alone_soon = (0..10).any(|_| {
+        is_alone() || {
+            std::thread::sleep(Duration::from_millis(1));
+            false
+        }
+    });
+    if is_alone_soon {
+        // SAFETY: this is the process's only thread, and it starts no other here.
+        variables.iter().for_each(|(name, value)| unsafe { std::env::set_var(name, value) });
+    }
+    is_alone_soon
 }
 
 /// Ends the process without its exit handlers, which could wait for the very thread or device that is stuck.
@@ -68,8 +80,8 @@ pub(crate) fn signal_group(worker: &Child, signal: libc::c_int) {
 
 const STOP_SIGNALS: [libc::c_int; 2] = [libc::SIGINT, libc::SIGTERM];
 static SIGNALS_SEEN: AtomicUsize = AtomicUsize::new(0);
-/// How many traps are set, and the actions to restore after the last.
-static TRAPS: Mutex<(usize, Vec<libc::sigaction>)> = Mutex::new((0, Vec::new()));
+/// How many traps are set, and the handlers that they share.
+static TRAPS: Mutex<(usize, Vec<Handler>)> = Mutex::new((0, Vec::new()));
 
 /// How many times SIGTERM or Ctrl-C came while the trap was set.
 pub(crate) fn stop_signals() -> usize {
@@ -87,15 +99,7 @@ impl SignalTrap {
         let mut traps = TRAPS.lock();
         if traps.0 == 0 {
             SIGNALS_SEEN.store(0, Ordering::Relaxed);
-            // SAFETY: all zeros is a valid `sigaction`, and the handler only touches an atomic.
-            let replace = |signal| unsafe {
-                let [mut new, mut old]: [libc::sigaction; 2] = std::mem::zeroed();
-                new.sa_sigaction = count as *const () as libc::sighandler_t;
-                new.sa_flags = libc::SA_RESTART;
-                libc::sigaction(signal, &new, &mut old);
-                old
-            };
-            traps.1 = STOP_SIGNALS.map(replace).into();
+            traps.1 = STOP_SIGNALS.map(|signal| Handler::install(signal, count)).into();
         }
         traps.0 += 1;
         Self(())
@@ -107,10 +111,60 @@ impl Drop for SignalTrap {
         let mut traps = TRAPS.lock();
         traps.0 -= 1;
         if traps.0 == 0 {
-            for (signal, old) in STOP_SIGNALS.into_iter().zip(&traps.1) {
-                // SAFETY: `old` is what the system gave for this signal.
-                unsafe { libc::sigaction(signal, old, std::ptr::null_mut()) };
-            }
+            traps.1.clear();
         }
+    }
+}
+
+static SUSPEND_SEEN: AtomicBool = AtomicBool::new(false);
+
+/// Notes Ctrl-Z while it lives, so that a launcher can suspend its workers before itself.
+pub(crate) struct SuspendTrap {
+    _handler: Handler,
+}
+
+impl SuspendTrap {
+    pub fn set() -> Self {
+        extern "C" fn note(_signal: libc::c_int) {
+            SUSPEND_SEEN.store(true, Ordering::Relaxed);
+        }
+        Self { _handler: Handler::install(libc::SIGTSTP, note) }
+    }
+
+    /// Whether Ctrl-Z came since the last call.
+    pub fn take(&self) -> bool {
+        SUSPEND_SEEN.swap(false, Ordering::Relaxed)
+    }
+}
+
+/// Suspends this process, and returns when it is continued.
+pub(crate) fn suspend() {
+    // SAFETY: no memory is involved.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+/// Handles a signal until it is dropped, and then restores the earlier action.
+struct Handler {
+    signal: libc::c_int,
+    earlier: libc::sigaction,
+}
+
+impl Handler {
+    fn install(signal: libc::c_int, handler: extern "C" fn(libc::c_int)) -> Self {
+        // SAFETY: all zeros is a valid `sigaction`, and this module's handlers only touch an atomic.
+        unsafe {
+            let [mut new, mut earlier]: [libc::sigaction; 2] = std::mem::zeroed();
+            new.sa_sigaction = handler as *const () as libc::sighandler_t;
+            new.sa_flags = libc::SA_RESTART;
+            libc::sigaction(signal, &new, &mut earlier);
+            Self { signal, earlier }
+        }
+    }
+}
+
+impl Drop for Handler {
+    fn drop(&mut self) {
+        // SAFETY: `earlier` is what the system gave for this signal.
+        unsafe { libc::sigaction(self.signal, &self.earlier, std::ptr::null_mut()) };
     }
 }

@@ -48,7 +48,7 @@ const DIALECTS: [Dialect; 4] = [
         world_size: "PMI_SIZE",
         local_rank: "MPI_LOCALRANKID",
         local_size: "MPI_LOCALNRANKS",
-        job: &[],
+        job: &["SLURM_JOB_ID"],
     },
 ];
 
@@ -68,6 +68,15 @@ struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
 impl Variables<'_> {
     fn text(&self, name: &str) -> Option<String> {
         self.0(name).filter(|value| !value.is_empty())
+    }
+
+    /// Whether MPICH started this process. In an allocation it starts a proxy on each host with `srun`, whose variables
+    /// its ranks inherit. `srun --mpi=pmi2` sets `PMI_RANK` too, but to Slurm's own rank.
+    fn is_mpich(&self) -> bool {
+        let place = |names: [&str; 2]| names.map(|name| self.text(name));
+        self.text("PMI_RANK").is_some()
+            && (self.text("MPI_LOCALNRANKS").is_some()
+                || place(["PMI_RANK", "PMI_SIZE"]) != place(["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"]))
     }
 
     fn number(&self, name: &str, range: std::ops::RangeInclusive<usize>) -> Result<Option<usize>> {
@@ -102,7 +111,7 @@ impl Placement {
         for dialect in &DIALECTS {
             let world_size = variables.number(dialect.world_size, 1..=MAX_RANKS)?;
             // A batch script, or a shell from `srun --pty`, is one task that is free to start its own ranks.
-            if dialect.rank == "SLURM_PROCID" && world_size.is_none_or(|tasks| tasks == 1) {
+            if dialect.rank == "SLURM_PROCID" && (world_size.is_none_or(|tasks| tasks == 1) || variables.is_mpich()) {
                 continue;
             }
             match (world_size, variables.text(dialect.rank)) {
@@ -180,6 +189,18 @@ mod tests {
         assert!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap().is_none());
         assert!(read("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").unwrap().is_none());
         assert_eq!(place(&format!("{step} RANK=1 WORLD_SIZE=2")).rank, 1);
+    }
+
+    #[test]
+    fn mpich_inside_a_slurm_allocation_keeps_its_own_ranks() {
+        let step = "SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=1(x2) \
+                    MASTER_ADDR=node0 GIRANDOLE_TOKEN=t";
+        let found = |variables: &str| {
+            let found = place(&format!("{step} {variables}"));
+            (found.rank, found.world_size, found.local_rank, found.local_size)
+        };
+        assert_eq!(found("PMI_RANK=6 PMI_SIZE=8 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=4"), (6, 8, 2, 4));
+        assert_eq!(found("PMI_RANK=1 PMI_SIZE=2"), (1, 2, 0, 1));
     }
 
     #[test]

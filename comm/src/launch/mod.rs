@@ -1,5 +1,6 @@
 //! Starts a job: as threads, as processes of our own, or as one rank under somebody's launcher.
 
+mod cores;
 mod environment;
 mod lifeline;
 mod options;
@@ -21,6 +22,7 @@ use crate::report::Alarm;
 use crate::tcp::{self, Venue};
 use crate::threads::{self, Doorway};
 use crate::{Communicator, Result, os};
+use cores::Cores;
 use environment::Placement;
 use ranks::{Program, Ranks};
 
@@ -38,8 +40,7 @@ use ranks::{Program, Ranks};
 /// `program` may borrow, so this cannot return while a rank still runs it. If a rank does not come back soon after the
 /// job has failed, the report is printed here and the process exits with code 1.
 ///
-/// It sets `RAYON_NUM_THREADS`, `CANDLE_NUM_THREADS` and, for NCCL, defaults for CUDA, so do not call it while
-/// another thread runs C code that reads the environment.
+/// It calls [`LaunchOptions::set_variables`], which changes nothing if the program already has other threads.
 pub fn launch<T: Send>(
     options: &LaunchOptions,
     program: impl Fn(Communicator) -> Result<T, Box<dyn std::error::Error + Send + Sync>> + Sync,
@@ -54,11 +55,29 @@ pub fn launch<T: Send>(
 }
 
 /// Applies the settings that belong to the whole process. Returns the threads per rank, too.
-fn prepare(options: &LaunchOptions, ranks_on_host: usize, voice: Voice) -> (Settings, usize) {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = options.threads.unwrap_or((cores / ranks_on_host).max(1));
-    // Without the first, each matmul counts the cores. The second turns off a spinning pool that all ranks would share.
-    os::set_variable("RAYON_NUM_THREADS", &threads.to_string());
+fn prepare(options: &LaunchOptions, placement: Option<&Placement>, voice: Voice) -> (Settings, usize) {
+    let (threads, has_own_cores) = share_cores(options, placement);
+    if !os::set_variables(&variables(options, threads)) {
+        tracing::warn!("the program has other threads, so the variables of candle and CUDA are left as they are");
+    }
+    let spin = if has_own_cores { Duration::from_micros(500) } else { Duration::ZERO };
+    let &LaunchOptions { world_size, timeout, stash_limit, graceful_stop, .. } = options;
+    (Settings { world_size, timeout, spin, stash_limit, graceful_stop, voice }, threads)
+}
+
+/// The threads per rank, and whether the host has a core for each.
+fn share_cores(options: &LaunchOptions, placement: Option<&Placement>) -> (usize, bool) {
+    let (cores, ranks_on_host) = match placement {
+        Some(placement) => (Cores::of_worker(), placement.local_size),
+        None => (Cores::of_process(), options.world_size),
+    };
+    let threads = options.threads.unwrap_or(cores.per_rank(ranks_on_host));
+    (threads, ranks_on_host * threads <= cores.on_host)
+}
+
+/// What candle, CUDA and NCCL read from the environment, and is not yet as a rank needs it.
+fn variables(options: &LaunchOptions, threads: usize) -> Vec<(&'static str, String)> {
+    // This turns off a spinning pool that all ranks would share.
     let mut defaults = vec![("CANDLE_NUM_THREADS", "1")];
     if options.transport == Transport::Nccl {
         // Loading a kernel late, or two streams in one hardware queue, can deadlock against a posted receive.
@@ -68,16 +87,25 @@ fn prepare(options: &LaunchOptions, ranks_on_host: usize, voice: Voice) -> (Sett
             ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
         ]);
     }
-    for (name, value) in defaults.into_iter().filter(|(name, _)| environment::variable(name).is_none()) {
-        os::set_variable(name, value);
+    let unset = defaults.into_iter().filter(|(name, _)| environment::variable(name).is_none());
+    // Without this one, each matmul counts the cores.
+    let pool = Some(("RAYON_NUM_THREADS", threads.to_string()))
+        .filter(|(name, value)| environment::variable(name).as_ref() != Some(value));
+    unset.map(|(name, value)| (name, value.into())).chain(pool).collect()
+}
+
+impl LaunchOptions {
+    /// Sets `RAYON_NUM_THREADS`, `CANDLE_NUM_THREADS` and, for NCCL, defaults for CUDA. Returns whether they are set.
+    ///
+    /// The environment can be changed safely only while a process has one thread, so with more this does nothing.
+    /// [`launch`] calls it. A program that starts threads before `launch` should call it at the top of `main`.
+    pub fn set_variables(&self) -> Result<bool> {
+        Ok(os::set_variables(&variables(self, share_cores(self, self.placement()?.as_ref()).0)))
     }
-    let spin = if ranks_on_host * threads <= cores { Duration::from_micros(500) } else { Duration::ZERO };
-    let &LaunchOptions { world_size, timeout, stash_limit, graceful_stop, .. } = options;
-    (Settings { world_size, timeout, spin, stash_limit, graceful_stop, voice }, threads)
 }
 
 fn on_threads<T: Send>(options: &LaunchOptions, program: Program<T>) -> Result<Vec<T>> {
-    let (settings, threads) = prepare(options, options.world_size, Voice::Sole);
+    let (settings, threads) = prepare(options, None, Voice::Sole);
     let (raise, alarms) = unbounded();
     let jobs: Vec<_> = (0..options.world_size).map(|rank| Job::new(rank, settings, raise.clone())).collect();
     let doorways: Arc<[_]> = jobs.iter().map(|job| Doorway::new(job, options.unbuffered)).collect();
@@ -113,7 +141,7 @@ impl Seat {
 }
 
 fn over_loopback<T: Send>(options: &LaunchOptions, program: Program<T>) -> Result<Vec<T>> {
-    let (settings, threads) = prepare(options, options.world_size, Voice::Sole);
+    let (settings, threads) = prepare(options, None, Voice::Sole);
     let (port, _reservation) = tcp::reserve_port()?;
     let venue = Venue { host: None, port, token: tcp::random_token() };
     let seats: Vec<_> = (0..options.world_size).map(|rank| Seat::new(rank, rank, settings)).collect();
@@ -123,7 +151,7 @@ fn over_loopback<T: Send>(options: &LaunchOptions, program: Program<T>) -> Resul
 
 fn as_worker<T: Send>(options: &LaunchOptions, placement: &Placement, program: Program<T>) -> Result<Vec<T>> {
     let voice = if lifeline::is_offered() { Voice::Quiet } else { Voice::Shared };
-    let (settings, threads) = prepare(options, placement.local_size, voice);
+    let (settings, threads) = prepare(options, Some(placement), voice);
     lifeline::attach(placement.rank, &placement.venue.token)?;
     let seat = Seat::new(placement.rank, placement.local_rank, settings);
     let ranks = Ranks { jobs: vec![seat.job.clone()], threads, alarms: never() };
@@ -136,7 +164,8 @@ fn start_workers(options: &LaunchOptions) -> Result<()> {
     if !DONE.load(Ordering::Relaxed) {
         let program = std::env::current_exe().to("find this program's executable")?;
         let grace = if options.graceful_stop { options.timeout } else { Duration::ZERO };
-        Workers::new(options.world_size, program, std::env::args_os().skip(1)).grace(grace).run()?;
+        let workers = Workers::new(options.world_size, program, std::env::args_os().skip(1)).grace(grace);
+        workers.variables(variables(options, share_cores(options, None).0)).run()?;
         DONE.store(true, Ordering::Relaxed);
     }
     Ok(())

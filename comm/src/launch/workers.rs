@@ -32,6 +32,7 @@ pub struct Workers {
     host_index: usize,
     master: Option<(String, u16)>,
     grace: Duration,
+    variables: Vec<(&'static str, String)>,
 }
 
 /// A worker process, which is killed with all that it started when this is dropped.
@@ -70,7 +71,8 @@ impl Workers {
     /// A job of `count` ranks, all on this host.
     pub fn new(count: usize, program: impl Into<OsString>, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let (program, arguments) = (program.into(), arguments.into_iter().map(Into::into).collect());
-        Self { count, program, arguments, hosts: 1, host_index: 0, master: None, grace: Duration::from_secs(120) }
+        let grace = Duration::from_secs(120);
+        Self { count, program, arguments, hosts: 1, host_index: 0, master: None, grace, variables: Vec::new() }
     }
 
     /// Makes this host number `index` of `hosts`, each with the same number of workers.
@@ -88,6 +90,11 @@ impl Workers {
         Self { grace, ..self }
     }
 
+    /// More of the workers' environment.
+    pub(super) fn variables(self, variables: Vec<(&'static str, String)>) -> Self {
+        Self { variables, ..self }
+    }
+
     /// Runs the workers until all have ended. If one exits with code 2 the error is a usage error, and after a request
     /// to stop any failure is [`Error::Interrupted`].
     pub fn run(&self) -> Result<()> {
@@ -95,7 +102,7 @@ impl Workers {
         let (free_port, _reservation) = tcp::reserve_port()?;
         let (host, port) = self.master.clone().unwrap_or(("127.0.0.1".into(), free_port));
         let (door, verdicts) = lifeline::offer(&token)?;
-        let _trap = os::SignalTrap::set();
+        let (_trap, suspend) = (os::SignalTrap::set(), os::SuspendTrap::set());
         let start = |local_rank: usize| {
             let rank = self.host_index * self.count + local_rank;
             let mut command = Command::new(&self.program);
@@ -108,13 +115,13 @@ impl Workers {
                 ("MASTER_PORT", port.into()),
                 (lifeline::PORT, door.port().into()),
             ];
-            command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+            command.envs(numbers.map(|(name, number)| (name, number.to_string()))).envs(self.variables.clone());
             command.env_remove("TORCHELASTIC_USE_AGENT_STORE").env_remove("GIRANDOLE_PORT");
             os::bind_to_launcher(&mut command);
             let unusable = |error| Error::Usage(format!("could not start `{}`: {error}", self.program.display()));
             Ok(Worker { rank, child: command.spawn().map_err(unusable)?, status: None })
         };
-        self.watch((0..self.count).map(start).collect::<Result<_>>()?, &verdicts)
+        self.watch((0..self.count).map(start).collect::<Result<_>>()?, &verdicts, &suspend)
     }
 
     /// Returns the job's token.
@@ -136,11 +143,17 @@ impl Workers {
         }
     }
 
-    fn watch(&self, mut workers: Vec<Worker>, verdicts: &Receiver<Verdict>) -> Result<()> {
+    fn watch(&self, mut workers: Vec<Worker>, verdicts: &Receiver<Verdict>, suspend: &os::SuspendTrap) -> Result<()> {
         let (mut verdict, mut exits, mut failed_at) = (None, Vec::new(), None);
         let (mut signals, mut passed_on) = (StopSignals::default(), false);
         while workers.iter().any(|worker| worker.status.is_none()) {
             verdict = verdict.or(take(verdicts, TICK));
+            // The terminal signals only its foreground group, and each worker has a group of its own.
+            if suspend.take() {
+                workers.iter().for_each(|worker| worker.signal(libc::SIGSTOP));
+                os::suspend();
+                workers.iter().for_each(|worker| worker.signal(libc::SIGCONT));
+            }
             if signals.insist(Duration::ZERO) || signals.first.is_some_and(|first| first.elapsed() >= self.grace) {
                 return Err(Error::Interrupted { report: None });
             }

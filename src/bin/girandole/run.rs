@@ -1,6 +1,7 @@
 //! `girandole run`: starts a program once per rank on this host.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -48,11 +49,12 @@ pub fn run(args: &RunArgs) -> ExitCode {
     let mut restarts = 0;
     loop {
         let Err(error) = workers.run() else { return ExitCode::SUCCESS };
-        eprintln!("{error}");
+        // `eprintln!` would panic on a closed pipe.
+        let _ = writeln!(std::io::stderr(), "{error}");
         if !matches!(error, Error::Failed { .. }) || restarts == args.max_restarts {
             return ExitCode::from(if error.is_usage() { 2 } else { 1 });
         }
         restarts += 1;
-        eprintln!("restarting the job ({restarts} of {})", args.max_restarts);
+        let _ = writeln!(std::io::stderr(), "restarting the job ({restarts} of {})", args.max_restarts);
     }
 }
