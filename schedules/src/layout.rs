@@ -40,6 +40,15 @@ impl Layout {
         self.placement.links()
     }
 
+    /// Tells it of a batch of the run. The cap on held microbatches counts in the largest mean size so
+    /// far, so that the smaller and less even microbatches of a short batch still fit it.
+    pub fn note_batch(&mut self, sizes: &[usize]) {
+        // `Auto` was given its typical batch, and must search alike whichever batches came before.
+        if self.kind != ScheduleKind::Auto {
+            self.costs.unit = self.costs.for_batch(sizes).unit;
+        }
+    }
+
     /// The plan that trains on microbatches with these numbers of rows. With no microbatches it has no steps.
     pub fn plan(&self, sizes: &[usize]) -> Result<Plan> {
         self.kind.check_batch(&self.placement, sizes)?;

@@ -39,6 +39,16 @@ impl Microbatches {
         }
     }
 
+    /// [`split`](Self::split), except that sizes repeat for a batch of more rows than they add up to.
+    pub fn cover(&self, rows: usize) -> Result<Vec<usize>> {
+        self.check()?;
+        let Self::Sizes(sizes) = self else { return self.split(rows) };
+        let total: usize = sizes.iter().sum();
+        let count = (rows / total).saturating_mul(sizes.len());
+        limits::check_forwards(1, count)?;
+        Ok([sizes.repeat(rows / total), self.split(rows % total)?].concat())
+    }
+
     fn check(&self) -> Result<()> {
         let (count, sizes) = match self {
             Self::Count(count) => (*count, &[][..]),
