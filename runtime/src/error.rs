@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a runtime call failed.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The job has failed, here or on another rank. Errors and panics in layers arrive this way.
@@ -63,6 +63,13 @@ pub enum Error {
         /// How it differs.
         reason: String,
     },
+    /// Another job is writing to a folder.
+    #[error("{} is in use by another job: wait for it to end, or give another folder", path.display())]
+    #[non_exhaustive]
+    InUse {
+        /// The folder.
+        path: PathBuf,
+    },
     /// A checkpoint was written by a later version.
     #[error("{} has the newer checkpoint format {version}: upgrade Girandole to open it", path.display())]
     #[non_exhaustive]
@@ -72,6 +79,13 @@ pub enum Error {
         /// Its format version.
         version: u64,
     },
+}
+
+/// The same as `Display`, since this is what a `main` that returns the error prints.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

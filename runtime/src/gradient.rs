@@ -38,10 +38,19 @@ impl Gradient {
         self.update(|sum| cpu::write(&sum, add).map(|()| sum))
     }
 
+    /// Takes the sum out to change it, and adds on whatever another thread has put there meanwhile. Holding the lock
+    /// instead could deadlock: a rayon thread that waits inside `change` runs other tasks.
     fn update(&self, change: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<()> {
-        let sum = change(self.take_or_zero()?)?;
-        self.set(sum);
-        Ok(())
+        let mut sum = change(self.take_or_zero()?)?;
+        loop {
+            let mut value = self.0.value.lock();
+            let Some(other) = value.take() else {
+                *value = Some(sum);
+                return Ok(());
+            };
+            drop(value);
+            sum = (sum + other)?;
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -62,5 +71,29 @@ impl Gradient {
 
     pub(crate) fn set(&self, sum: Tensor) {
         *self.0.value.lock() = Some(sum);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use candle_core::Device;
+
+    use super::*;
+
+    #[test]
+    fn an_update_that_overlaps_another_threads_counts_too() -> Result<()> {
+        let one = Tensor::new(&[1f32], &Device::Cpu)?;
+        let (gradient, (done, is_done)) = (Gradient::of(&one), channel());
+        gradient.add(&one)?;
+        gradient.add_in_place(|sum| {
+            let (gradient, one) = (gradient.clone(), one.clone());
+            std::thread::spawn(move || done.send(gradient.add(&one)));
+            is_done.recv().unwrap().unwrap();
+            sum[0] += 10.0;
+        })?;
+        assert_eq!(gradient.take_or_zero()?.to_vec1::<f32>()?, [12.0]);
+        Ok(())
     }
 }

@@ -32,6 +32,12 @@ pub trait Model: Sync {
         Ok(None)
     }
 
+    /// The mean loss of a blind guess, such as the logarithm of the number of classes. It sets the scale on which a
+    /// loss counts as [exploded](crate::StepReport::exploded).
+    fn chance_loss(&self) -> Option<f64> {
+        None
+    }
+
     /// Settings that all ranks must share. They are compared at start.
     fn describe(&self) -> String {
         String::new()

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use crate::tensor_file::write_synced;
 use crate::{Error, Result};
 
-const FILE: &str = "manifest.json";
+pub(super) const FILE: &str = "manifest.json";
 const FORMAT: &str = "girandole-checkpoint";
 const VERSION: u64 = 1;
 
@@ -19,6 +19,16 @@ pub(super) struct Manifest {
     pub seed: u64,
     pub notes: BTreeMap<String, String>,
     pub weights: BTreeMap<String, Weight>,
+    /// Of the text that it was read from.
+    #[serde(skip)]
+    pub crc32: u32,
+}
+
+/// Tells a checkpoint from any other: the manifest's checksum covers those of all tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub step: u64,
+    pub crc32: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,13 +84,14 @@ impl Manifest {
         if crc32fast::hash(envelope.contents.get().as_bytes()) != envelope.crc32 {
             return Err(Error::damaged(&path, "its contents do not match their checksum"));
         }
-        serde_json::from_str(envelope.contents.get()).map_err(damaged)
+        Ok(Self { crc32: envelope.crc32, ..serde_json::from_str(envelope.contents.get()).map_err(damaged)? })
     }
 
-    pub fn write(&self, folder: &Path) -> Result<()> {
+    pub fn write(&self, folder: &Path) -> Result<Identity> {
         let contents = serde_json::value::to_raw_value(self).map_err(candle_core::Error::wrap)?;
         let crc32 = crc32fast::hash(contents.get().as_bytes());
         let envelope = Envelope { format: FORMAT.into(), version: VERSION, crc32, contents };
-        write_synced(&folder.join(FILE), &serde_json::to_vec_pretty(&envelope).map_err(candle_core::Error::wrap)?)
+        write_synced(&folder.join(FILE), &serde_json::to_vec_pretty(&envelope).map_err(candle_core::Error::wrap)?)?;
+        Ok(Identity { step: self.step, crc32 })
     }
 }

@@ -1,7 +1,7 @@
 //! Checkpoints: every tensor under its global name, so that any layout can open them.
 
-mod export;
 mod manifest;
+mod retention;
 mod save;
 
 use std::collections::BTreeMap;
@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use candle_core::Tensor;
 
-pub(crate) use self::export::export;
-use self::manifest::{Manifest, Weight, part_name, state_name};
+use self::manifest::{Identity, Manifest, Weight, part_name, state_name};
+pub(crate) use self::retention::Retention;
 pub(crate) use self::save::{Saved, save};
 use crate::tensor_file::list;
 use crate::{Error, Result, TensorFile};
@@ -34,7 +34,10 @@ impl Checkpoint {
             let advice = "give the folder that holds the step-N folders";
             return Err(Error::foreign(folder, format!("it holds a manifest.json of its own; {advice}")));
         }
-        let Some((step, path)) = published(folder)?.pop() else { return Ok(None) };
+        published(folder)?.pop().map(|(step, path)| Self::open(step, path)).transpose()
+    }
+
+    fn open(step: u64, path: PathBuf) -> Result<Self> {
         let manifest = Manifest::read(&path)?;
         if manifest.step != step {
             let name = folder_name(manifest.step);
@@ -53,7 +56,7 @@ impl Checkpoint {
                 return Err(Error::damaged(part.path(), format!("{name} is not as the manifest describes it")));
             }
         }
-        Ok(Some(Self { path, manifest, parts }))
+        Ok(Self { path, manifest, parts })
     }
 
     /// The checkpoint's own folder.
@@ -116,6 +119,10 @@ impl Checkpoint {
     /// The names of its weights and buffers.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.manifest.weights.keys().map(String::as_str)
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        Identity { step: self.manifest.step, crc32: self.manifest.crc32 }
     }
 
     pub(crate) fn seed(&self) -> u64 {

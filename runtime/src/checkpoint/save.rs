@@ -2,79 +2,60 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use girandole_comm::Communicator;
 
 use super::manifest::{Manifest, Weight, part_name, state_name};
-use super::{folder_name, published};
+use super::retention::{UNFINISHED, clear_unfinished};
+use super::{Retention, folder_name};
 use crate::parameters::Parameter;
 use crate::sharing::gather;
 use crate::tensor_file::{self, publish, sync_folder};
 use crate::{Error, Optimizer, Result, TensorFile};
-
-/// Where a checkpoint is written before it is published, and where an old one goes to be removed.
-const UNFINISHED: &str = "unfinished.tmp";
 
 /// What a checkpoint holds beside tensors.
 pub(crate) struct Saved {
     pub step: u64,
     pub seed: u64,
     pub notes: BTreeMap<String, String>,
-    /// The checkpoints that this run has saved or resumed from. It may replace only those.
-    pub own: Vec<PathBuf>,
 }
 
-/// All ranks call this together, each with the parameters that it answers for. Returns the new checkpoint.
+/// All ranks call this together, each with the parameters that it answers for.
 pub(crate) fn save<'a>(
     comm: &Communicator,
     folder: &Path,
     saved: Saved,
+    retention: &mut Retention,
     parameters: impl Iterator<Item = (&'a String, &'a Parameter)>,
     optimizer: &dyn Optimizer,
-) -> Result<PathBuf> {
-    let (unfinished, finished) = (folder.join(UNFINISHED), folder.join(folder_name(saved.step)));
-    let is_new = comm.rank() == 0 && prepare(folder, &saved)?;
+) -> Result<()> {
+    let (unfinished, is_first) = (folder.join(UNFINISHED), comm.rank() == 0);
+    let lock = if is_first { retention.lock(folder)? } else { None };
+    let is_new = is_first && retention.admit(folder, saved.step)?;
+    if is_new {
+        clear_unfinished(folder)?;
+        fs::create_dir_all(&unfinished).map_err(Error::io(&unfinished))?;
+    }
     if !gather::<bool>(comm, &is_new)?[0] {
-        return Ok(finished);
+        return Ok(());
     }
     let own = write_part(&unfinished, comm.rank(), parameters, optimizer)?;
     let parts: Vec<BTreeMap<String, Weight>> = gather(comm, &own)?;
-    if comm.rank() == 0 {
+    if is_first {
         for (rank, _) in parts.iter().enumerate().filter(|(_, weights)| !weights.is_empty()) {
             TensorFile::open(&unfinished.join(part_name(rank)))?;
         }
-        let Saved { step, seed, notes, .. } = saved;
-        Manifest { step, seed, notes, weights: parts.into_iter().flatten().collect() }.write(&unfinished)?;
+        let Saved { step, seed, notes } = saved;
+        let manifest = Manifest { step, seed, notes, weights: parts.into_iter().flatten().collect(), crc32: 0 };
+        let identity = manifest.write(&unfinished)?;
         sync_folder(&unfinished)?;
-        let older = published(folder)?;
-        publish(&unfinished, &finished)?;
-        // What does not open as one of ours is not ours to remove.
-        for (_, path) in older.iter().filter(|(_, path)| Manifest::read(path).is_ok()) {
-            publish(path, &unfinished)?;
-            fs::remove_dir_all(&unfinished).map_err(Error::io(&unfinished))?;
-        }
+        retention.record(folder, identity)?;
+        publish(&unfinished, &folder.join(folder_name(step)))?;
+        drop(lock);
+        retention.remove_old();
     }
-    comm.barrier()?;
-    Ok(finished)
-}
-
-/// Makes an empty folder to write in. Returns false if this step is saved already.
-fn prepare(folder: &Path, saved: &Saved) -> Result<bool> {
-    let is_own = |path: &Path| saved.own.iter().any(|own| own.canonicalize().ok() == path.canonicalize().ok());
-    match published(folder)?.pop() {
-        Some((_, path)) if !is_own(&path) => {
-            return Err(Error::foreign(&path, "this run did not resume from it. Resume, or save to another folder"));
-        }
-        Some((step, _)) if step == saved.step => return Ok(false),
-        _ => {}
-    }
-    let unfinished = folder.join(UNFINISHED);
-    if unfinished.exists() {
-        fs::remove_dir_all(&unfinished).map_err(Error::io(&unfinished))?;
-    }
-    fs::create_dir_all(&unfinished).map_err(Error::io(&unfinished))?;
-    Ok(true)
+    Ok(comm.barrier()?)
 }
 
 fn write_part<'a>(

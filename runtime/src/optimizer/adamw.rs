@@ -71,8 +71,7 @@ impl Optimizer for AdamW {
         if ![beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta))
             || ![self.rate, self.epsilon, self.weight_decay].iter().all(is_amount)
         {
-            let Self { rate, betas, epsilon, weight_decay, .. } = self;
-            bail!("AdamW cannot use rate {rate}, betas {betas:?}, epsilon {epsilon} and weight decay {weight_decay}");
+            bail!("AdamW cannot use {}", self.settings().unwrap_or_default());
         }
         for Update { name, weight, gradient, scale } in updates {
             let Some(sum) = gradient else { continue };
@@ -98,6 +97,11 @@ impl Optimizer for AdamW {
 
     fn set_learning_rate(&mut self, rate: f64) {
         self.rate = rate;
+    }
+
+    fn settings(&self) -> Option<String> {
+        let Self { rate, betas, epsilon, weight_decay, .. } = self;
+        Some(format!("rate {rate}, betas {betas:?}, epsilon {epsilon} and weight decay {weight_decay}"))
     }
 
     fn state(&self, name: &str) -> Result<BTreeMap<String, Tensor>> {

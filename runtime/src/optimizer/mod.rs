@@ -33,6 +33,12 @@ pub trait Optimizer {
     /// Sets the learning rate of the next step.
     fn set_learning_rate(&mut self, rate: f64);
 
+    /// Its settings, which all ranks must share. They are compared at the start. With `None`, the default, the copies
+    /// of shared weights are compared after the first update instead.
+    fn settings(&self) -> Option<String> {
+        None
+    }
+
     /// What a checkpoint must hold for the named parameter. By default, saving is refused.
     fn state(&self, _name: &str) -> Result<BTreeMap<String, Tensor>> {
         bail!("this optimizer's state cannot be saved: use girandole::AdamW, or implement Optimizer::state")

@@ -8,12 +8,14 @@ use girandole_schedules::{Layout, Microbatches, Partition, Planner, Rank, Schedu
 
 use super::training::Accumulated;
 use super::{Pipeline, Settings, together};
+use crate::checkpoint::Retention;
+use crate::divergence::Divergence;
 use crate::interpreter::Seat;
 use crate::parameters::Source;
 use crate::shard::Shard;
 use crate::sharing::Directory;
 use crate::timing::Timer;
-use crate::{AdamW, Batch, Checkpoint, Error, LearningRate, Model, Optimizer, Result, profile};
+use crate::{AdamW, Batch, Checkpoint, Error, FolderLock, LearningRate, Model, Optimizer, Result, profile};
 
 /// The settings of a [`Pipeline`]. Every rank must give the same ones, which is checked.
 #[must_use]
@@ -29,6 +31,8 @@ pub struct PipelineBuilder<'m> {
     settings: Settings,
     sample: Option<&'m dyn Batch>,
     checkpoint: Option<&'m Checkpoint>,
+    keep: usize,
+    lock: Option<&'m FolderLock>,
     trace: bool,
 }
 
@@ -54,6 +58,8 @@ impl<'m> PipelineBuilder<'m> {
             },
             sample: None,
             checkpoint: None,
+            keep: 2,
+            lock: None,
             trace: false,
         }
     }
@@ -79,6 +85,7 @@ impl<'m> PipelineBuilder<'m> {
     }
 
     /// A count or a `Vec` of sizes, for one replica's share of a batch. The default is 8, or one per row if fewer.
+    /// A shorter batch fills the sizes in order, and for a longer one they repeat.
     pub fn microbatches(mut self, microbatches: impl Into<Microbatches>) -> Self {
         self.settings.microbatches = microbatches.into();
         self
@@ -134,6 +141,16 @@ impl<'m> PipelineBuilder<'m> {
         Self { checkpoint: checkpoint.into(), ..self }
     }
 
+    /// How many of the run's checkpoints [`Pipeline::save`] keeps in a folder, at least 1. The default is 2.
+    pub fn keep(self, keep: usize) -> Self {
+        Self { keep, ..self }
+    }
+
+    /// The lock of the checkpoint folder, if rank 0's process holds it for the whole run. Otherwise each save takes it.
+    pub fn folder_lock(self, lock: impl Into<Option<&'m FolderLock>>) -> Self {
+        Self { lock: lock.into(), ..self }
+    }
+
     /// Records actions for [`Pipeline::timeline`]: whole steps, until a rank has 50,000 actions. Off by default.
     pub fn trace(self, trace: bool) -> Self {
         Self { trace, ..self }
@@ -151,7 +168,8 @@ impl<'m> PipelineBuilder<'m> {
         self.settings.seed = checkpoint.map_or(self.settings.seed, Checkpoint::seed);
         comm.agree("model", &format!("{} layers {}", model.layer_count(), model.describe()))?;
         comm.agree("settings", &format!("{} replicas {:?}", self.replicas, self.settings))?;
-        comm.agree("checkpoint", &format!("{steps:?}"))?;
+        comm.agree("checkpoint", &format!("{:?}", checkpoint.map(Checkpoint::identity)))?;
+        comm.agree("optimizer", &self.optimizer.settings().unwrap_or_default())?;
 
         let Settings { seed, dtype, .. } = self.settings;
         let source = Source { model, checkpoint, seed, dtype, device: comm.device() };
@@ -183,11 +201,13 @@ impl<'m> PipelineBuilder<'m> {
             layout,
             shard,
             directory,
+            optimizer_unchecked: self.optimizer.settings().is_none(),
             optimizer: self.optimizer,
             settings: self.settings,
             plans: HashMap::new(),
             steps: steps.unwrap_or(0),
-            checkpoints: checkpoint.iter().map(|checkpoint| checkpoint.path().into()).collect(),
+            checkpoints: Retention::new(self.keep, self.lock, checkpoint),
+            divergence: Divergence::new(model.chance_loss(), checkpoint),
             accumulated: Accumulated::default(),
         })
     }
@@ -203,6 +223,9 @@ impl<'m> PipelineBuilder<'m> {
         if !matches!(dtype, DType::F32 | DType::F64 | DType::BF16) {
             return Err(Error::Invalid(format!("training in {dtype:?} is not supported: use F32, F64 or BF16")));
         }
+        if self.keep == 0 {
+            return Err(Error::Invalid("at least 1 checkpoint must be kept".into()));
+        }
         let depth = world / replicas;
         Ok(Seat { rank: Rank(self.comm.rank() % depth), replica: self.comm.rank() / depth, depth, replicas })
     }
@@ -215,7 +238,10 @@ impl<'m> PipelineBuilder<'m> {
         planner.check()?;
         self.comm.agree("plan", &format!("{planner:?}"))?;
         if !planner.needs_profile() {
-            return Ok(planner.layout(None, &[])?);
+            let rows = self.sample.map_or(0, |sample| sample.rows().div_ceil(seat.replicas));
+            let mut layout = planner.layout(None, &[])?;
+            layout.note_batch(&self.settings.microbatches.cover(rows)?);
+            return Ok(layout);
         }
         let Some(sample) = self.sample.filter(|sample| sample.rows() > 0) else {
             return Err(Error::Invalid(
@@ -223,7 +249,7 @@ impl<'m> PipelineBuilder<'m> {
             ));
         };
         let rows = sample.rows().div_ceil(seat.replicas);
-        let sizes = self.settings.microbatches.split(rows)?;
+        let sizes = self.settings.microbatches.cover(rows)?;
         self.comm.agree("plan", &format!("microbatches {sizes:?}"))?;
         let profile = profile::measure(&self.comm, seat, source, sample, rows.div_ceil(sizes.len()))?;
         Ok(planner.layout(Some(&profile), &sizes)?)

@@ -2,11 +2,11 @@
 
 mod builder;
 mod inference;
+mod saving;
 mod training;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Tensor};
 use girandole_comm::{Communicator, Group};
@@ -17,13 +17,14 @@ pub use self::inference::Evaluation;
 use self::training::Accumulated;
 pub use self::training::{Outcome, StepReport};
 use crate::batch::share;
-use crate::checkpoint::{self, Saved};
+use crate::checkpoint::Retention;
 use crate::context::Site;
+use crate::divergence::Divergence;
 use crate::interpreter::{Goal, Harvest, Run, Seat};
 use crate::shard::Shard;
-use crate::sharing::Directory;
+use crate::sharing::{Directory, gather};
 use crate::timing::Timer;
-use crate::{Batch, Error, LearningRate, Model, Optimizer, Result};
+use crate::{Batch, LearningRate, Model, Optimizer, Result};
 
 /// Plans kept at once. Past this the cache starts again, so that ever-changing batches do not grow it.
 const CACHED_PLANS: usize = 64;
@@ -44,8 +45,10 @@ pub struct Pipeline<'m> {
     plans: HashMap<(bool, Vec<usize>), Plan>,
     timer: Timer,
     steps: u64,
-    /// The checkpoints that this run has saved or resumed from, and that still exist.
-    checkpoints: Vec<PathBuf>,
+    checkpoints: Retention<'m>,
+    divergence: Divergence,
+    /// The optimizer does not tell its settings, so the ranks have yet to compare its first update.
+    optimizer_unchecked: bool,
     accumulated: Accumulated,
 }
 
@@ -86,6 +89,11 @@ impl<'m> Pipeline<'m> {
         held.map(|(name, parameter)| Ok((name.clone(), parameter.master.as_detached_tensor().copy()?))).collect()
     }
 
+    /// Whether any rank has been asked to stop, under `LaunchOptions::graceful_stop`. All ranks get the same answer.
+    pub fn stop_requested(&mut self) -> Result<bool> {
+        Ok(gather::<bool>(&self.comm, &self.comm.stop_requested())?.contains(&true))
+    }
+
     /// For each rank of the job, the share of its time in training calls that it spent waiting.
     pub fn idle_shares(&mut self) -> Result<Vec<f64>> {
         self.timer.idle_shares(&self.comm)
@@ -94,36 +102,6 @@ impl<'m> Pipeline<'m> {
     /// All ranks' training actions and transfers so far. Empty unless [`PipelineBuilder::trace`] was set.
     pub fn timeline(&mut self) -> Result<Timeline> {
         self.timer.timeline(&self.comm, self.seat)
-    }
-
-    /// Writes a checkpoint into `folder`, which all ranks must share, and then removes this run's earlier one.
-    ///
-    /// `notes` come back from [`Checkpoint::note`](crate::Checkpoint::note): keep the position in the data there.
-    /// Saving the same step again does nothing. A folder that holds another run's checkpoint is refused.
-    pub fn save(&mut self, folder: impl AsRef<Path>, notes: &[(&str, String)]) -> Result<()> {
-        if self.accumulated.rows > 0 {
-            return Err(Error::Invalid("a checkpoint cannot hold accumulated gradients: call step first".into()));
-        }
-        let notes = notes.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
-        let saved = Saved { step: self.steps, seed: self.settings.seed, notes, own: self.checkpoints.clone() };
-        let path = self.together("saving a checkpoint", |this| {
-            this.comm.synchronize()?;
-            let led = this.directory.led(this.comm.rank(), &this.shard.parameters);
-            checkpoint::save(&this.comm, folder.as_ref(), saved, led, &*this.optimizer)
-        })?;
-        self.checkpoints.retain(|older| older.exists() && *older != path);
-        self.checkpoints.push(path);
-        Ok(())
-    }
-
-    /// Writes the weights and buffers into `folder`, which all ranks must share, as Hugging Face lays them out: one
-    /// safetensors file per rank, with an index. They replace any weights there.
-    pub fn export(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        self.together("exporting the weights", |this| {
-            this.comm.synchronize()?;
-            let led = this.directory.led(this.comm.rank(), &this.shard.parameters);
-            checkpoint::export(&this.comm, folder.as_ref(), led)
-        })
     }
 
     /// Runs work that other ranks wait for, and stops the job if it fails.
@@ -140,7 +118,7 @@ impl<'m> Pipeline<'m> {
             end += size;
             end - size..end
         };
-        Ok(self.settings.microbatches.split(rows.len())?.into_iter().map(next).collect())
+        Ok(self.settings.microbatches.cover(rows.len())?.into_iter().map(next).collect())
     }
 
     /// Runs this replica's share of `batch` through the stages.
@@ -152,6 +130,9 @@ impl<'m> Pipeline<'m> {
         let training = matches!(goal, Goal::Train { .. });
         let key = (training, rows.iter().map(Range::len).collect::<Vec<_>>());
         if !self.plans.contains_key(&key) {
+            if training {
+                self.layout.note_batch(&key.1);
+            }
             let plan = if training { self.layout.plan(&key.1) } else { self.layout.forward_plan(rows.len()) }?;
             if self.plans.len() == CACHED_PLANS {
                 self.plans.clear();

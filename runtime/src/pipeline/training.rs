@@ -27,6 +27,9 @@ pub struct StepReport {
     pub loss: f64,
     /// The norm of the gradient of `loss` over the whole model, before clipping.
     pub grad_norm: f64,
+    /// Whether the loss is not finite, or so far above that of the run's first step that the weights look ruined.
+    /// `docs/checkpoints.md` has the limits. Such a step does not show a checkpoint to be good.
+    pub exploded: bool,
     /// The total weight of the losses: for language models, the scored tokens.
     pub weight: f64,
     /// Whether any rank has been asked to stop, under `LaunchOptions::graceful_stop`.
@@ -115,7 +118,13 @@ impl Pipeline<'_> {
             let start = Instant::now();
             let accumulated = std::mem::take(&mut this.accumulated);
             let mut report = this.reduce(&accumulated)?;
+            if report.weight > 0.0 {
+                this.divergence.start_from(report.loss);
+                let has_overflowed = this.divergence.is_chance(report.loss) && !report.grad_norm.is_normal();
+                report.exploded = this.judge(report.loss, has_overflowed);
+            }
             if report.outcome == Outcome::Applied {
+                this.checkpoints.weights_changed();
                 this.apply(&report, inspect)?;
             } else {
                 this.shard.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
@@ -162,6 +171,7 @@ impl Pipeline<'_> {
             outcome,
             loss,
             grad_norm,
+            exploded: false,
             weight,
             stop_requested,
             seconds: 0.0,
@@ -197,6 +207,30 @@ impl Pipeline<'_> {
         catching(|| self.optimizer.step(&updates))?;
         parameters.optimized().try_for_each(|(_, parameter)| parameter.refresh())?;
         self.timer.add(Work::Optimizer, start, self.comm.mark()?);
-        self.directory.average_buffers(&self.comm, parameters)
+        self.directory.average_buffers(&self.comm, parameters)?;
+        if std::mem::take(&mut self.optimizer_unchecked) { self.compare_copies() } else { Ok(()) }
+    }
+
+    /// Fails if the ranks' optimizers have made different updates to their copies of a weight.
+    fn compare_copies(&self) -> Result<()> {
+        self.comm.synchronize()?;
+        let mut own = BTreeMap::new();
+        for (name, parameter) in self.shard.parameters.optimized() {
+            if self.directory.entries[name].owners.ranks().len() > 1 {
+                own.insert(name, sum_of_squares(&parameter.master.as_detached_tensor())?.to_scalar::<f64>()?.to_bits());
+            }
+        }
+        let ranks: Vec<BTreeMap<String, u64>> = gather(&self.comm, &own)?;
+        for (rank, (name, bits)) in ranks.iter().enumerate().flat_map(|(rank, all)| all.iter().map(move |x| (rank, x)))
+        {
+            let leader = self.directory.entries[name].leader;
+            if ranks[leader].get(name) != Some(bits) {
+                return Err(Error::Invalid(format!(
+                    "ranks {leader} and {rank} updated their copies of {name} differently: give all ranks the same \
+                     optimizer settings"
+                )));
+            }
+        }
+        Ok(())
     }
 }

@@ -1,0 +1,73 @@
+//! Checkpoints and exports, and whether the weights are worth writing.
+
+use std::path::Path;
+
+use super::Pipeline;
+use crate::checkpoint::{self, Saved};
+use crate::cpu::sum_of_squares;
+use crate::sharing::gather;
+use crate::{Batch, Error, Export, Result};
+
+impl Pipeline<'_> {
+    /// Writes a checkpoint into `folder`, which all ranks must share.
+    ///
+    /// `notes` come back from [`Checkpoint::note`](crate::Checkpoint::note): keep the position in the data there.
+    /// Saving the same step again does nothing. A folder that holds another run's checkpoint is refused.
+    ///
+    /// This run's checkpoints beyond the newest [`keep`](crate::PipelineBuilder::keep) are removed, once the weights of
+    /// a newer one have given a loss that has not [exploded](crate::StepReport::exploded).
+    pub fn save(&mut self, folder: impl AsRef<Path>, notes: &[(&str, String)]) -> Result<()> {
+        if self.accumulated.rows > 0 {
+            return Err(Error::Invalid("a checkpoint cannot hold accumulated gradients: call step first".into()));
+        }
+        let notes = notes.iter().map(|(key, value)| (key.to_string(), value.clone()));
+        let notes = notes.chain(self.divergence.note()).collect();
+        let saved = Saved { step: self.steps, seed: self.settings.seed, notes };
+        self.together("saving a checkpoint", |this| {
+            this.comm.synchronize()?;
+            let led = this.directory.led(this.comm.rank(), &this.shard.parameters);
+            checkpoint::save(&this.comm, folder.as_ref(), saved, &mut this.checkpoints, led, &*this.optimizer)
+        })
+    }
+
+    /// Writes the weights and buffers into `folder`, which all ranks must share, as Hugging Face lays them out: one
+    /// safetensors file per rank, with an index. They replace those of an earlier export, and no others.
+    pub fn export(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        self.export_with(&Export::new(folder))
+    }
+
+    /// [`export`](Self::export), with more files that are replaced together with the weights.
+    pub fn export_with(&mut self, export: &Export) -> Result<()> {
+        self.together("exporting the weights", |this| {
+            this.comm.synchronize()?;
+            export.write(&this.comm, this.directory.led(this.comm.rank(), &this.shard.parameters))
+        })
+    }
+
+    /// Whether the present weights give a batch an [exploded](crate::StepReport::exploded) loss, or `None` if nothing
+    /// in it is scored. A step's own loss is from before its update, so call this before a save or an export.
+    pub fn has_diverged(&mut self, batch: &dyn Batch) -> Result<Option<bool>> {
+        let Some(loss) = self.evaluate(batch)?.loss() else { return Ok(None) };
+        let has_overflowed =
+            self.divergence.is_chance(loss) && self.together("checking the weights", Self::has_huge_weights)?;
+        Ok(Some(self.judge(loss, has_overflowed)))
+    }
+
+    /// Whether the root mean square of the trained weights, over the whole job, is 100 or more.
+    fn has_huge_weights(&mut self) -> Result<bool> {
+        let weights = || self.shard.parameters.optimized().map(|(_, parameter)| parameter.master.as_detached_tensor());
+        let squares = weights().map(|weight| sum_of_squares(&weight)).collect::<candle_core::Result<Vec<_>>>()?;
+        let counts: Vec<f64> = gather(&self.comm, &weights().map(|weight| weight.elem_count()).sum::<usize>())?;
+        let [squares] = self.totals([&squares])?;
+        Ok(squares.is_nan() || squares > 1e4 * counts.iter().sum::<f64>())
+    }
+
+    /// Whether the present weights are ruined. If not, their checkpoint is known to be good.
+    pub(super) fn judge(&mut self, loss: f64, has_overflowed: bool) -> bool {
+        let exploded = has_overflowed || self.divergence.has_exploded(loss);
+        if !exploded {
+            self.checkpoints.weights_are_good();
+        }
+        exploded
+    }
+}
