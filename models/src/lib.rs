@@ -7,7 +7,10 @@ mod error;
 mod kernels;
 pub mod layers;
 mod lm;
+mod source;
+mod tokenizer;
 
-pub use data::{Cursor, Dataset, TokenBatch, Tokenizer};
+pub use data::{Cursor, DataFormat, DataOptions, Dataset, TokenBatch};
 pub use error::{Error, Result};
 pub use lm::{LanguageModel, Sampling};
+pub use tokenizer::Tokenizer;

@@ -2,6 +2,7 @@
 
 use girandole_runtime::Key;
 
+use super::released::Correction;
 use crate::{Error, Result};
 
 /// Where training has got to in a [`Dataset`](crate::Dataset). Save it with `to_string`, and read it with `parse`.
@@ -11,29 +12,65 @@ pub struct Cursor {
     shuffle: Option<u64>,
     epoch: u64,
     row: usize,
-    /// The dataset's rows and fingerprint, once it has been used on one.
+    /// The dataset's rows and [`Identity::sample`], once it has been used on one.
     data: Option<(usize, u64)>,
+    /// Its [`Identity::digest`]. Version 0.1 saved none.
+    digest: Option<u64>,
+}
+
+/// What tells a dataset from another.
+#[derive(Clone, Copy)]
+pub(super) struct Identity {
+    pub rows: usize,
+    /// A hash of the tokens of up to 1,024 rows, spread evenly. It is all that version 0.1 compared.
+    pub sample: u64,
+    /// A hash of all tokens and labels, and of where rows end.
+    pub digest: u64,
 }
 
 impl Cursor {
     /// The start of the data. With a seed, each epoch has an order of its own.
     pub fn new(shuffle: Option<u64>) -> Self {
-        Self { shuffle, epoch: 0, row: 0, data: None }
+        Self { shuffle, epoch: 0, row: 0, data: None, digest: None }
+    }
+
+    /// How many rows of the present epoch have been taken.
+    pub fn row(&self) -> usize {
+        self.row
+    }
+
+    /// Ties it to a dataset, and refuses any other than its own. Returns a warning if version 0.1 saved it in data that
+    /// is now read differently.
+    pub(super) fn attach(&mut self, data: Identity, correction: Option<Correction>) -> Result<Option<String>> {
+        let (rows, sample) = self.data.unwrap_or((data.rows, data.sample));
+        let is_same =
+            (rows, sample) == (data.rows, data.sample) && self.digest.is_none_or(|digest| digest == data.digest);
+        let is_released = self.data.is_some() && self.digest.is_none();
+        let correction = correction.filter(|correction| is_released && (correction.is_certain || !is_same));
+        if self.row >= rows || (!is_same && correction.is_none()) {
+            return Err(Error::Invalid(match rows == data.rows {
+                true => format!("the saved position is in other data: its {rows} rows had other tokens or labels"),
+                false => format!("the saved position is in other data, of {rows} rows; this has {}", data.rows),
+            }));
+        }
+        self.row = (self.row as u128 * data.rows as u128 / rows as u128) as usize;
+        (self.data, self.digest) = (Some((data.rows, data.sample)), Some(data.digest));
+        Ok(correction.map(|correction| {
+            format!(
+                "the checkpoint is of version 0.1, which gave this data other tokens or labels: {}. Training goes on \
+                 with the corrected ones, from the same share of the epoch, and cannot check that the data is the same",
+                correction.reason
+            )
+        }))
     }
 
     /// The next `size` of `rows` rows, or fewer at the end of an epoch.
-    pub(super) fn take(&mut self, size: usize, rows: usize, fingerprint: u64) -> Result<Vec<usize>> {
-        if let Some((other, _)) = self.data.filter(|&data| data != (rows, fingerprint) || self.row >= rows) {
-            return Err(Error::Invalid(format!(
-                "the saved position is in other data, of {other} rows; this has {rows}"
-            )));
-        }
+    pub(super) fn take(&mut self, size: usize, rows: usize) -> Vec<usize> {
         let end = rows.min(self.row.saturating_add(size));
         let order = self.shuffle.map(|seed| Key::new(seed).with_text("shuffle").with(self.epoch));
         let taken = (self.row..end).map(|index| order.map_or(index, |key| permute(key, index, rows))).collect();
         (self.epoch, self.row) = if end == rows { (self.epoch + 1, 0) } else { (self.epoch, end) };
-        self.data = Some((rows, fingerprint));
-        Ok(taken)
+        taken
     }
 }
 
@@ -77,8 +114,7 @@ mod tests {
     fn each_epoch_visits_every_row_once_in_an_order_of_its_own() {
         for rows in [1, 2, 3, 16, 17, 1000] {
             let mut cursor = Cursor::new(Some(3));
-            let mut epoch =
-                || (0..usize::div_ceil(rows, 7)).flat_map(|_| cursor.take(7, rows, 0).unwrap()).collect::<Vec<_>>();
+            let mut epoch = || (0..usize::div_ceil(rows, 7)).flat_map(|_| cursor.take(7, rows)).collect::<Vec<_>>();
             let (first, mut second) = (epoch(), epoch());
             assert!(rows < 16 || first != second);
             second.sort();
@@ -89,9 +125,14 @@ mod tests {
     #[test]
     fn a_saved_cursor_goes_on_where_it_was_and_only_in_the_same_data() {
         let mut cursor = Cursor::new(Some(3));
-        cursor.take(4, 10, 0).unwrap();
+        let data = Identity { rows: 10, sample: 0, digest: 0 };
+        cursor.attach(data, None).unwrap();
+        cursor.take(4, 10);
         let mut saved: Cursor = cursor.to_string().parse().unwrap();
-        assert!(saved.clone().take(4, 11, 0).is_err() && saved.clone().take(4, 10, 1).is_err());
-        assert_eq!(saved.take(9, 10, 0).unwrap(), cursor.take(6, 10, 0).unwrap());
+        for other in [Identity { rows: 11, ..data }, Identity { sample: 1, ..data }, Identity { digest: 1, ..data }] {
+            assert!(saved.clone().attach(other, Some(Correction::certain("of no use now"))).is_err());
+        }
+        assert_eq!(saved.attach(data, None).unwrap(), None);
+        assert_eq!(saved.take(9, 10), cursor.take(6, 10));
     }
 }

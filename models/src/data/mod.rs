@@ -1,25 +1,30 @@
 //! Text and JSON Lines as batches of tokens.
 
+mod batch;
 mod cursor;
+mod keys;
+mod options;
+mod record;
+mod released;
 mod rows;
-mod source;
 mod text;
-mod tokenizer;
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use candle_core::{Device, Tensor};
-use girandole_runtime::{Activations, Batch, Key};
+use girandole_runtime::Key;
 
+use self::batch::Document;
+pub use self::batch::TokenBatch;
 pub use self::cursor::Cursor;
-use self::rows::Row;
-pub(crate) use self::source::read_text;
+use self::cursor::Identity;
+pub use self::options::{DataFormat, DataOptions};
+use self::released::Correction;
+use self::rows::{Reader, Rows};
 use self::text::Stream;
-pub use self::tokenizer::Tokenizer;
-pub(crate) use self::tokenizer::byte_tokenizer_json;
-use crate::layers::IGNORED;
+use crate::source::{clean, read_text};
 use crate::{Error, LanguageModel, Result};
 
 /// The longest window of text unless another is asked for.
@@ -31,71 +36,122 @@ pub struct Dataset {
     store: Arc<Store>,
     /// Its part of the store: tokens of a stream, or rows.
     part: Range<usize>,
-    /// Of rows spread evenly over it, to tell a resumed run that its data has changed.
-    fingerprint: u64,
+    correction: Option<Correction>,
+    identity: OnceLock<Identity>,
 }
 
 enum Store {
     Text { stream: Stream, window: usize },
-    Rows { rows: Vec<Row>, cut: usize },
+    Rows(Rows),
 }
 
 impl Dataset {
     /// Reads a UTF-8 file with the model's tokenizer, and checks it against the model's vocabulary.
     ///
-    /// A `.jsonl`, `.ndjson` or `.json` file has a row a line: `text`, or `input_ids` with optional `labels`, which are
-    /// unshifted and -100 where not scored. Rows are cut to the model's context, and to `length` inputs if given.
+    /// JSON Lines, or a JSON array, has an object for each row: `text`, or `input_ids` with optional `labels`, which
+    /// are unshifted and -100 where not scored. Masks and packing are honoured, and other keys that would change the
+    /// loss are refused. Rows are cut to the model's context, and to `length` inputs if given.
     ///
     /// Any other file is text, in windows of `length` inputs: by default the model's context, but at most 256.
     pub fn open(path: impl AsRef<Path>, model: &LanguageModel, length: Option<usize>) -> Result<Self> {
-        let (path, longest) = (path.as_ref(), model.context().min(checked_length(model, length)? + 1));
+        Self::open_with(path, model, &DataOptions::new().length(length))
+    }
+
+    /// [`open`](Self::open), with more settings.
+    pub fn open_with(path: impl AsRef<Path>, model: &LanguageModel, options: &DataOptions) -> Result<Self> {
+        let (path, longest) = (path.as_ref(), model.context().min(checked_length(model, options.length)? + 1));
+        let no_end = || Error::Invalid("the model has no end token to append: give its config an eos_token_id".into());
+        let end = options.append_eos.then(|| model.end_tokens().first().copied().ok_or_else(no_end)).transpose()?;
         let text = read_text(path)?;
-        let extension = path.extension().unwrap_or_default();
-        if !["jsonl", "ndjson", "json"].iter().any(|rows| extension.eq_ignore_ascii_case(rows)) {
-            return Self::of_text(text, path, model, length);
+        if options.format.unwrap_or_else(|| DataFormat::guess(path, &text)) == DataFormat::Text {
+            return Self::of_text(text, path, model, options.length, end);
         }
-        let (rows, cut) = rows::parse(&text, path, model.tokenizer(), model.vocabulary(), longest)?;
-        if rows.is_empty() {
+        let is_named_rows = DataFormat::of_name(path) == Some(DataFormat::JsonLines);
+        let mut rows =
+            Reader { tokenizer: model.tokenizer(), vocabulary: model.vocabulary(), longest, end }.read(&text, path);
+        if let Err(Error::File { reason, .. }) = &mut rows
+            && !is_named_rows
+            && options.format.is_none()
+        {
+            reason.push_str(". The file looks like rows of JSON; if it is running text, set the data format to text");
+        }
+        let rows = rows?;
+        if rows.len() == 0 {
             return Err(Error::file(path, "it is empty"));
         }
-        Ok(Self::new(0..rows.len(), Arc::new(Store::Rows { rows, cut })))
+        let correction =
+            if is_named_rows { rows.correction } else { Some(Correction::certain("it took rows of JSON for text")) };
+        Ok(Self::new(0..rows.len(), Arc::new(Store::Rows(rows)), correction))
     }
 
     /// Windows of a text, as [`open`](Self::open) makes them of a file.
     pub fn from_text(text: &str, model: &LanguageModel, length: Option<usize>) -> Result<Self> {
         let path = Path::new("the text");
-        Self::of_text(source::clean(text.into(), path)?, path, model, length)
+        Self::of_text(clean(text.into(), path)?, path, model, length, None)
     }
 
-    fn of_text(text: String, path: &Path, model: &LanguageModel, length: Option<usize>) -> Result<Self> {
+    fn of_text(
+        text: String,
+        path: &Path,
+        model: &LanguageModel,
+        length: Option<usize>,
+        end: Option<u32>,
+    ) -> Result<Self> {
         let window = checked_length(model, length)?.min(length.unwrap_or(DEFAULT_WINDOW));
         if text.trim_start().is_empty() {
             return Err(Error::file(path, "it is empty"));
         }
-        let stream = Stream::new(text, path, model.tokenizer(), model.vocabulary())?;
+        let (stream, correction) = Stream::new(text, path, model.tokenizer(), model.vocabulary(), end)?;
         if stream.len() < 2 {
             return Err(Error::file(path, "it has fewer than 2 tokens, so there is nothing to predict"));
         }
-        Ok(Self::new(0..stream.len(), Arc::new(Store::Text { stream, window })))
+        Ok(Self::new(0..stream.len(), Arc::new(Store::Text { stream, window }), correction))
     }
 
-    fn new(part: Range<usize>, store: Arc<Store>) -> Self {
-        let data = Self { store, part, fingerprint: 0 };
-        let tokens = (0..data.rows()).step_by(data.rows().div_ceil(1024)).flat_map(|index| data.row(index).tokens);
-        Self { fingerprint: tokens.fold(Key::new(0), |key, token| key.with(token.into())).bits(), ..data }
+    fn new(part: Range<usize>, store: Arc<Store>, correction: Option<Correction>) -> Self {
+        Self { store, part, correction, identity: OnceLock::new() }
+    }
+
+    fn identity(&self) -> Identity {
+        *self.identity.get_or_init(|| {
+            let (rows, mut sample, mut digest) = (self.rows(), Key::new(0), Key::new(0));
+            for index in 0..rows {
+                for document in self.row(index).iter() {
+                    let label = |at: usize| if at == 0 { 0 } else { document.label(at) as u64 };
+                    let pairs =
+                        document.tokens.iter().enumerate().map(|(at, &token)| label(at) << 32 | u64::from(token));
+                    digest = pairs.fold(digest.with(index as u64).with(document.tokens.len() as u64), Key::with);
+                    if index.is_multiple_of(rows.div_ceil(1024)) {
+                        sample = document.tokens.iter().fold(sample, |key, &token| key.with(token.into()));
+                    }
+                }
+            }
+            Identity { rows, sample: sample.bits(), digest: digest.bits() }
+        })
+    }
+
+    /// A hash of all its tokens and labels, for the ranks of a job to compare with `Communicator::agree`.
+    pub fn digest(&self) -> u64 {
+        self.identity().digest
+    }
+
+    /// The most documents in one row: above 1 if rows are packed.
+    pub fn most_documents(&self) -> usize {
+        let Store::Rows(rows) = &*self.store else { return 1 };
+        self.part.clone().map(|row| rows.get(row).len()).max().unwrap_or(1)
     }
 
     /// The number of rows. A text's last window may be short.
     pub fn rows(&self) -> usize {
         match &*self.store {
             Store::Text { window, .. } => self.part.len().saturating_sub(1).div_ceil(*window),
-            Store::Rows { .. } => self.part.len(),
+            Store::Rows(_) => self.part.len(),
         }
     }
 
     /// How many of the file's rows were too long, and were cut.
     pub fn cut_rows(&self) -> usize {
-        if let Store::Rows { cut, .. } = *self.store { cut } else { 0 }
+        if let Store::Rows(rows) = &*self.store { rows.cut } else { 0 }
     }
 
     /// Splits off the last `fraction` of a text's tokens or a file's rows, at least enough to score one.
@@ -109,30 +165,41 @@ impl Dataset {
                 self.rows()
             )));
         }
-        let part = |part| Self::new(part, self.store.clone());
+        let part = |part| Self::new(part, self.store.clone(), self.correction);
         Ok((part(self.part.start..self.part.end - held), part(self.part.end - held..self.part.end)))
+    }
+
+    /// Refuses a saved cursor that is in other data. If version 0.1 saved it, and read this data differently, it is
+    /// moved to the same share of the epoch and a warning is returned.
+    pub fn resume(&self, cursor: &mut Cursor) -> Result<Option<String>> {
+        cursor.attach(self.identity(), self.correction)
     }
 
     /// The next `size` rows for training, or fewer at the end of an epoch. It moves the cursor on.
     pub fn next_batch(&self, cursor: &mut Cursor, size: usize) -> Result<TokenBatch> {
-        Ok(TokenBatch(
-            cursor.take(size, self.rows(), self.fingerprint)?.into_iter().map(|index| self.row(index)).collect(),
-        ))
+        if let Some(warning) = self.resume(cursor)? {
+            tracing::warn!("{warning}");
+        }
+        Ok(self.batch(cursor.take(size, self.rows())))
     }
 
     /// All the rows once, in order, in batches of at most `size`.
     pub fn batches(&self, size: usize) -> impl Iterator<Item = TokenBatch> {
         let (size, rows) = (size.max(1), self.rows());
-        (0..rows).step_by(size).map(move |start| TokenBatch((start..rows).take(size).map(|i| self.row(i)).collect()))
+        (0..rows).step_by(size).map(move |start| self.batch((start..rows).take(size)))
     }
 
-    fn row(&self, index: usize) -> Row {
+    fn batch(&self, rows: impl IntoIterator<Item = usize>) -> TokenBatch {
+        TokenBatch(rows.into_iter().flat_map(|index| self.row(index).into_owned()).collect())
+    }
+
+    fn row(&self, index: usize) -> Cow<'_, [Document]> {
         match &*self.store {
             Store::Text { stream, window } => {
                 let start = self.part.start + index * window;
-                Row { tokens: stream.get(start..self.part.end.min(start + window + 1)), labels: None }
+                vec![Document { tokens: stream.get(start..self.part.end.min(start + window + 1)), labels: None }].into()
             }
-            Store::Rows { rows, .. } => rows[self.part.start + index].clone(),
+            Store::Rows(rows) => rows.get(self.part.start + index).into(),
         }
     }
 }
@@ -147,43 +214,6 @@ fn checked_length(model: &LanguageModel, length: Option<usize>) -> Result<usize>
     }
 }
 
-/// Rows of tokens. Each microbatch is padded only to its own longest row.
-#[derive(Clone, Debug)]
-pub struct TokenBatch(Vec<Row>);
-
-impl TokenBatch {
-    /// The tokens of each row.
-    pub fn tokens(&self) -> impl Iterator<Item = &[u32]> {
-        self.0.iter().map(|row| row.tokens.as_slice())
-    }
-
-    /// A value for each row and each position that has a next token, and `padding` after those.
-    fn table<T: candle_core::WithDType>(
-        &self,
-        rows: Range<usize>,
-        padding: T,
-        value: impl Fn(&Row, usize) -> T,
-    ) -> candle_core::Result<Activations> {
-        let rows = &self.0[rows];
-        let length = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0).max(2) - 1;
-        let cell = |row: &Row, at: usize| if at + 1 < row.tokens.len() { value(row, at) } else { padding };
-        let values: Vec<T> = rows.iter().flat_map(|row| (0..length).map(move |at| cell(row, at))).collect();
-        Ok(Tensor::from_vec(values, (rows.len(), length), &Device::Cpu)?.into())
-    }
-}
-
-impl Batch for TokenBatch {
-    fn rows(&self) -> usize {
-        self.0.len()
-    }
-
-    fn inputs(&self, rows: Range<usize>) -> candle_core::Result<Activations> {
-        self.table(rows, 0, |row, at| row.tokens[at])
-    }
-
-    fn labels(&self, rows: Range<usize>) -> candle_core::Result<Activations> {
-        self.table(rows, IGNORED, |row, at| {
-            row.labels.as_ref().map_or(row.tokens[at + 1].into(), |labels| labels[at + 1].into())
-        })
-    }
+fn beyond_vocabulary(what: &str, value: impl Into<i64>, vocabulary: usize) -> String {
+    format!("the {what} {} is beyond the model's vocabulary of {vocabulary}", value.into())
 }

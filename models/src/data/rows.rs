@@ -1,109 +1,105 @@
-//! JSON Lines: one row of tokens a line.
+//! Rows of JSON as documents of tokens.
 
+use std::ops::Range;
 use std::path::Path;
 
 use serde_json::Value;
 
+use super::batch::Document;
+use super::beyond_vocabulary;
+use super::keys::{self, Tokenized};
+use super::record::{self, Record, excerpt};
+use super::released::Correction;
 use crate::layers::IGNORED;
-use crate::{Error, Result, Tokenizer};
+use crate::{Result, Tokenizer};
 
-/// A row's tokens and, if they differ, its labels: one for each token, not yet shifted.
-#[derive(Clone, Debug)]
-pub(super) struct Row {
-    pub tokens: Vec<u32>,
-    pub labels: Option<Vec<i32>>,
+/// A file's rows. Each is one document, or several if it is packed.
+#[derive(Default)]
+pub(super) struct Rows {
+    documents: Vec<Document>,
+    /// For each row, where its documents end.
+    ends: Vec<usize>,
+    /// How many rows had a document that was too long.
+    pub cut: usize,
+    pub correction: Option<Correction>,
 }
 
-/// The rows, each cut to `longest` tokens, and how many were cut.
-pub(super) fn parse(
-    text: &str,
-    path: &Path,
-    tokenizer: &Tokenizer,
-    vocabulary: usize,
-    longest: usize,
-) -> Result<(Vec<Row>, usize)> {
-    let (mut rows, mut cut) = (Vec::new(), 0);
-    // Files joined end to end have a byte order mark at each seam.
-    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}'));
-    for (number, line) in (1..).zip(lines).filter(|(_, line)| !line.trim().is_empty()) {
-        let mut row = parse_row(line, tokenizer, vocabulary).map_err(|reason| Error::line(path, number, reason))?;
-        if row.tokens.len() > longest {
-            cut += 1;
-            row =
-                Row { tokens: row.tokens[..longest].into(), labels: row.labels.map(|labels| labels[..longest].into()) };
-        }
-        rows.push(row);
-    }
-    Ok((rows, cut))
+pub(super) struct Reader<'a> {
+    pub tokenizer: &'a Tokenizer,
+    pub vocabulary: usize,
+    /// The most tokens in a document.
+    pub longest: usize,
+    /// The token that each `text` must end with.
+    pub end: Option<u32>,
 }
 
-fn parse_row(line: &str, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Row, String> {
-    let object = match serde_json::from_str(line) {
-        Ok(Value::Object(object)) => object,
-        Ok(_) => return Err(format!("expected one JSON object a line, but found {}", excerpt(line))),
-        Err(error) => {
-            let cause = error.to_string().replace(" at line 1 column ", " at column ");
-            return Err(format!("expected one JSON object a line, but found {}: {cause}", excerpt(line)));
-        }
-    };
-    let field = |key: &str| object.get(key).filter(|value| !value.is_null());
-    let numbers = |key: &str| field(key).map(|value| whole_numbers(key, value)).transpose();
-
-    let mut tokens = match (numbers("input_ids")?, field("text")) {
-        (Some(ids), _) => ids,
-        (None, Some(Value::String(text))) => {
-            tokenizer.encode(text).map_err(|error| error.to_string())?.into_iter().map(i64::from).collect()
-        }
-        (None, Some(other)) => return Err(format!("text is {}, but must be a string", excerpt(&other.to_string()))),
-        (None, None) => return Err(format!("{} has neither text nor input_ids", excerpt(line))),
-    };
-    // Beside text, `labels` is some other task's answer, and as foreign as any other key.
-    let (mut labels, mut mask) = (None, None);
-    if field("input_ids").is_some() {
-        (labels, mask) = (numbers("labels")?, numbers("attention_mask")?);
-    }
-    if let Some(labels) = labels.as_ref().filter(|labels| labels.len() != tokens.len()) {
-        return Err(format!(
-            "there are {} labels for {} input_ids; give one for each, unshifted",
-            labels.len(),
-            tokens.len()
-        ));
-    }
-    // Rows are padded later, so padding that the file marks is taken out.
-    if let Some(mask) = mask {
-        if mask.len() != tokens.len() {
-            return Err(format!("attention_mask has {} entries for {} input_ids", mask.len(), tokens.len()));
-        }
-        for values in [&mut tokens].into_iter().chain(&mut labels) {
-            *values = values.iter().zip(&mask).filter(|&(_, &kept)| kept != 0).map(|(&value, _)| value).collect();
-        }
+impl Rows {
+    pub fn len(&self) -> usize {
+        self.ends.len()
     }
 
-    let is_token = |token: &i64| (0..vocabulary as i64).contains(token);
-    if let Some(token) = tokens.iter().find(|token| !is_token(token)) {
-        return Err(format!("the token {token} is beyond the model's vocabulary of {vocabulary}"));
+    pub fn get(&self, row: usize) -> &[Document] {
+        &self.documents[row.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[row]]
     }
-    if let Some(label) = labels.iter().flatten().find(|&label| !is_token(label) && *label != IGNORED) {
-        return Err(format!(
-            "the label {label} is beyond the model's vocabulary of {vocabulary}, and is not {IGNORED}"
-        ));
-    }
-    let labels = labels.map(|labels| labels.iter().map(|&label| label as i32).collect());
-    Ok(Row { tokens: tokens.iter().map(|&token| token as u32).collect(), labels })
 }
 
-/// Accepts `3.0` for 3, since data frames write whole numbers that way.
-fn whole_numbers(key: &str, value: &Value) -> Result<Vec<i64>, String> {
-    let refuse =
-        |value: &Value| format!("{key} must be a list of whole numbers, but has {}", excerpt(&value.to_string()));
-    let whole =
-        |item: &Value| item.as_i64().or(item.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 1e15).map(|x| x as i64));
-    let whole = |item: &Value| whole(item).or(item.as_bool().filter(|_| key == "attention_mask").map(i64::from));
-    value.as_array().ok_or_else(|| refuse(value))?.iter().map(|item| whole(item).ok_or_else(|| refuse(item))).collect()
-}
+impl Reader<'_> {
+    pub fn read(&self, text: &str, path: &Path) -> Result<Rows> {
+        let mut rows = Rows::default();
+        record::for_each(text, path, |record| self.read_row(record, &mut rows))?;
+        Ok(rows)
+    }
 
-/// The start of a user's text, safe to print.
-fn excerpt(text: &str) -> String {
-    let start: String = text.chars().take(60).map(|c| if c.is_control() { ' ' } else { c }).collect();
-    format!("`{start}{}`", if text.chars().nth(60).is_some() { "..." } else { "" })
+    fn read_row(&self, record: &Record, rows: &mut Rows) -> Result<(), String> {
+        let Tokenized { tokens, labels, mut documents, is_masked } = match record.whole_numbers("input_ids")? {
+            Some(tokens) => keys::read(record, tokens)?,
+            None => self.tokenize(record, rows)?,
+        };
+        keys::refuse_unimplemented(record)?;
+        let is_token = |token: &i64| (0..self.vocabulary as i64).contains(token);
+        if let Some(&token) = tokens.iter().find(|token| !is_token(token)) {
+            return Err(beyond_vocabulary("token", token, self.vocabulary));
+        }
+        if let Some(&label) = labels.iter().flatten().find(|&label| !is_token(label) && *label != IGNORED) {
+            return Err(format!("{}, and is not {IGNORED}", beyond_vocabulary("label", label, self.vocabulary)));
+        }
+
+        if is_masked {
+            rows.correction = Some(Correction::certain("it ignored masks such as completion_mask"));
+        }
+        if documents.iter().any(|document| document.len() < tokens.len()) {
+            rows.correction = Some(Correction::certain("it took the documents of a packed row for one"));
+        }
+        if documents.is_empty() {
+            documents.push(0..0);
+        }
+        rows.cut += usize::from(documents.iter().any(|document| document.len() > self.longest));
+        for Range { start, end } in documents {
+            let kept = start..end.min(start + self.longest);
+            rows.documents.push(Document {
+                tokens: tokens[kept.clone()].iter().map(|&token| token as u32).collect(),
+                labels: labels.as_ref().map(|labels| labels[kept].iter().map(|&label| label as i32).collect()),
+            });
+        }
+        rows.ends.push(rows.documents.len());
+        Ok(())
+    }
+
+    fn tokenize(&self, record: &Record, rows: &mut Rows) -> Result<Tokenized, String> {
+        let text = match record.value("text")? {
+            Some(Value::String(text)) => text,
+            Some(other) => return Err(format!("text is {}, but must be a string", excerpt(&other.to_string()))),
+            None => return Err(format!("{} has neither text nor input_ids", record.excerpt())),
+        };
+        let (mut tokens, had_double) =
+            self.tokenizer.encode_noting_doubles(&text).map_err(|error| error.to_string())?;
+        keys::refuse_beside_text(record, tokens.len())?;
+        rows.correction = match had_double {
+            true => Some(Correction::certain("it added a start or end token that the text had already")),
+            false => rows.correction.or(Correction::of_tokenizer(self.tokenizer)),
+        };
+        tokens.extend(self.end.filter(|end| tokens.last() != Some(end)));
+        let documents = std::iter::once(0..tokens.len()).collect();
+        Ok(Tokenized { tokens: tokens.into_iter().map(i64::from).collect(), labels: None, documents, is_masked: false })
+    }
 }

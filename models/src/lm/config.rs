@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use crate::source::{parse_object, read_text};
 use crate::{Error, Result};
 
 /// The largest size that a config may give. It keeps products of sizes far from overflow.
@@ -17,13 +18,11 @@ pub(super) struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, &crate::data::read_text(path)?)
+        Self::parse(path, &read_text(path)?)
     }
 
     pub fn parse(path: &Path, text: &str) -> Result<Self> {
-        let entries =
-            serde_json::from_str(text).map_err(|error| Error::file(path, format!("not a JSON object: {error}")))?;
-        Ok(Self { path: path.into(), entries })
+        Ok(Self { path: path.into(), entries: parse_object(text, path)? })
     }
 
     /// The value under the first of `keys`, which are spellings of one setting, that is present and not null.
@@ -56,6 +55,13 @@ impl Config {
         let in_range = |value: &Value| value.as_i64().filter(|token| (-size..size).contains(token));
         let token = self.typed(&[key], &format!("a token of the vocabulary of {vocabulary}"), in_range)?;
         Ok(token.map(|token| token.rem_euclid(size) as u32))
+    }
+
+    /// `eos_token_id`, which is one token or a list. It changes no loss, so whatever else it holds is passed over.
+    pub fn end_tokens(&self) -> Vec<u32> {
+        let value = self.entries.get("eos_token_id").unwrap_or(&Value::Null);
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        values.iter().filter_map(|token| token.as_u64()?.try_into().ok()).collect()
     }
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {

@@ -4,15 +4,24 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use girandole_runtime::Pipeline;
-use serde_json::{Value, json};
+use girandole_runtime::{Export, Pipeline};
+use serde_json::{Map, Value, json};
 
 use super::LanguageModel;
-use crate::data::byte_tokenizer_json;
+use crate::source::is_present;
+use crate::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES, byte_tokenizer_json};
 use crate::{Error, Result};
 
-/// What is kept of a folder beside its config and weights.
-pub(super) const TOKENIZER_FILES: [&str; 5] = [
+/// What is kept of a folder beside its config, weights and tokenizer.
+pub(super) const GENERATION_FILES: [&str; 2] = ["generation_config.json", "chat_template.jinja"];
+pub(super) const TEMPLATES: &str = "additional_chat_templates";
+
+/// What transformers would read in place of an export's weights, or on top of them.
+const OTHER_WEIGHTS: [&str; 3] = ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_config.json"];
+
+/// What version 0.1 wrote beside the weights.
+const UNLISTED_FILES: [&str; 6] = [
+    "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -20,49 +29,38 @@ pub(super) const TOKENIZER_FILES: [&str; 5] = [
     "generation_config.json",
 ];
 
+fn kept_files() -> impl Iterator<Item = &'static str> {
+    VOCABULARY_FILES.into_iter().chain(SETTINGS_FILES).chain(GENERATION_FILES)
+}
+
 impl LanguageModel {
     /// Writes the config, the pipeline's f32 weights and the tokenizer into `folder`. All ranks call this together.
     ///
     /// A model whose tokens are bytes gets a tokenizer that says so, unless its vocabulary was made for another.
-    /// An earlier export is replaced only once all of the new one has been written.
+    /// An earlier export is replaced at one instant, once all of the new one has been written.
     pub fn export(&self, pipeline: &mut Pipeline, folder: impl AsRef<Path>) -> Result<()> {
-        let folder = folder.as_ref();
-        self.check_export(folder)?;
-        if pipeline.comm().rank() > 0 {
-            pipeline.export(folder)?;
-        } else {
-            let (files, draft) = (self.files_beside_weights()?, |name: &str| folder.join(format!("{name}.tmp")));
-            fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
-            for (name, bytes) in &files {
-                fs::write(draft(name), bytes).map_err(|error| Error::file(&draft(name), error))?;
-            }
-            pipeline.export(folder)?;
-            for name in TOKENIZER_FILES.into_iter().chain(["config.json"]) {
-                let path = folder.join(name);
-                match files.contains_key(name) {
-                    true => fs::rename(draft(name), &path),
-                    false if path.symlink_metadata().is_ok() => fs::remove_file(&path),
-                    false => Ok(()),
-                }
-                .map_err(|error| Error::file(&path, error))?;
-            }
-        }
-        Ok(pipeline.comm().barrier().map_err(girandole_runtime::Error::from)?)
+        Ok(pipeline.export_with(&self.describe_export(folder.as_ref())?)?)
     }
 
-    /// Refuses a folder that [`export`](Self::export) would: a file, or the one that the model was read from.
+    /// Refuses a folder that [`export`](Self::export) would: a file, the one that the model was read from, or one that
+    /// holds any part of a model that is not an earlier export's, unchanged.
     pub fn check_export(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, own) = (folder.as_ref(), self.folder.as_ref().and_then(|own| own.canonicalize().ok()));
+        Ok(self.describe_export(folder.as_ref())?.check()?)
+    }
+
+    fn describe_export(&self, folder: &Path) -> Result<Export> {
+        let own = self.folder.as_ref().and_then(|own| own.canonicalize().ok());
         if own.is_some() && own == folder.canonicalize().ok() {
             return Err(Error::file(folder, "the model was read from here, and an export would replace it"));
         }
-        if folder.ancestors().any(|path| path.exists() && !path.is_dir()) {
-            return Err(Error::file(folder, "it is a file, or lies under one"));
+        let mut export = Export::new(folder).reserve(kept_files().chain(OTHER_WEIGHTS).chain([TEMPLATES]));
+        if is_unlisted_export(folder) {
+            export = export.adopt(UNLISTED_FILES);
         }
-        Ok(())
+        Ok(self.files_beside_weights()?.into_iter().fold(export, |export, (name, bytes)| export.file(name, bytes)))
     }
 
-    fn files_beside_weights(&self) -> Result<BTreeMap<&'static str, Vec<u8>>> {
+    fn files_beside_weights(&self) -> Result<BTreeMap<String, Vec<u8>>> {
         // transformers has other defaults for nulls and old spellings, so what we took them for is written out.
         let mut config = self.config.entries.clone();
         config.retain(|key, value| key != "torch_dtype" && (!value.is_null() || key.ends_with("_token_id")));
@@ -74,19 +72,37 @@ impl LanguageModel {
         config.insert(context.into(), json!(self.context()));
         config.insert("dtype".into(), json!("float32"));
 
-        let mut files = BTreeMap::from([("config.json", format!("{:#}\n", Value::Object(config)).into_bytes())]);
-        for (name, path) in self.folder.iter().flat_map(|own| TOKENIZER_FILES.map(|name| (name, own.join(name)))) {
-            if path.exists() {
+        let mut files = BTreeMap::from([("config.json".into(), config_text(config).into_bytes())]);
+        if let Some(own) = &self.folder {
+            let templates = fs::read_dir(own.join(TEMPLATES)).into_iter().flatten().flatten();
+            let templates = templates.filter(|entry| entry.path().is_file());
+            let templates = templates.filter_map(|entry| Some(format!("{TEMPLATES}/{}", entry.file_name().to_str()?)));
+            for name in kept_files().map(String::from).chain(templates).filter(|name| is_present(&own.join(name))) {
+                let path = own.join(&name);
                 files.insert(name, fs::read(&path).map_err(|error| Error::file(&path, error))?);
             }
         }
         if self.tokenizer.is_bytes() && self.vocabulary() >= 256 && !self.lacks_tokenizer() {
-            files.insert("tokenizer.json", byte_tokenizer_json().into_bytes());
-            files.insert(
-                "tokenizer_config.json",
-                json!({ "tokenizer_class": "PreTrainedTokenizerFast" }).to_string().into_bytes(),
-            );
+            let settings = json!({ "tokenizer_class": "PreTrainedTokenizerFast" }).to_string();
+            files.insert("tokenizer.json".into(), byte_tokenizer_json().into_bytes());
+            files.insert("tokenizer_config.json".into(), settings.into_bytes());
         }
         Ok(files)
     }
+}
+
+fn config_text(config: Map<String, Value>) -> String {
+    format!("{:#}\n", Value::Object(config))
+}
+
+/// Whether the folder is an export of version 0.1, which listed no files. Its config is known by its exact text:
+/// transformers keeps nulls, and spells a norm's epsilon `1e-05`.
+fn is_unlisted_export(folder: &Path) -> bool {
+    let text = fs::read_to_string(folder.join("config.json")).unwrap_or_default();
+    let Ok(config) = serde_json::from_str::<Map<String, Value>>(&text) else { return false };
+    let has = |key: &str, value: Value| config.get(key) == Some(&value);
+    has("dtype", json!("float32"))
+        && (has("architectures", json!(["GPT2LMHeadModel"])) || has("architectures", json!(["LlamaForCausalLM"])))
+        && config.iter().all(|(key, value)| !value.is_null() || key.ends_with("_token_id"))
+        && config_text(config) == text
 }

@@ -2,26 +2,35 @@
 
 use candle_core::Result;
 use candle_nn::{Init, VarBuilder};
+use girandole_runtime::{Activations, Context, Layer};
 use serde_json::json;
 
 use super::config::Config;
 use super::{Architecture, Sizes};
 use crate::layers::{CausalAttention, Dropout, Embedding, Gelu, Linear, Norm, Sequence};
 
+/// transformers' names of GELU, and of its tanh approximation.
+const EXACT_GELU: [&str; 2] = ["gelu", "gelu_python"];
+const TANH_GELU: [&str; 5] = ["gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"];
+
 #[derive(Debug)]
 pub(super) struct Gpt2 {
     sizes: Sizes,
     inner: usize,
     epsilon: f64,
+    exact_gelu: bool,
     /// After the embedding, on attention probabilities, and before each residual sum.
     dropout: [f64; 3],
 }
 
 impl Gpt2 {
     pub fn new(config: &Config) -> crate::Result<Self> {
-        config.only("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
+        config.only(
+            "activation_function",
+            &EXACT_GELU.iter().chain(&TANH_GELU).map(|name| json!(name)).collect::<Vec<_>>(),
+        )?;
         config.only("scale_attn_weights", &[json!(true)])?;
-        for key in ["scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn", "add_cross_attention"] {
+        for key in ["scale_attn_by_inverse_layer_idx", "add_cross_attention"] {
             config.only(key, &[json!(false)])?;
         }
         let sizes = Sizes {
@@ -42,6 +51,9 @@ impl Gpt2 {
         Ok(Self {
             inner: config.size(&["n_inner"], 4 * sizes.width)?,
             epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5),
+            exact_gelu: config
+                .find(&["activation_function"])
+                .is_some_and(|(_, name)| EXACT_GELU.iter().any(|exact| name == exact)),
             dropout: [embedding?, attention?, residual?],
             sizes,
         })
@@ -58,7 +70,8 @@ impl Architecture for Gpt2 {
     }
 
     fn notes(&self) -> Vec<(&'static str, String)> {
-        vec![("norm_epsilon", format!("{:e}", self.epsilon))]
+        let activation = if self.exact_gelu { "gelu" } else { "gelu_new" };
+        vec![("norm_epsilon", format!("{:e}", self.epsilon)), ("activation", activation.into())]
     }
 
     fn set_dropout(&mut self, probability: f64) {
@@ -72,7 +85,7 @@ impl Architecture for Gpt2 {
         Ok((Embedding::new(tokens, Some(positions))?, Dropout::new(self.dropout[0], "embedding")?))
     }
 
-    fn block(&self, index: usize, vb: &VarBuilder) -> Result<Sequence> {
+    fn block(&self, index: usize, vb: &VarBuilder, composed: bool) -> Result<Box<dyn Layer>> {
         let (Sizes { width, blocks, heads, spread, .. }, vb) = (self.sizes, vb.pp("transformer.h").pp(index));
         let linear = |name: &str, inputs: usize, outputs: usize| {
             // Maps that write to the residual stream start smaller, so that its variance does not grow with depth.
@@ -87,16 +100,30 @@ impl Architecture for Gpt2 {
             .then(mix.dropout(Dropout::new(self.dropout[1], "probabilities")?))
             .then(linear("attn.c_proj", width, width)?)
             .then(Dropout::new(self.dropout[2], "attention")?);
-        let feed_forward = Sequence::residual()
-            .then(Norm::layer(width, self.epsilon, vb.pp("ln_2"))?)
-            .then(linear("mlp.c_fc", width, self.inner)?)
-            .then(Gelu)
-            .then(linear("mlp.c_proj", self.inner, width)?)
-            .then(Dropout::new(self.dropout[2], "feed-forward")?);
-        Ok(Sequence::new().then(attention).then(feed_forward))
+        let (norm, up) = (Norm::layer(width, self.epsilon, vb.pp("ln_2"))?, linear("mlp.c_fc", width, self.inner)?);
+        let (down, dropout) =
+            (linear("mlp.c_proj", self.inner, width)?, Dropout::new(self.dropout[2], "feed-forward")?);
+        if self.exact_gelu {
+            let parts = [attention, Sequence::new().then(norm).then(up), Sequence::new().then(down).then(dropout)];
+            return Ok(Box::new(ExactGeluBlock(parts.map(|part| part.force_composed(composed)))));
+        }
+        let feed_forward = Sequence::residual().then(norm).then(up).then(Gelu).then(down).then(dropout);
+        Ok(Box::new(Sequence::new().then(attention).then(feed_forward).force_composed(composed)))
     }
 
     fn final_norm(&self, vb: &VarBuilder) -> Result<Norm> {
         Norm::layer(self.sizes.width, self.epsilon, vb.pp("transformer.ln_f"))
+    }
+}
+
+/// A block whose GELU is candle's, between the attention and the two halves of the feed-forward network.
+struct ExactGeluBlock([Sequence; 3]);
+
+impl Layer for ExactGeluBlock {
+    fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
+        let [attention, up, down] = &self.0;
+        let residual = attention.apply(input.single()?, context)?;
+        let inner = up.apply(&residual, context)?.gelu_erf()?;
+        Ok((down.apply(&inner, context)? + residual)?.into())
     }
 }

@@ -2,6 +2,7 @@
 
 use candle_core::Result;
 use candle_nn::{Init, VarBuilder};
+use girandole_runtime::Layer;
 use serde_json::json;
 
 use super::config::Config;
@@ -26,7 +27,6 @@ impl Llama {
     pub fn new(config: &Config) -> crate::Result<Self> {
         config.only("hidden_act", &[json!("silu"), json!("swish")])?;
         config.only("rope_interleaved", &[json!(false)])?;
-        config.only("pretraining_tp", &[json!(1)])?;
         config.only("sliding_window", &[])?;
         let sizes = Sizes {
             vocabulary: config.size(&["vocab_size"], 32000)?,
@@ -127,7 +127,7 @@ impl Architecture for Llama {
         Ok((Embedding::new(tokens, None)?.padding(self.padding), Dropout::new(0.0, "embedding")?))
     }
 
-    fn block(&self, index: usize, vb: &VarBuilder) -> Result<Sequence> {
+    fn block(&self, index: usize, vb: &VarBuilder, composed: bool) -> Result<Box<dyn Layer>> {
         let (width, head_width, vb) = (self.sizes.width, 2 * self.frequencies.len(), vb.pp("model.layers").pp(index));
         let linear = |name: &str, inputs: usize, outputs: usize| {
             let has_bias = if name.starts_with("mlp") { self.mlp_bias } else { self.attention_bias };
@@ -150,7 +150,7 @@ impl Architecture for Llama {
             .then(linear("mlp.gate_proj", width, self.inner)?.join(linear("mlp.up_proj", width, self.inner)?))
             .then(SwiGlu)
             .then(linear("mlp.down_proj", self.inner, width)?);
-        Ok(Sequence::new().then(attention).then(feed_forward))
+        Ok(Box::new(Sequence::new().then(attention).then(feed_forward).force_composed(composed)))
     }
 
     fn final_norm(&self, vb: &VarBuilder) -> Result<Norm> {

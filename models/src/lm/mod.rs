@@ -59,7 +59,7 @@ trait Architecture: std::fmt::Debug + Send + Sync {
     fn notes(&self) -> Vec<(&'static str, String)>;
     fn set_dropout(&mut self, probability: f64);
     fn embedding(&self, vb: &VarBuilder) -> candle_core::Result<(Embedding, Dropout)>;
-    fn block(&self, index: usize, vb: &VarBuilder) -> candle_core::Result<Sequence>;
+    fn block(&self, index: usize, vb: &VarBuilder, composed: bool) -> candle_core::Result<Box<dyn Layer>>;
     fn final_norm(&self, vb: &VarBuilder) -> candle_core::Result<Norm>;
 }
 
@@ -94,21 +94,28 @@ pub struct LanguageModel {
     folder: Option<PathBuf>,
     weights: Option<Weights>,
     tokenizer: Tokenizer,
+    /// The end tokens of `generation_config.json`, or else of the config.
+    end_tokens: Vec<u32>,
     composed: bool,
 }
 
 impl LanguageModel {
     /// Opens a Hugging Face folder or, with the `hub` feature, fetches a model by its id.
     ///
-    /// Without weights, they are drawn from the pipeline's seed. Without a `tokenizer.json`, tokens are bytes.
+    /// Without weights, they are drawn from the pipeline's seed. Tokens are those of transformers' `AutoTokenizer`
+    /// for the folder, or bytes if it has no tokenizer.
     pub fn open(folder_or_id: impl AsRef<Path>) -> Result<Self> {
-        let folder = locate(folder_or_id.as_ref())?;
+        let (folder, lacks_cached_tokenizer) = locate(folder_or_id.as_ref())?;
         let mut model = Self::new(Config::read(&folder.join("config.json"))?)?;
         model.weights = Weights::open(&folder, &model.shapes, model.architecture.token_table())?;
-        let tokenizer = folder.join("tokenizer.json");
-        if tokenizer.symlink_metadata().is_ok() {
-            model.tokenizer = Tokenizer::open(tokenizer)?;
-        }
+        model.tokenizer = match lacks_cached_tokenizer {
+            true => {
+                Tokenizer::unusable(Error::file(&folder, "its tokenizer is not in the cache, and the hub is offline"))
+            }
+            false => Tokenizer::of_folder(&folder, &model.config.entries)?,
+        };
+        let generation = Config::read(&folder.join("generation_config.json")).map(|config| config.end_tokens());
+        model.end_tokens = generation.ok().filter(|tokens| !tokens.is_empty()).unwrap_or(model.end_tokens);
         Ok(Self { folder: Some(folder), ..model })
     }
 
@@ -121,6 +128,7 @@ impl LanguageModel {
         let (architecture, tokenizer) = (architecture(&config)?, Tokenizer::bytes());
         let model = Self {
             architecture,
+            end_tokens: config.end_tokens(),
             config,
             shapes: Shapes::new(),
             folder: None,
@@ -169,7 +177,7 @@ impl LanguageModel {
         self.weights.is_some()
     }
 
-    /// Whether its weights were trained for more tokens than bytes, yet its folder has no `tokenizer.json`.
+    /// Whether its weights were trained for more tokens than bytes, yet its folder has no tokenizer.
     pub fn lacks_tokenizer(&self) -> bool {
         self.tokenizer.is_bytes() && self.is_pretrained() && self.vocabulary() > 256
     }
@@ -177,6 +185,12 @@ impl LanguageModel {
     /// Its tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+
+    /// The tokens that end a text: the tokenizer's, and then those of `generation_config.json` or the config.
+    pub fn end_tokens(&self) -> Vec<u32> {
+        let all = self.tokenizer.end_token().into_iter().chain(self.end_tokens.iter().copied());
+        all.filter(|&token| (token as usize) < self.vocabulary()).collect()
     }
 
     /// Notes for `Pipeline::save`, of what tensors' shapes do not tell about the model.
@@ -191,9 +205,10 @@ impl LanguageModel {
     }
 }
 
-fn locate(folder_or_id: &Path) -> Result<PathBuf> {
+/// The model's folder, and whether the hub may have a tokenizer that could not be fetched into it.
+fn locate(folder_or_id: &Path) -> Result<(PathBuf, bool)> {
     if folder_or_id.is_dir() {
-        return Ok(folder_or_id.into());
+        return Ok((folder_or_id.into(), false));
     }
     if folder_or_id.exists() {
         return Err(Error::file(folder_or_id, "it is a file, but a model is a folder that holds a config.json"));
@@ -218,13 +233,12 @@ impl Model for LanguageModel {
             let rest = Sequence::new().then(dropout).force_composed(self.composed);
             return Ok(Box::new(Entrance(embedding.force_composed(self.composed), rest)));
         }
-        let sequence = if index <= sizes.blocks {
-            architecture.block(index - 1, &vb)?
-        } else {
-            let name = if sizes.tied { architecture.token_table() } else { HEAD };
-            let weight = vb.get_with_hints((sizes.vocabulary, sizes.width), name, sizes.init())?;
-            Sequence::new().then(architecture.final_norm(&vb)?).then(Linear::from_weights(weight, None)?)
-        };
+        if index <= sizes.blocks {
+            return architecture.block(index - 1, &vb, self.composed);
+        }
+        let name = if sizes.tied { architecture.token_table() } else { HEAD };
+        let weight = vb.get_with_hints((sizes.vocabulary, sizes.width), name, sizes.init())?;
+        let sequence = Sequence::new().then(architecture.final_norm(&vb)?).then(Linear::from_weights(weight, None)?);
         Ok(Box::new(sequence.force_composed(self.composed)))
     }
 
@@ -235,6 +249,10 @@ impl Model for LanguageModel {
 
     fn initial_value(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
         self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name))
+    }
+
+    fn chance_loss(&self) -> Option<f64> {
+        Some((self.vocabulary() as f64).ln())
     }
 
     fn describe(&self) -> String {

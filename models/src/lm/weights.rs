@@ -8,6 +8,7 @@ use girandole_runtime::TensorFile;
 
 use super::config::Config;
 use super::{HEAD, Shapes};
+use crate::source::is_present;
 use crate::{Error, Result};
 
 pub(super) const SINGLE: &str = "model.safetensors";
@@ -36,7 +37,7 @@ pub(super) fn shards(index: &Path) -> Result<Vec<String>> {
 impl Weights {
     /// Checks the files' headers against `shapes`. Returns `None` if the folder has no weights.
     pub fn open(folder: &Path, shapes: &Shapes, token_table: &str) -> Result<Option<Self>> {
-        let is_there = |name: &str| folder.join(name).symlink_metadata().is_ok();
+        let is_there = |name: &str| is_present(&folder.join(name));
         let names = match (is_there(SINGLE), is_there(INDEX)) {
             (true, _) => vec![SINGLE.into()],
             (false, true) => shards(&folder.join(INDEX))?,
@@ -103,7 +104,7 @@ fn refuse_other_formats(folder: &Path) -> Result<()> {
         known.iter().any(|known| extension == *known) && !path.ends_with("training_args.bin")
     };
     let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, error))?;
-    match entries.flatten().map(|entry| entry.path()).find(|path| is_weights(path)) {
+    match entries.flatten().map(|entry| entry.path()).find(|path| is_weights(path) && is_present(path)) {
         Some(path) => Err(Error::file(&path, format!("weights are read only from {SINGLE}, or the files of {INDEX}"))),
         None => Ok(()),
     }

@@ -1,7 +1,10 @@
-//! Turns a file, as people save it, into clean UTF-8 text.
+//! Turns a file, as people save it, into clean UTF-8 text or JSON.
 
+use std::borrow::Cow;
 use std::io::Read;
 use std::path::Path;
+
+use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
@@ -26,7 +29,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 }
 
 /// Works in place, so that a large file is never held twice.
-pub(super) fn clean(mut bytes: Vec<u8>, path: &Path) -> Result<String> {
+pub(crate) fn clean(mut bytes: Vec<u8>, path: &Path) -> Result<String> {
     if bytes.starts_with("\u{feff}".as_bytes()) {
         bytes.drain(..3);
     }
@@ -50,6 +53,43 @@ pub(super) fn clean(mut bytes: Vec<u8>, path: &Path) -> Result<String> {
 }
 
 /// The line, counted from 1, that holds the byte at `offset`.
-pub(super) fn line_of(bytes: &[u8], offset: usize) -> usize {
+pub(crate) fn line_of(bytes: &[u8], offset: usize) -> usize {
     1 + bytes[..offset].iter().filter(|&&byte| byte == b'\n').count()
+}
+
+/// Whether a model's folder has this file. A dead link counts, so that opening it fails, unless an export left it.
+pub(crate) fn is_present(path: &Path) -> bool {
+    let is_exports = |target: &Path| target.iter().any(|part| part == ".girandole-export.tmp");
+    path.exists() || path.read_link().is_ok_and(|target| !is_exports(&target))
+}
+
+/// A JSON object. Numbers that are not finite become strings, which no reader of a number accepts.
+pub(crate) fn parse_object(text: &str, path: &Path) -> Result<Map<String, Value>> {
+    let object = serde_json::from_str(&replace_non_finite(text, |word| format!("\"{word}\"")));
+    object.map_err(|error| Error::file(path, format!("not a JSON object: {error}")))
+}
+
+/// Replaces `NaN`, `Infinity` and `-Infinity` outside strings. Python writes them, though JSON has no such words.
+pub(crate) fn replace_non_finite(json: &str, replacement: impl Fn(&str) -> String) -> Cow<'_, str> {
+    if !json.contains("NaN") && !json.contains("Infinity") {
+        return json.into();
+    }
+    let (bytes, mut replaced) = (json.as_bytes(), String::new());
+    let (mut at, mut copied, mut in_string) = (0, 0, false);
+    while at < bytes.len() {
+        match bytes[at] {
+            b'"' => in_string = !in_string,
+            b'\\' if in_string => at += 1,
+            b'N' | b'I' | b'-' if !in_string => {
+                if let Some(word) = ["NaN", "Infinity", "-Infinity"].iter().find(|&word| json[at..].starts_with(word)) {
+                    replaced.extend([&json[copied..at], &replacement(word)]);
+                    copied = at + word.len();
+                    at = copied - 1;
+                }
+            }
+            _ => {}
+        }
+        at += 1;
+    }
+    (replaced + &json[copied..]).into()
 }

@@ -1,0 +1,75 @@
+//! Fetches a model into the cache that Hugging Face's own tools use.
+
+mod cache;
+mod client;
+mod environment;
+
+use std::path::PathBuf;
+
+use self::cache::{Repository, Snapshot};
+use self::client::Client;
+use super::export::{GENERATION_FILES, TEMPLATES};
+use super::weights::{INDEX, SINGLE, shards};
+use crate::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES};
+
+type Failure = Box<dyn std::error::Error>;
+
+/// The folder of the model's main branch, and whether a tokenizer may be missing from it. A model that is known to be
+/// whole in the cache is used with no request, and one whose weights are there also when the hub does not answer.
+pub(super) fn fetch(id: &str) -> Result<(PathBuf, bool), Failure> {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let is_name = |part: &str| part.starts_with(is_word) && part.chars().all(|c| is_word(c) || "-.".contains(c));
+    if id.split('/').count() > 2 || !id.split('/').all(is_name) || id.contains("--") || id.contains("..") {
+        return Err("it is not of the form owner/name".into());
+    }
+    let (repository, client) = (Repository::new(id), Client::new(id));
+    let snapshot = match repository.main().filter(|snapshot| snapshot.has("config.json")) {
+        Some(snapshot) => snapshot,
+        None => repository.snapshot(client.main_commit()?),
+    };
+    let get = |name: &str| snapshot.get(name, &client);
+    if !get("config.json")? {
+        return Err("it has no config.json".into());
+    }
+    repository.set_main(&snapshot)?;
+    // Refuse a model that cannot be trained before fetching gigabytes of it.
+    super::architecture(&super::Config::read(&snapshot.folder.join("config.json"))?)?;
+
+    // The weights come last, so that a fetch which is cut short never passes for a whole one.
+    let had_weights = has_weights(&snapshot);
+    let is_complete = match fetch_small_files(&snapshot, &client) {
+        Err(error) if had_weights && !error.is::<std::io::Error>() => {
+            tracing::warn!(%error, "using the files that are in the cache");
+            false
+        }
+        fetched => fetched.map(|()| true)?,
+    };
+    if !had_weights && !get(SINGLE)? {
+        if !get(INDEX)? {
+            return Err("it has no safetensors weights".into());
+        }
+        shards(&snapshot.folder.join(INDEX))?.iter().try_for_each(|shard| get(shard).map(drop))?;
+    }
+    let has_tokenizer = VOCABULARY_FILES.iter().any(|name| snapshot.has(name));
+    let may_lack_tokenizer = !is_complete && !has_tokenizer && !snapshot.is_absent(VOCABULARY_FILES[0]);
+    Ok((snapshot.folder, may_lack_tokenizer))
+}
+
+fn has_weights(snapshot: &Snapshot) -> bool {
+    snapshot.has(SINGLE)
+        || shards(&snapshot.folder.join(INDEX)).is_ok_and(|all| all.iter().all(|name| snapshot.has(name)))
+}
+
+fn fetch_small_files(snapshot: &Snapshot, client: &Client) -> Result<(), Failure> {
+    let older_files = if snapshot.get(VOCABULARY_FILES[0], client)? { &[] } else { &VOCABULARY_FILES[1..] };
+    for name in older_files.iter().chain(&SETTINGS_FILES).chain(&GENERATION_FILES) {
+        snapshot.get(name, client)?;
+    }
+    // The cache cannot say that a folder is whole, so it is listed whenever anything else has to be asked for.
+    if client.has_asked() || !has_weights(snapshot) {
+        for name in client.list(&snapshot.commit, TEMPLATES)? {
+            snapshot.get(&name, client)?;
+        }
+    }
+    Ok(())
+}
