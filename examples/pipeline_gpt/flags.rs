@@ -5,18 +5,25 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
+use girandole::models::DataFormat;
 use girandole::{Microbatches, Partition, Transport};
 
 /// Trains GPT-2 or Llama through a pipeline. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks.
 #[derive(Parser)]
 #[command(name = "pipeline_gpt", allow_negative_numbers = true, args_override_self = true)]
 pub struct Flags {
-    /// A Hugging Face folder or id. Without weights they are drawn from --seed; without tokenizer.json, tokens are bytes
+    /// A Hugging Face folder or id. Without weights they are drawn from --seed; without a tokenizer, tokens are bytes
     #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model and data")]
     pub model: Option<PathBuf>,
     /// Text, or .jsonl with `text` or `input_ids` and `labels` on each line
     #[arg(long, value_name = "FILE", help_heading = "Model and data")]
     pub data: Option<PathBuf>,
+    /// What --data holds [default: told from its name and first lines]
+    #[arg(long, value_name = "text|jsonl", requires = "data", help_heading = "Model and data")]
+    pub data_format: Option<DataFormat>,
+    /// End each `text` row, or a running text, with the end token
+    #[arg(long, requires = "data", help_heading = "Model and data")]
+    pub append_eos: bool,
     /// Rows in one step, over all replicas [default: 16, or what the sizes of --microbatches add up to]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), help_heading = "Model and data")]
     pub batch_size: Option<usize>,
@@ -110,13 +117,16 @@ pub struct Flags {
     /// Also save every N steps
     #[arg(long, value_name = "N", requires = "checkpoint", help_heading = "Output")]
     pub checkpoint_every: Option<u64>,
+    /// Checkpoints to keep. An older one goes only once a newer one is known to be good
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count(1..=1 << 20), help_heading = "Output")]
+    pub keep: usize,
     /// Continue from the checkpoint, or start afresh if there is none
     #[arg(long, requires = "checkpoint", help_heading = "Output")]
     pub resume: bool,
     /// Write the trained model as a Hugging Face folder
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     pub export: Option<PathBuf>,
-    /// Tokens to generate at the end; 0 for none [default: 240, or 40 with --model]
+    /// The most tokens to generate at the end; 0 for none [default: 240, or 40 with --model]
     #[arg(long, value_name = "N", value_parser = count(0..=1 << 20), help_heading = "Output")]
     pub sample: Option<usize>,
     /// The text that the sample continues [default: the start of the data]

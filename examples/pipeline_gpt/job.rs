@@ -1,75 +1,39 @@
-//! Reads and checks every flag and file, so that bad input is refused before any rank starts.
+//! Reads and checks the data, the checkpoint and the outputs, so that bad input is refused before any rank starts.
 
-use std::fmt::Display;
-use std::time::Duration;
+use girandole::models::{Cursor, DataOptions, Dataset, LanguageModel, TokenBatch};
+use girandole::{Batch, Checkpoint, FolderLock};
 
-use girandole::models::{Cursor, Dataset, LanguageModel};
-use girandole::schedules::{self, Cost, Planner, Profile};
-use girandole::{Checkpoint, LaunchOptions, Microbatches, Model, ScheduleKind, Transport};
-
-use crate::flags::{DeviceKind, Flags};
+use crate::flags::Flags;
+use crate::metrics::MetricsFile;
 use crate::outputs;
-
-const SMALL_GPT: &str = r#"{
-    "model_type": "gpt2", "vocab_size": 256, "n_positions": 64, "n_embd": 128, "n_layer": 4, "n_head": 4,
-    "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "bos_token_id": 10, "eos_token_id": 10
-}"#;
+use crate::settings::{Settings, blame};
 
 /// The name of the checkpoint's note that holds the position in the data.
-pub const POSITION: &str = "data_position";
+const POSITION: &str = "data_position";
 
 pub struct Job {
-    pub flags: Flags,
-    pub launch: LaunchOptions,
-    pub model: LanguageModel,
-    pub schedule: ScheduleKind,
-    pub microbatches: Microbatches,
-    pub batch_size: usize,
-    pub lr: f64,
+    pub settings: Settings,
     pub data: Dataset,
     pub held_out: Option<Dataset>,
+    /// A batch to time the layers on, and to size microbatches by.
+    pub typical: TokenBatch,
     pub checkpoint: Option<Checkpoint>,
     pub cursor: Cursor,
     pub prompt: Vec<u32>,
-}
-
-fn blame<E: Display>(flag: &str) -> impl Fn(E) -> String {
-    move |error| format!("--{flag}: {error}")
-}
-
-fn blame_setting(error: schedules::Error) -> String {
-    blame(error.setting().unwrap_or("schedule"))(&error)
+    /// Only rank 0's process has these two.
+    pub lock: Option<FolderLock>,
+    pub metrics: Option<MetricsFile>,
+    /// What the user should know before the first step.
+    pub notices: Vec<String>,
 }
 
 impl Job {
-    pub fn prepare(flags: Flags) -> Result<Self, String> {
-        let schedule = ScheduleKind::from_name_or_file(&flags.schedule).map_err(blame("schedule"))?;
-        let file = if let ScheduleKind::Custom(file) = &schedule { Some(file) } else { None };
-        let launched = LaunchOptions::launcher_world_size().map_err(|error| error.to_string())?;
-        let ranks = depth(&flags, launched, file.map(|file| file.placement().ranks()))?;
-        let launch = launch_options(&flags, ranks)?;
-        let microbatches = flags.microbatches.clone().unwrap_or(file.map_or(8, |file| file.microbatches()).into());
-        let batch_size = batch_size(&flags, &microbatches)?;
-
-        let model = flags.model.as_ref().map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open);
-        let mut model = model.map_err(blame("model"))?.force_composed(flags.composed);
-        if let Some(probability) = flags.dropout {
-            model = model.dropout(probability);
-        }
-        let lr = flags.lr.unwrap_or(if model.is_pretrained() { 1e-4 } else { 1e-3 });
-        if let Some(floor) = flags.min_lr.filter(|&floor| floor > lr) {
-            return Err(format!("--min-lr {floor} is above --lr {lr}"));
-        }
-        let planner = Planner::new(schedule.clone(), ranks, model.layer_count());
-        let planner = planner.chunks(flags.chunks).max_held(flags.max_held).partition(flags.partition.clone());
-        let sizes = microbatches.split(batch_size.div_ceil(flags.replicas)).map_err(blame_setting)?;
-        // A dry run with made-up costs meets every refusal that the real plan would.
-        let costs = Profile::new(vec![Cost::new(1.0, 1.0, 1.0); model.layer_count()], 0.0);
-        planner.layout(Some(&costs), &sizes).and_then(|layout| layout.plan(&sizes)).map_err(blame_setting)?;
-
-        let (data, held_out) = data(&flags, &model)?;
-        let checkpoint = checkpoint(&flags, &model, launched)?;
-        let cursor = match &checkpoint {
+    pub fn prepare(settings: Settings) -> Result<Self, String> {
+        let Settings { flags, model, .. } = &settings;
+        let (data, held_out) = data(flags, model)?;
+        let lock = settings.is_first().then(|| outputs::lock_checkpoints(flags)).transpose()?.flatten();
+        let checkpoint = checkpoint(&settings)?;
+        let mut cursor = match &checkpoint {
             None => Cursor::new((!flags.no_shuffle).then_some(flags.seed)),
             Some(checkpoint) => {
                 let foreign =
@@ -77,88 +41,75 @@ impl Job {
                 checkpoint.note(POSITION).ok_or_else(foreign)?.parse().map_err(blame("checkpoint"))?
             }
         };
-        let other_data = |error| format!("--resume: {error}. Give the same --data, --seq-len and --eval-fraction");
-        data.next_batch(&mut cursor.clone(), 1).map_err(other_data)?;
-        let prompt = prompt(&flags, &model, &data)?;
-        outputs::check(&flags, &model)?;
-        Ok(Self {
-            flags,
-            launch,
-            model,
-            schedule,
-            microbatches,
-            batch_size,
-            lr,
-            data,
-            held_out,
-            checkpoint,
-            cursor,
-            prompt,
-        })
+        let other_data =
+            |error| format!("--resume: {error}. Give the same --data, --seq-len, --append-eos and --eval-fraction");
+        let corrected = data.resume(&mut cursor).map_err(other_data)?;
+        let mut notices = notices(&settings, &data, checkpoint.as_ref());
+        notices.extend(corrected.map(|warning| format!("warning: {warning}")));
+
+        let typical = data.next_batch(&mut Cursor::new(Some(0)), settings.batch_size).map_err(blame("data"))?;
+        check_batches(&settings, &data, &cursor, &typical)?;
+        check_scored(&settings, &data, checkpoint.is_none().then_some(&cursor))?;
+        let prompt = prompt(flags, model, &data)?;
+        let metrics = if settings.is_first() { outputs::check(flags, model, checkpoint.is_some())? } else { None };
+        Ok(Self { settings, data, held_out, typical, checkpoint, cursor, prompt, lock, metrics, notices })
+    }
+
+    /// What a checkpoint holds beside the pipeline's state.
+    pub fn notes(&self, cursor: &Cursor) -> Vec<(&'static str, String)> {
+        let position = vec![(POSITION, cursor.to_string())];
+        [self.settings.model.checkpoint_notes(), changeable(&self.settings), position].concat()
     }
 }
 
-fn depth(flags: &Flags, launched: Option<usize>, of_file: Option<usize>) -> Result<usize, String> {
-    let ranks = flags.ranks.or(launched.map(|world| (world / flags.replicas).max(1))).or(of_file).unwrap_or(2);
-    match launched.filter(|&world| world != ranks * flags.replicas) {
-        Some(world) => {
-            Err(format!("--ranks {ranks} times --replicas {} is not the launcher's {world}", flags.replicas))
-        }
-        None => Ok(ranks),
-    }
+/// The settings that a resumed run may change, by their flags.
+fn changeable(Settings { flags, lr, batch_size, .. }: &Settings) -> Vec<(&'static str, String)> {
+    let optional = |value: Option<f64>| value.map_or("none".into(), |value| value.to_string());
+    vec![
+        ("--lr", lr.to_string()),
+        ("--min-lr", optional(flags.min_lr)),
+        ("--warmup-steps", flags.warmup_steps.to_string()),
+        ("--beta2", flags.beta2.to_string()),
+        ("--weight-decay", flags.weight_decay.to_string()),
+        ("--clip", flags.clip.to_string()),
+        ("--dropout", optional(flags.dropout)),
+        ("--batch-size", batch_size.to_string()),
+    ]
 }
 
-fn launch_options(flags: &Flags, ranks: usize) -> Result<LaunchOptions, String> {
-    let transport = match (flags.device, flags.transport) {
-        (Some(DeviceKind::Cuda), None) => Transport::Nccl,
-        (Some(device), Some(transport)) if (device == DeviceKind::Cuda) != (transport == Transport::Nccl) => {
-            return Err(format!(
-                "--transport {transport} does not go with this --device: cuda needs nccl, and nccl cuda"
-            ));
+fn notices(settings: &Settings, data: &Dataset, checkpoint: Option<&Checkpoint>) -> Vec<String> {
+    let (Settings { flags, model, .. }, mut notices) = (settings, Vec::new());
+    if data.cut_rows() > 0 {
+        notices.push(format!("warning: {}", cut_rows(settings, data)));
+    }
+    if let Some(checkpoint) = checkpoint {
+        let rest = if checkpoint.step() < flags.steps { "" } else { ", so --steps leaves nothing to train" };
+        notices.push(format!("resuming after step {}{rest}", checkpoint.step()));
+        for (flag, value) in changeable(settings) {
+            let saved = checkpoint.note(flag).filter(|&saved| saved != value);
+            notices.extend(saved.map(|saved| format!("{flag} changes from {saved} to {value}")));
         }
-        (_, transport) => transport.unwrap_or_default(),
-    };
-    let mut options = LaunchOptions::new(ranks * flags.replicas).graceful_stop(flags.checkpoint.is_some());
-    if let Some(threads) = flags.threads {
-        options = options.threads(threads);
-    }
-    if let Some(seconds) = flags.timeout {
-        options = options.timeout(Duration::from_secs_f64(seconds));
-    }
-    options.check().map_err(|error| format!("--ranks {ranks} with --replicas {}: {error}", flags.replicas))?;
-    let options = options.transport(transport);
-    let flag = if flags.device == Some(DeviceKind::Cuda) {
-        "--device cuda".into()
     } else {
-        format!("--transport {transport}")
-    };
-    options.check().map_err(|error| format!("{flag}: {error}"))?;
-    Ok(options)
+        notices.extend(flags.resume.then(|| "there is no checkpoint to resume from, so training starts afresh".into()));
+        if let Some(folder) = flags.model.as_ref().filter(|_| !model.is_pretrained()) {
+            notices.push(format!("warning: {} has no weights, so training starts from random ones", folder.display()));
+        }
+    }
+    if model.lacks_tokenizer() {
+        notices.push("warning: the model has weights but no tokenizer, so any text is read as bytes".into());
+    }
+    notices
 }
 
-fn batch_size(flags: &Flags, microbatches: &Microbatches) -> Result<usize, String> {
-    let Microbatches::Sizes(sizes) = microbatches else { return Ok(flags.batch_size.unwrap_or(16)) };
-    let total = sizes.iter().fold(0usize, |total, &size| total.saturating_add(size));
-    let rows = flags.batch_size.unwrap_or(total.saturating_mul(flags.replicas).min(1 << 20));
-    match rows.div_ceil(flags.replicas) {
-        share if share == total => Ok(rows),
-        share => Err(format!(
-            "--microbatches {microbatches} adds up to {total} rows, but --batch-size {rows} gives a replica {share}"
-        )),
-    }
+fn cut_rows(Settings { flags, model, .. }: &Settings, data: &Dataset) -> String {
+    let length = model.context().min(flags.seq_len.map_or(usize::MAX, |inputs| inputs + 1));
+    format!("{} rows were longer than {length} tokens, and were cut", data.cut_rows())
 }
 
 fn data(flags: &Flags, model: &LanguageModel) -> Result<(Dataset, Option<Dataset>), String> {
-    if let Some(length) = flags.seq_len.filter(|&length| length > model.context()) {
-        return Err(format!("--seq-len {length} is more than the model's context of {}", model.context()));
-    }
-    let in_processes =
-        flags.device == Some(DeviceKind::Cuda) || flags.transport.is_some_and(|t| t != Transport::Threads);
-    if let Some(path) = flags.data.as_ref().filter(|path| in_processes && path.exists() && !path.is_file()) {
-        return Err(format!("--data {} must be a plain file, since each process reads it", path.display()));
-    }
+    let options = DataOptions::new().length(flags.seq_len).format(flags.data_format).append_eos(flags.append_eos);
     let data = match &flags.data {
-        Some(path) => Dataset::open(path, model, flags.seq_len).map_err(blame("data"))?,
+        Some(path) => Dataset::open_with(path, model, &options).map_err(blame("data"))?,
         None => Dataset::from_text(include_str!("text.txt"), model, flags.seq_len)
             .map_err(|error| format!("--data is needed, since the bundled text does not fit this model: {error}"))?,
     };
@@ -170,7 +121,7 @@ fn data(flags: &Flags, model: &LanguageModel) -> Result<(Dataset, Option<Dataset
     Ok((data, Some(held_out)))
 }
 
-fn checkpoint(flags: &Flags, model: &LanguageModel, launched: Option<usize>) -> Result<Option<Checkpoint>, String> {
+fn checkpoint(Settings { flags, model, launched, .. }: &Settings) -> Result<Option<Checkpoint>, String> {
     let Some(folder) = &flags.checkpoint else { return Ok(None) };
     let Some(checkpoint) = Checkpoint::newest(folder).map_err(blame("checkpoint"))? else { return Ok(None) };
     if !flags.resume {
@@ -178,15 +129,47 @@ fn checkpoint(flags: &Flags, model: &LanguageModel, launched: Option<usize>) -> 
         return Err(format!("--checkpoint {folder} holds step {step} of a run: add --resume, or give another folder"));
     }
     model.check_checkpoint(&checkpoint).map_err(blame("checkpoint"))?;
-    let rank = LaunchOptions::launcher_rank().map_err(|error| error.to_string())?;
-    checkpoint.verify_share(rank.unwrap_or(0), launched.unwrap_or(1)).map_err(blame("checkpoint"))?;
+    let (rank, ranks) = launched.unwrap_or((0, 1));
+    checkpoint.verify_share(rank, ranks).map_err(blame("checkpoint"))?;
     Ok(Some(checkpoint))
+}
+
+/// Refuses settings that fit the first batch, but not the short one at the end of an epoch or a large packed one.
+fn check_batches(settings: &Settings, data: &Dataset, cursor: &Cursor, typical: &TokenBatch) -> Result<(), String> {
+    let (size, documents) = (settings.batch_size, data.most_documents());
+    if let Some(cap) = settings.flags.max_held.filter(|_| documents > 1) {
+        return Err(format!("--max-held {cap} cannot be kept with packed rows, whose batches differ in size"));
+    }
+    // After a resume with another batch size, the first epoch ends with a batch of its own size.
+    let short = [data.rows(), data.rows() - cursor.row()].map(|rows| rows % size);
+    settings.dry_run(typical.rows(), &[short[0], short[1], size.min(data.rows()).saturating_mul(documents)])
+}
+
+/// Refuses data in which nothing is scored or, for a run that starts at `fresh`, nothing that it would reach.
+fn check_scored(settings: &Settings, data: &Dataset, fresh: Option<&Cursor>) -> Result<(), String> {
+    let (steps, size) = (settings.flags.steps, settings.batch_size);
+    let cause = match data.cut_rows() {
+        0 => String::new(),
+        _ => format!(": {}. Raise --seq-len", cut_rows(settings, data)),
+    };
+    if steps > 0 && !data.batches(size).any(|batch| batch.scored_tokens() > 0) {
+        return Err(format!("--data has no scored tokens, so there is nothing to train on{cause}"));
+    }
+    let Some(mut cursor) = fresh.filter(|_| steps > 0).cloned() else { return Ok(()) };
+    match (0..steps).any(|_| data.next_batch(&mut cursor, size).is_ok_and(|batch| batch.scored_tokens() > 0)) {
+        true => Ok(()),
+        false => Err(format!("--steps {steps} reaches no scored tokens, so there is nothing to train on{cause}")),
+    }
 }
 
 fn prompt(flags: &Flags, model: &LanguageModel, data: &Dataset) -> Result<Vec<u32>, String> {
     let Some(text) = &flags.prompt else {
-        let start =
-            |batch: girandole::models::TokenBatch| Some(batch.tokens().next()?.iter().copied().take(8).collect());
+        // It stops short of an end token, unless that is also the start token.
+        let ends = model.end_tokens();
+        let goes_on = |&(at, token): &(usize, &u32)| at < 8 && (at == 0 || !ends.contains(token));
+        let start = |batch: TokenBatch| {
+            Some(batch.tokens().next()?.iter().enumerate().take_while(goes_on).map(|(_, &token)| token).collect())
+        };
         return Ok(data.batches(1).filter_map(start).find(|tokens: &Vec<u32>| !tokens.is_empty()).unwrap_or(vec![0]));
     };
     let tokens = model.tokenizer().encode(text).map_err(blame("prompt"))?;

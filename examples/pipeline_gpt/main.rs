@@ -5,6 +5,8 @@ mod flags;
 mod job;
 mod metrics;
 mod outputs;
+mod settings;
+mod trace;
 mod train;
 
 use std::io::Write;
@@ -12,29 +14,34 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::job::Job;
+use crate::settings::Settings;
+
 /// A step frees and allocates the same large buffers again and again. The system's allocator hands them back to the
 /// kernel each time.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// One write, so that the messages of several processes do not mix.
-fn complain(message: String) {
-    let _ = std::io::stderr().write_all(message.as_bytes());
+/// For each rank of this process, whether it wrote all its outputs. The outer error is a refusal of the input.
+fn run(flags: flags::Flags) -> Result<girandole::comm::Result<Vec<bool>>, String> {
+    let settings = Settings::check(flags)?;
+    let launch = settings.launch.clone();
+    if settings.starts_workers() {
+        drop(settings);
+        return Ok(girandole::launch(&launch, |_| unreachable!("ranks run in the workers")));
+    }
+    let job = Job::prepare(settings)?;
+    Ok(girandole::launch(&launch, |comm| train::train(&job, comm)))
 }
 
 fn main() -> ExitCode {
-    let job = match job::Job::prepare(flags::Flags::parse()) {
-        Ok(job) => job,
-        Err(message) => {
-            complain(format!("error: {message}\n"));
-            return ExitCode::from(2);
-        }
+    let (message, code) = match run(flags::Flags::parse()) {
+        Ok(Ok(ranks)) if ranks.iter().all(|&wrote_all| wrote_all) => return ExitCode::SUCCESS,
+        Ok(Ok(_)) => ("error: the run is complete but for the output that could not be written".into(), 1),
+        Ok(Err(error)) => (error.to_string(), if error.is_usage() { 2 } else { 1 }),
+        Err(refusal) => (format!("error: {refusal}"), 2),
     };
-    match girandole::launch(&job.launch, |comm| train::train(&job, comm)) {
-        Ok(_) => ExitCode::SUCCESS,
-        Err(error) => {
-            complain(format!("{error}\n"));
-            ExitCode::from(if error.is_usage() { 2 } else { 1 })
-        }
-    }
+    // One write, so that the messages of several processes do not mix.
+    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+    ExitCode::from(code)
 }

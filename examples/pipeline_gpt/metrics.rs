@@ -1,39 +1,119 @@
 //! The `--metrics` file.
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use girandole::{Outcome, StepReport};
 use serde_json::{Value, json};
 
+use crate::outputs::{is_stream, naming, replace};
+
+/// The file, opened and checked but not yet changed.
+pub struct MetricsFile {
+    file: File,
+    path: PathBuf,
+}
+
+/// The step of a line that this program wrote.
+fn step_of(line: &[u8]) -> Option<u64> {
+    let line: Value = serde_json::from_slice(line).ok()?;
+    let is_ours =
+        line.get("scored_tokens").is_some() || (line.get("eval_loss").is_some() && line.as_object()?.len() == 2);
+    line["step"].as_u64().filter(|_| is_ours)
+}
+
+/// Whether this program wrote a line, or began to when the disk filled up.
+fn is_ours(line: &[u8]) -> bool {
+    let starts_as = |start: &[u8]| line.iter().zip(start).all(|(a, b)| a == b);
+    step_of(line).is_some()
+        || (!line.ends_with(b"\n") && (starts_as(b"{\"grad_norm\":") || starts_as(b"{\"eval_loss\":")))
+}
+
+/// The first line of a plain file, or its start if it is far longer than ours.
+fn first_line(path: &Path) -> Vec<u8> {
+    let mut line = Vec::new();
+    if let Some(Ok(file)) = (!is_stream(path)).then(|| File::open(path)) {
+        let _ = BufReader::new(file.take(4096)).read_until(b'\n', &mut line);
+    }
+    line
+}
+
+pub fn has_steps(path: &Path) -> bool {
+    step_of(&first_line(path)).is_some()
+}
+
+fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split_inclusive(|&byte| byte == b'\n')
+}
+
+/// Where the file is copied before lines are dropped from it.
+fn backup_of(path: &Path) -> PathBuf {
+    path.with_added_extension("old")
+}
+
+impl MetricsFile {
+    /// Refuses a file that another job is writing, or that holds something else than metrics.
+    pub fn open(path: &Path, resumes: bool) -> io::Result<Self> {
+        let file = File::options().create(true).append(true).open(path).map_err(naming(path))?;
+        let refuse =
+            |path: &Path, reason: &str| Err(naming(path)(io::Error::other(format!("{reason}: give another file"))));
+        if !is_stream(path) {
+            if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+                return refuse(path, "it is in use by another job");
+            }
+            // A resumed run appends, so the user may have put notes among its lines.
+            let has_ours =
+                is_ours(&first_line(path)) || (resumes && lines(&fs::read(path)?).any(|line| step_of(line).is_some()));
+            if !has_ours {
+                return refuse(path, "it does not hold metrics, and would be lost");
+            }
+        }
+        Ok(Self { file, path: path.into() })
+    }
+
+    /// Drops the lines after step `resumed_at`, whose steps will run again. Returns the last line that stays.
+    fn rewind(&self, resumed_at: u64) -> io::Result<Value> {
+        let old = if is_stream(&self.path) { Vec::new() } else { fs::read(&self.path)? };
+        let stays = |line: &&[u8]| step_of(line).map_or(!is_ours(line), |step| step <= resumed_at);
+        let (kept, unchanged): (Vec<_>, usize) =
+            (lines(&old).filter(stays).collect(), lines(&old).take_while(stays).count());
+        let length: usize = kept[..unchanged].iter().map(|line| line.len()).sum();
+        if length < old.len() {
+            let backup = backup_of(&self.path);
+            if !backup.exists() || lines(&fs::read(&backup)?).any(|line| step_of(line).is_some()) {
+                replace(&backup, &old)?;
+            }
+            self.file.set_len(length as u64)?;
+            (&self.file).write_all(&kept[unchanged..].concat())?;
+        }
+        if kept.last().is_some_and(|line| !line.ends_with(b"\n")) {
+            (&self.file).write_all(b"\n")?;
+        }
+        Ok(kept.last().and_then(|line| serde_json::from_slice(line).ok()).unwrap_or_default())
+    }
+}
+
+/// Writes the lines. After a failure it writes no more, since training matters more than its record.
 #[derive(Default)]
-pub struct Metrics {
-    file: Option<(File, PathBuf)>,
+pub struct Metrics<'a> {
+    file: Option<&'a MetricsFile>,
     /// What an earlier run wrote last, so that its evaluation is not written twice.
     last: Value,
 }
 
-impl Metrics {
-    /// Keeps the lines up to step `resumed_at`. Later ones are of steps that were lost, and will be written again.
-    pub fn open(path: Option<&Path>, resumed_at: u64) -> io::Result<Self> {
-        let Some(path) = path else { return Ok(Self::default()) };
-        let file = File::options().create(true).append(true).open(path).map_err(naming(path))?;
-        let mut last = Value::Null;
-        if path.is_file() {
-            let old = if resumed_at > 0 { std::fs::read(path).map_err(naming(path))? } else { Vec::new() };
-            let step = |line: &[u8]| serde_json::from_slice::<Value>(line).ok()?["step"].as_u64();
-            let stands = |line: &&[u8]| line.ends_with(b"\n") && step(line).is_none_or(|step| step <= resumed_at);
-            let kept: Vec<_> = old.split_inclusive(|&byte| byte == b'\n').take_while(stands).collect();
-            file.set_len(kept.iter().map(|line| line.len() as u64).sum()).map_err(naming(path))?;
-            last = kept.last().and_then(|line| serde_json::from_slice(line).ok()).unwrap_or_default();
-        }
-        Ok(Self { file: Some((file, path.into())), last })
+impl<'a> Metrics<'a> {
+    pub fn start(&mut self, file: &'a MetricsFile, resumed_at: u64) -> io::Result<()> {
+        *self = Self { last: file.rewind(resumed_at).map_err(naming(&file.path))?, file: Some(file) };
+        Ok(())
     }
 
-    pub fn step(&mut self, report: &StepReport, seconds: f64) -> io::Result<()> {
+    pub fn step(&mut self, report: &StepReport, lr: f64, tokens: usize, seconds: f64) -> io::Result<()> {
         let StepReport { step, loss, grad_norm, weight, .. } = report;
-        let mut line = json!({ "step": step, "loss": loss, "grad_norm": grad_norm, "scored_tokens": *weight as u64, "seconds": seconds });
+        let mut line = json!({
+            "step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr,
+            "tokens": tokens, "scored_tokens": *weight as u64, "seconds": seconds,
+        });
         if let Some(reason) = why_skipped(report) {
             line["skipped"] = json!(reason);
         }
@@ -46,8 +126,8 @@ impl Metrics {
     }
 
     fn write(&mut self, line: &Value) -> io::Result<()> {
-        let Some((file, path)) = &mut self.file else { return Ok(()) };
-        file.write_all(format!("{line}\n").as_bytes()).map_err(naming(path))
+        let Some(MetricsFile { file, path }) = self.file else { return Ok(()) };
+        (&*file).write_all(format!("{line}\n").as_bytes()).map_err(naming(path)).inspect_err(|_| self.file = None)
     }
 }
 
@@ -57,8 +137,4 @@ pub fn why_skipped(report: &StepReport) -> Option<&'static str> {
         Outcome::NothingScored => Some("the batch has no scored tokens"),
         _ => Some("the loss or a gradient is not finite"),
     }
-}
-
-pub fn naming(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }

@@ -1,13 +1,38 @@
-//! Finds at the start, not after hours of training, that an output cannot be written or would replace an input.
+//! Finds at the start, not after hours of training, that an output cannot be written or would replace what is not ours.
 
-use std::fs;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use girandole::FolderLock;
 use girandole::models::LanguageModel;
 
 use crate::flags::Flags;
+use crate::metrics::{self, MetricsFile};
+use crate::settings::blame;
+use crate::trace;
 
-pub fn check(flags: &Flags, model: &LanguageModel) -> Result<(), String> {
+pub fn lock_checkpoints(flags: &Flags) -> Result<Option<FolderLock>, String> {
+    // One checkpoint's own folder is about to be refused, and must get no lock file.
+    let Some(folder) = flags.checkpoint.as_ref().filter(|folder| !folder.join("manifest.json").exists()) else {
+        return Ok(None);
+    };
+    // A run that was killed before its first checkpoint has left its lock file, and may start again.
+    let is_new =
+        !FolderLock::was_used(folder) && !entries(folder).iter().any(|step| step.join("manifest.json").exists());
+    if let Some(path) = flags.metrics.as_ref().filter(|path| flags.resume && is_new && metrics::has_steps(path)) {
+        return Err(format!(
+            "--resume: no run has used --checkpoint {}, but --metrics {} holds a run's steps. Give that run's \
+             folder, or another file",
+            folder.display(),
+            path.display()
+        ));
+    }
+    FolderLock::acquire(folder).map(Some).map_err(blame("checkpoint"))
+}
+
+pub fn check(flags: &Flags, model: &LanguageModel, resumes: bool) -> Result<Option<MetricsFile>, String> {
     let mut taken: Vec<_> =
         flags.data.as_deref().into_iter().chain([Path::new(&flags.schedule)]).filter_map(file).collect();
     let is_models = |path: &PathBuf| {
@@ -25,11 +50,14 @@ pub fn check(flags: &Flags, model: &LanguageModel) -> Result<(), String> {
         if file(path).is_some_and(|path| taken.contains(&path)) {
             return Err(format!("--{flag} {} would replace a file that another flag names", path.display()));
         }
-        let opened = fs::create_dir_all(path.parent().unwrap_or(path))
-            .and_then(|()| fs::File::options().create(true).append(true).open(path));
-        opened.map_err(|error| format!("--{flag} {}: {error}", path.display()))?;
-        taken.extend(file(path));
+        if !is_stream(path) {
+            let opened = fs::create_dir_all(path.parent().unwrap_or(path))
+                .and_then(|()| fs::File::options().create(true).append(true).open(path));
+            opened.map_err(|error| format!("--{flag} {}: {error}", path.display()))?;
+            taken.extend(file(path));
+        }
     }
+    flags.trace.iter().try_for_each(|path| trace::check(path)).map_err(blame("trace"))?;
     flags
         .export
         .iter()
@@ -40,7 +68,17 @@ pub fn check(flags: &Flags, model: &LanguageModel) -> Result<(), String> {
         let writable = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
         writable.map_err(|error| format!("--{flag} {}: {error}", folder.display()))?;
     }
-    Ok(())
+    flags.metrics.as_deref().map(|path| MetricsFile::open(path, resumes)).transpose().map_err(blame("metrics"))
+}
+
+/// Whether an output is a pipe, a device or an open descriptor, which is only ever appended to.
+pub fn is_stream(path: &Path) -> bool {
+    ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|start| path.starts_with(start))
+        || (path.exists() && !path.is_file() && !path.is_dir())
+}
+
+pub fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
 /// Where a plain file really is.
@@ -50,4 +88,15 @@ fn file(path: &Path) -> Option<PathBuf> {
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+/// Writes a file in one rename.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let write = || {
+        let permissions = path.metadata().map_or(fs::Permissions::from_mode(0o666), |old| old.permissions());
+        let mut draft = tempfile::Builder::new().permissions(permissions).tempfile_in(path.with_file_name("."))?;
+        draft.write_all(bytes).and_then(|()| draft.as_file().sync_all())?;
+        Ok(draft.persist(path).map(drop)?)
+    };
+    write().map_err(naming(path))
 }

@@ -3,102 +3,103 @@
 use std::time::Instant;
 
 use girandole::candle_core::DType;
-use girandole::models::{Cursor, Sampling, TokenBatch};
-use girandole::{AdamW, Communicator, Evaluation, LearningRate, Outcome, Pipeline};
+use girandole::models::{Cursor, Dataset, Sampling, TokenBatch};
+use girandole::{AdamW, Communicator, Evaluation, Outcome, Pipeline};
 
 use crate::console::Console;
-use crate::flags::Precision;
-use crate::job::{Job, POSITION};
-use crate::metrics::{Metrics, naming};
+use crate::flags::{Flags, Precision};
+use crate::job::Job;
+use crate::metrics::Metrics;
+use crate::settings::Settings;
+use crate::trace;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// After this many steps in a row that are not finite, the weights themselves are taken to be ruined.
+/// After this many steps in a row that exploded or were not finite, the weights are taken to be ruined.
 const DIVERGED: u64 = 20;
 
-pub fn train(job: &Job, comm: Communicator) -> Result<()> {
-    let (flags, is_first) = (&job.flags, comm.rank() == 0);
-    let typical = job.data.next_batch(&mut Cursor::new(Some(0)), job.batch_size)?;
-    let mut pipeline = build(job, comm, &typical)?;
-    let mut metrics = Metrics::open(flags.metrics.as_deref().filter(|_| is_first), pipeline.steps())?;
-    let mut console = Console::new(is_first, pipeline.steps()..flags.steps);
-    introduce(job, &pipeline, &console);
+/// Returns false if the metrics or the trace could not be written, which stops nothing else.
+pub fn train(job: &Job, comm: Communicator) -> Result<bool> {
+    let (Settings { flags, model, .. }, is_first) = (&job.settings, comm.rank() == 0);
+    agree(job, &comm)?;
+    let pipeline = build(job, comm)?;
+    let console = Console::new(is_first, pipeline.steps()..flags.steps);
+    console.say(format_args!("{} parameters, {} rows of data", model.parameter_count(), job.data.rows()));
+    console.say(pipeline.layout());
+    job.notices.iter().for_each(|notice| console.say(notice));
+    let mut trainer = Trainer {
+        job,
+        flags,
+        pipeline,
+        console,
+        metrics: Metrics::default(),
+        cursor: job.cursor.clone(),
+        last_scored: None,
+        steps: Counts::default(),
+        wrote_all: true,
+    };
+    if let Some(file) = job.metrics.as_ref().filter(|_| is_first) {
+        let started = trainer.metrics.start(file, trainer.pipeline.steps());
+        trainer.note_output("metrics", started);
+    }
 
-    let stopped = take_steps(job, &mut pipeline, &mut metrics, &mut console)?;
-    console.summary(&pipeline.idle_shares()?, pipeline.comm())?;
+    let end = trainer.take_steps()?;
+    if let Some(folder) = flags.export.as_ref().filter(|_| matches!(end, End::Finished)) {
+        model.export(&mut trainer.pipeline, folder)?;
+    }
+    trainer.console.summary(&trainer.pipeline.idle_shares()?, trainer.pipeline.comm())?;
     if let Some(path) = &flags.trace {
-        let timeline = pipeline.timeline()?;
-        let is_picture = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
-        if is_first {
-            std::fs::write(path, if is_picture { timeline.to_svg() } else { timeline.to_trace() })
-                .map_err(naming(path))?;
+        let timeline = trainer.pipeline.timeline()?;
+        trainer.note_output("trace", if is_first { trace::write(path, &timeline) } else { Ok(()) });
+    }
+    let step = trainer.pipeline.steps();
+    match end {
+        End::Finished => {
+            flags
+                .export
+                .iter()
+                .for_each(|folder| trainer.console.result(format_args!("exported    {}", folder.display())));
+            trainer.sample()?;
+        }
+        End::Stopped => {
+            trainer.console.say(format_args!("stopped after step {step}, which is saved: add --resume to go on"))
+        }
+        End::Failed(reason) => {
+            trainer.pipeline.comm().barrier()?;
+            return Err(format!("{reason}, so step {step} is neither saved nor exported").into());
         }
     }
-    if stopped {
-        console.say(format_args!("stopped after step {}, which is saved: add --resume to go on", pipeline.steps()));
-        return Ok(());
-    }
-    if let Some(folder) = &flags.export {
-        job.model.export(&mut pipeline, folder)?;
-        console.result(format_args!("exported    {}", folder.display()));
-    }
-    sample(job, &mut pipeline, &console)
+    Ok(trainer.wrote_all)
 }
 
-/// Trains to `--steps`, evaluating and saving on the way. Returns whether a signal stopped it first.
-fn take_steps(job: &Job, pipeline: &mut Pipeline, metrics: &mut Metrics, console: &mut Console) -> Result<bool> {
-    let (flags, mut cursor, mut not_finite, mut stopped) = (&job.flags, job.cursor.clone(), 0, false);
-    loop {
-        // This also runs before the first step, in case a stop cut short the evaluation of the saved step.
-        let step = pipeline.steps();
-        let is_last = step >= flags.steps;
-        let is_due = |every: Option<u64>| step > 0 && every.is_some_and(|every| step.is_multiple_of(every));
-        if !stopped && (is_last || is_due(flags.eval_every)) {
-            stopped = !evaluate(job, pipeline, metrics, console)?;
-        }
-        // While steps are not finite, the previous checkpoint may be the last good one.
-        let must_save = is_last || stopped || (is_due(flags.checkpoint_every) && not_finite == 0);
-        if let Some(folder) = flags.checkpoint.as_ref().filter(|_| must_save) {
-            pipeline.save(folder, &[job.model.checkpoint_notes(), vec![(POSITION, cursor.to_string())]].concat())?;
-        }
-        if is_last || stopped {
-            return Ok(stopped);
-        }
-
-        let start = Instant::now();
-        let batch = job.data.next_batch(&mut cursor, job.batch_size)?;
-        let report = pipeline.train_step(&batch)?;
-        let seconds = start.elapsed().as_secs_f64();
-        metrics.step(&report, seconds)?;
-        console.step(&report, batch.tokens().map(|row| row.len().saturating_sub(1)).sum(), seconds);
-        stopped = report.stop_requested;
-        not_finite = match report.outcome {
-            Outcome::Applied => 0,
-            Outcome::NotFinite => not_finite + 1,
-            _ => not_finite,
-        };
-        if not_finite == DIVERGED {
-            pipeline.comm().barrier()?;
-            return Err(
-                format!("training has diverged: {DIVERGED} steps in a row were not finite. Try a lower --lr").into()
-            );
-        }
-    }
+/// Each process has read its own flags and files. The pipeline compares the rest.
+fn agree(job: &Job, comm: &Communicator) -> Result<()> {
+    let Settings { flags, batch_size, .. } = &job.settings;
+    let describe = |data: &Dataset| format!("{} rows with the hash {:016x}", data.rows(), data.digest());
+    comm.agree("data", &format!("{}, held out {:?}", describe(&job.data), job.held_out.as_ref().map(describe)))?;
+    comm.agree("order of rows", &format!("batches of {batch_size} from {}", job.cursor))?;
+    let Flags { steps, eval_every, checkpoint_every, sample, seq_len, .. } = flags;
+    let outputs = [&flags.checkpoint, &flags.export, &flags.trace].map(Option::is_some);
+    let run = format!(
+        "--steps {steps}, --eval-every {eval_every:?}, --checkpoint-every {checkpoint_every:?}, --sample {sample:?}, \
+         --seq-len {seq_len:?}, --checkpoint, --export and --trace {outputs:?}, prompt {:?}",
+        job.prompt
+    );
+    Ok(comm.agree("run", &run)?)
 }
 
-fn build<'m>(job: &'m Job, comm: Communicator, typical: &'m TokenBatch) -> girandole::Result<Pipeline<'m>> {
-    let flags = &job.flags;
-    let rate = LearningRate::constant(job.lr).warm_up(flags.warmup_steps);
-    Pipeline::builder(&job.model, comm)
-        .schedule(job.schedule.clone())
+fn build(job: &Job, comm: Communicator) -> girandole::Result<Pipeline<'_>> {
+    let Settings { flags, model, schedule, microbatches, lr, .. } = &job.settings;
+    Pipeline::builder(model, comm)
+        .schedule(schedule.clone())
         .chunks(flags.chunks)
         .max_held(flags.max_held)
         .partition(flags.partition.clone())
-        .profile_with(typical)
-        .microbatches(job.microbatches.clone())
+        .profile_with(&job.typical)
+        .microbatches(microbatches.clone())
         .replicas(flags.replicas)
-        .optimizer(AdamW::new(job.lr).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
-        .learning_rate(flags.min_lr.map_or(rate, |floor| rate.cosine_to(floor, flags.steps)))
+        .optimizer(AdamW::new(*lr).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
+        .learning_rate(job.settings.learning_rate())
         .clip((flags.clip > 0.0).then_some(flags.clip))
         .seed(flags.seed)
         .dtype(match flags.dtype {
@@ -107,56 +108,159 @@ fn build<'m>(job: &'m Job, comm: Communicator, typical: &'m TokenBatch) -> giran
         })
         .recompute(flags.recompute)
         .resume(job.checkpoint.as_ref())
+        .keep(flags.keep)
+        .folder_lock(job.lock.as_ref())
         .trace(flags.trace.is_some())
         .build()
 }
 
-fn introduce(job: &Job, pipeline: &Pipeline, console: &Console) {
-    console.say(format_args!("{} parameters, {} rows of data", job.model.parameter_count(), job.data.rows()));
-    console.say(pipeline.layout());
-    if job.data.cut_rows() > 0 {
-        let length = job.model.context().min(job.flags.seq_len.map_or(usize::MAX, |inputs| inputs + 1));
-        console
-            .say(format_args!("warning: {} rows were longer than {length} tokens, and were cut", job.data.cut_rows()));
-    }
-    if job.checkpoint.is_some() {
-        console.say(format_args!("resuming after step {}", pipeline.steps()));
-    } else if job.flags.resume {
-        console.say("there is no checkpoint to resume from, so training starts afresh");
-    }
-    if job.model.lacks_tokenizer() {
-        console.say("warning: the model has weights but no tokenizer.json, so any text is read as bytes");
-    }
+enum End {
+    Finished,
+    /// By a signal.
+    Stopped,
+    Failed(String),
 }
 
-/// Returns false if a signal cut it short.
-fn evaluate(job: &Job, pipeline: &mut Pipeline, metrics: &mut Metrics, console: &Console) -> Result<bool> {
-    let Some(data) = &job.held_out else { return Ok(true) };
-    let mut total = Evaluation::default();
-    for batch in data.batches(job.batch_size) {
-        let comm = pipeline.comm();
-        if comm.all_gather_bytes(&[comm.stop_requested().into()])?.concat().contains(&1) {
+/// Of this process's steps.
+#[derive(Default)]
+struct Counts {
+    applied: u64,
+    not_finite: u64,
+    bad_in_a_row: u64,
+}
+
+struct Trainer<'j> {
+    job: &'j Job,
+    flags: &'j Flags,
+    pipeline: Pipeline<'j>,
+    console: Console,
+    metrics: Metrics<'j>,
+    cursor: Cursor,
+    last_scored: Option<TokenBatch>,
+    steps: Counts,
+    wrote_all: bool,
+}
+
+impl Trainer<'_> {
+    /// Trains to `--steps`, saving and evaluating on the way.
+    fn take_steps(&mut self) -> Result<End> {
+        let (flags, first_step, mut stopped) = (self.flags, self.pipeline.steps(), false);
+        let diverged = |sign: &str| End::Failed(format!("training has diverged (try a lower --lr): {sign}"));
+        loop {
+            // This also runs before the first step, in case a stop cut short the evaluation of the saved step.
+            let step = self.pipeline.steps();
+            let is_last = step >= flags.steps;
+            let is_due = |every: Option<u64>| step > 0 && every.is_some_and(|every| step.is_multiple_of(every));
+            if is_last || stopped {
+                if is_last && self.steps.applied == 0 && self.steps.not_finite > 0 {
+                    return Ok(diverged("no step was finite, and nothing was trained"));
+                }
+                if self.has_diverged()? {
+                    return Ok(diverged("the loss has exploded"));
+                }
+                self.save()?;
+            } else if step > first_step && is_due(flags.checkpoint_every) && !self.has_diverged()? {
+                self.save()?;
+            }
+            if stopped {
+                return Ok(End::Stopped);
+            }
+            stopped = (is_last || is_due(flags.eval_every)) && !self.evaluate()?;
+            if stopped {
+                continue;
+            }
+            if is_last {
+                return Ok(End::Finished);
+            }
+            stopped = self.step()?;
+            if self.steps.bad_in_a_row == DIVERGED {
+                return Ok(diverged(&format!("{DIVERGED} steps in a row exploded or were not finite")));
+            }
+        }
+    }
+
+    /// Returns whether a signal asks to stop.
+    fn step(&mut self) -> Result<bool> {
+        let (settings, start) = (&self.job.settings, Instant::now());
+        let batch = self.job.data.next_batch(&mut self.cursor, settings.batch_size)?;
+        let report = self.pipeline.train_step(&batch)?;
+        let (tokens, seconds) =
+            (batch.tokens().map(|row| row.len().saturating_sub(1)).sum(), start.elapsed().as_secs_f64());
+        let written = self.metrics.step(&report, settings.learning_rate().at(report.step), tokens, seconds);
+        self.note_output("metrics", written);
+        self.console.step(&report, tokens, seconds);
+        if report.outcome != Outcome::NothingScored {
+            let is_applied = report.outcome == Outcome::Applied;
+            *if is_applied { &mut self.steps.applied } else { &mut self.steps.not_finite } += 1;
+            self.steps.bad_in_a_row = if is_applied && !report.exploded { 0 } else { self.steps.bad_in_a_row + 1 };
+            self.last_scored = Some(batch);
+        }
+        Ok(report.stop_requested)
+    }
+
+    /// Tries the weights as the last update left them. One hard batch is no divergence, so up to three are tried.
+    fn has_diverged(&mut self) -> Result<bool> {
+        if self.pipeline.steps() == 0 {
             return Ok(false);
         }
-        total = total + pipeline.evaluate(&batch)?;
+        let (job, mut cursor, mut has_diverged) = (self.job, self.cursor.clone(), false);
+        let next = std::iter::repeat_with(|| job.data.next_batch(&mut cursor, job.settings.batch_size));
+        for batch in self.last_scored.clone().map(Ok).into_iter().chain(next).take(3) {
+            match self.pipeline.has_diverged(&batch?)? {
+                Some(false) => return Ok(false),
+                found => has_diverged |= found.is_some(),
+            }
+        }
+        Ok(has_diverged)
     }
-    match total.loss() {
-        Some(loss) => console.result(format_args!("held out    loss {loss:.4} after step {}", pipeline.steps())),
-        None => console.say("warning: the held-out rows have no scored tokens"),
-    }
-    metrics.evaluation(pipeline.steps(), total.loss())?;
-    Ok(true)
-}
 
-fn sample(job: &Job, pipeline: &mut Pipeline, console: &Console) -> Result<()> {
-    let flags = &job.flags;
-    let count = flags.sample.unwrap_or(if flags.model.is_some() { 40 } else { 240 });
-    if count > 0 {
-        // Positions past the training window have learned nothing.
-        let sampling = Sampling::new(count).window(flags.seq_len.unwrap_or(256)).temperature(0.8).seed(flags.seed);
-        let tokens = job.model.sample(pipeline, &job.prompt, sampling)?;
-        let text = job.model.tokenizer().decode(&[&job.prompt[..], &tokens].concat())?;
-        console.result(format_args!("sample\n{}", text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")));
+    fn save(&mut self) -> Result<()> {
+        let Some(folder) = &self.flags.checkpoint else { return Ok(()) };
+        Ok(self.pipeline.save(folder, &self.job.notes(&self.cursor))?)
     }
-    Ok(())
+
+    /// Returns false if a signal cut it short.
+    fn evaluate(&mut self) -> Result<bool> {
+        let Some(data) = &self.job.held_out else { return Ok(true) };
+        let (mut total, step) = (Evaluation::default(), self.pipeline.steps());
+        for batch in data.batches(self.job.settings.batch_size) {
+            if self.pipeline.stop_requested()? {
+                return Ok(false);
+            }
+            total = total + self.pipeline.evaluate(&batch)?;
+        }
+        match total.loss() {
+            Some(loss) => self.console.result(format_args!("held out    loss {loss:.4} after step {step}")),
+            None => self.console.say("warning: the held-out rows have no scored tokens"),
+        }
+        let written = self.metrics.evaluation(step, total.loss());
+        self.note_output("metrics", written);
+        Ok(true)
+    }
+
+    fn sample(&mut self) -> Result<()> {
+        let (Job { settings: Settings { model, .. }, prompt, .. }, flags) = (self.job, self.flags);
+        let count = flags.sample.unwrap_or(if flags.model.is_some() { 40 } else { 240 });
+        if count == 0 {
+            return Ok(());
+        }
+        if let Err(error) = model.tokenizer().decode(prompt) {
+            self.console.say(format_args!("there is no sample, for lack of a tokenizer: {error}"));
+            return Ok(());
+        }
+        // Positions past the training window have learned nothing. The built-in model's end token is a line break.
+        let sampling = Sampling::new(count).window(flags.seq_len.unwrap_or(256)).stop_at_end(flags.model.is_some());
+        let tokens = model.sample(&mut self.pipeline, prompt, sampling.temperature(0.8).seed(flags.seed))?;
+        let text = model.tokenizer().decode(&[&prompt[..], &tokens].concat())?;
+        self.console
+            .result(format_args!("sample\n{}", text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")));
+        Ok(())
+    }
+
+    fn note_output(&mut self, flag: &str, written: std::io::Result<()>) {
+        if let Err(error) = written {
+            self.console.say(format_args!("warning: --{flag} cannot be written, and the run goes on without: {error}"));
+            self.wrote_all = false;
+        }
+    }
 }
