@@ -95,6 +95,18 @@ class Hub(unittest.TestCase):
             self.train(REFERENCE / case, data, f"--batch-size 7 --lr 0.01 --steps 3 --ranks {ranks} --export out")
             self.assert_step_agrees(steps[3], load(self.folder / "out"), rows[21:28])
 
+    def test_gpt2_with_the_exact_gelu_agrees_with_transformers(self):
+        model = load(REFERENCE / "gpt2-tiny")
+        model.config.activation_function = "gelu"
+        model.save_pretrained(self.folder / "exact")
+        data = REFERENCE / "gpt2-tiny" / "data.jsonl"
+        rows = [json.loads(line) for line in data.read_text().splitlines()][:7]
+        for flags in ["--schedule zbv", "--composed"]:
+            step = self.train(self.folder / "exact", data, f"--batch-size 7 --steps 1 {flags}")[0]
+            self.assert_step_agrees(step, load(self.folder / "exact"), rows)
+            exact, tanh = (mean_loss(load(path), rows).item() for path in [self.folder / "exact", data.parent])
+            self.assertLess(abs(step["loss"] - exact), abs(step["loss"] - tanh) / 4)
+
     def test_llama_options_and_the_byte_tokenizer_agree_with_transformers(self):
         config = json.loads((REFERENCE / "llama-tiny" / "config.json").read_text())
         scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -22,19 +22,12 @@ fn save_after<B: Batch + Sync>(model: &dyn Model, batches: &[B], ranks: usize, f
     saved.map(drop).map_err(|error| error.to_string())
 }
 
-fn names_in(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> =
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    names.sort();
-    names
-}
-
 #[test]
 fn a_resumed_run_is_bit_identical_on_the_same_layout_and_close_on_any_other() {
     let (folder, (model, batches)) = (tempfile::tempdir().unwrap(), open_case("gpt2-tiny", 6));
     let model = model.dropout(0.1);
     save_after(&model, &batches[..3], 4, folder.path()).unwrap();
-    assert_eq!(names_in(folder.path()), ["step-00000003"]);
+    assert_eq!(names_in(folder.path()), ["step-00000002", "step-00000003"]);
     let checkpoint = Checkpoint::newest(folder.path()).unwrap().unwrap();
     assert_eq!((checkpoint.step(), checkpoint.note("note")), (3, Some("after 3")));
 
@@ -89,11 +82,21 @@ fn any_changed_or_missing_byte_is_named_as_damage_or_changes_nothing() {
     let (step, original) = (folder.path().join("step-00000001"), read().unwrap());
     for path in names_in(&step).iter().map(|name| step.join(name)) {
         let bytes = fs::read(&path).unwrap();
-        for at in (0..bytes.len()).step_by(3) {
+        for at in 0..bytes.len() {
             let mut changed = bytes.clone();
             changed[at] ^= 1;
             fs::write(&path, changed).unwrap();
-            assert!(read().map_or(true, |read| read == original), "byte {at} of {path:?}");
+            // The manifest's label is read before its checksum, so a change there makes it another program's.
+            let label = bytes
+                .windows(12)
+                .position(|text| text == b"\",\n  \"versio")
+                .filter(|_| path.ends_with("manifest.json"));
+            match read() {
+                Ok(read) => assert!(read == original, "byte {at} of {path:?}"),
+                Err(Error::Damaged { path: named, .. }) => assert!(named.starts_with(&step), "{named:?}"),
+                Err(Error::Foreign { .. }) if label.is_some_and(|end| at < end) => {}
+                Err(other) => panic!("byte {at} of {path:?}: {other}"),
+            }
         }
         fs::write(&path, &bytes[..bytes.len() - 5]).unwrap();
         assert!(matches!(read(), Err(Error::Damaged { .. })), "{path:?} cut off");
@@ -177,5 +180,39 @@ fn another_runs_checkpoint_of_the_same_step_and_a_users_copy_are_never_replaced(
     assert_mentions(&go_on(theirs.path()).unwrap_err().to_string(), &["did not resume from it"]);
     fs::rename(theirs.path().join("step-00000001"), ours.path().join("step-1")).unwrap();
     go_on(ours.path()).unwrap();
-    assert_eq!(names_in(ours.path()), ["step-00000002", "step-1"]);
+    assert_eq!(names_in(ours.path()), ["step-00000001", "step-00000002", "step-1"]);
+}
+
+#[test]
+fn a_program_that_saves_ruined_weights_keeps_its_last_good_checkpoint() {
+    let (folder, model, batches) = (tempfile::tempdir().unwrap(), small_model(3), small_batches(4));
+    save_after(&model, &batches[..2], 2, folder.path()).unwrap();
+    let checkpoint = Checkpoint::newest(folder.path()).unwrap().unwrap();
+    let go_on = |rate: f64| {
+        let exploded = girandole::launch(&threads(2), |comm| {
+            let builder = Pipeline::builder(&model, comm).optimizer(AdamW::new(rate)).resume(&checkpoint);
+            let (mut pipeline, mut exploded) = (builder.keep(1).build()?, Vec::new());
+            for batch in &batches[1..] {
+                exploded.push(pipeline.train_step(batch)?.exploded);
+                pipeline.save(folder.path(), &[])?;
+            }
+            Ok((exploded, pipeline.has_diverged(&batches[0])?))
+        });
+        exploded.unwrap().remove(0)
+    };
+    assert_eq!(go_on(1e4), (vec![false, true, true], Some(true)));
+    let kept = names_in(folder.path());
+    assert_eq!(kept, [2, 3, 4, 5].map(|step| format!("step-0000000{step}")));
+    kept[1..].iter().for_each(|ruin| fs::remove_dir_all(folder.path().join(ruin)).unwrap());
+    assert_eq!(go_on(1e-3), (vec![false; 3], Some(false)));
+    assert_eq!(names_in(folder.path()), ["step-00000005"]);
+}
+
+#[test]
+fn a_save_into_a_folder_that_another_job_has_locked_is_refused() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), small_model(3));
+    let lock = girandole::FolderLock::acquire(folder.path()).unwrap();
+    assert_mentions(&save_after(&model, &small_batches(1), 2, folder.path()).unwrap_err(), &["in use by another job"]);
+    drop(lock);
+    save_after(&model, &small_batches(1), 2, folder.path()).unwrap();
 }

@@ -1,73 +1,15 @@
 //! `pipeline_gpt`, `own_model` and `girandole`, run as programs.
 
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
 use girandole::Key;
 use serde_json::Value;
 
+use crate::programs::*;
 use crate::support::*;
-
-const GIRANDOLE: &str = env!("CARGO_BIN_EXE_girandole");
-
-fn example(name: &str) -> PathBuf {
-    let path = Path::new(GIRANDOLE).with_file_name("examples").join(name);
-    assert!(path.exists(), "`cargo test` builds the examples; with --test, run `cargo build --examples` first");
-    path
-}
-
-/// `pipeline_gpt` on the reference case, in `folder`. Later flags override earlier ones.
-fn gpt(folder: &Path, flags: &str) -> Command {
-    let mut command = Command::new(example("pipeline_gpt"));
-    command
-        .current_dir(folder)
-        .arg("--model")
-        .arg(reference("gpt2-tiny"))
-        .arg("--data")
-        .arg(reference("gpt2-tiny/data.jsonl"));
-    command.args("--batch-size 7 --steps 6 --lr 1e-3 --weight-decay 0.1 --sample 0 --threads 1".split(' '));
-    command.args(flags.split_whitespace());
-    command
-}
-
-/// The exit code, and all that was printed.
-fn run(command: &mut Command) -> (Option<i32>, String) {
-    let output = command.output().unwrap();
-    (output.status.code(), String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
-}
-
-#[track_caller]
-fn succeed(command: &mut Command) -> String {
-    let (code, printed) = run(command);
-    assert_eq!(code, Some(0), "{printed}");
-    printed
-}
-
-/// The whole lines of a metrics file, without their timings.
-fn metrics(path: &Path) -> Vec<Value> {
-    let mut lines: Vec<Value> =
-        fs::read_to_string(path).unwrap_or_default().lines().flat_map(serde_json::from_str).collect();
-    lines.iter_mut().for_each(|line| drop(line.as_object_mut().unwrap().remove("seconds")));
-    lines
-}
-
-fn start(command: &mut Command) -> Child {
-    command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
-}
-
-fn wait_for_lines(path: &Path, count: usize) {
-    let start = Instant::now();
-    while metrics(path).len() < count {
-        assert!(start.elapsed() < Duration::from_secs(120), "{path:?} did not reach {count} lines");
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
-fn signal(name: &str, pid: u32) {
-    succeed(Command::new("sh").arg("-c").arg(format!("kill -{name} {pid}")));
-}
 
 #[test]
 fn the_examples_train_with_no_files() {
@@ -89,6 +31,8 @@ fn flags_give_the_reference_case_in_processes_with_a_trace() {
             assert_near(found[index][key].as_f64().unwrap(), expected[key].as_f64().unwrap(), tolerance, key);
         }
     }
+    let first = open_case("gpt2-tiny", 1).1[0].tokens().map(|row| row.len() - 1).sum::<usize>();
+    assert_eq!((&found[0]["lr"], &found[0]["tokens"]), (&1e-3.into(), &first.into()));
     let trace: Value = serde_json::from_slice(&fs::read(folder.path().join("t")).unwrap()).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
     let pids: Vec<_> = events.iter().filter(|event| event["name"] == "4F2").map(|event| &event["pid"]).collect();
@@ -113,10 +57,10 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
     let bytes = fs::read(folder.path().join(part)).unwrap();
     write(part, &[&bytes[..bytes.len() - 4], b"oops"].concat());
     let worker = gpt(folder.path(), "--checkpoint damaged --resume");
-    let mut launcher = Command::new(GIRANDOLE);
+    let mut launcher = girandole();
     launcher.current_dir(&folder).args(["run", "--nproc", "2", "--"]).arg(worker.get_program()).args(worker.get_args());
     assert_eq!(run(&mut launcher).0, Some(2));
-    let cases: [(&str, &[&str]); 27] = [
+    let cases: [(&str, &[&str]); 29] = [
         ("--ranks 11", &["--ranks", "11", "10"]),
         ("--ranks 6 --schedule zbv", &["12", "10"]),
         ("--ranks 0", &["--ranks", "0"]),
@@ -137,6 +81,8 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
         ("--data fine.jsonl --trace fine.jsonl", &["--trace fine.jsonl"]),
         ("--checkpoint saved --resume --trace saved/step-00000001/manifest.json", &["--trace saved/"]),
         ("--checkpoint damaged --resume", &["damaged/step-00000001/part-1.safetensors is damaged"]),
+        ("--checkpoint c --keep 0", &["--keep", "0"]),
+        ("--data-format csv", &["--data-format", "csv"]),
         ("--min-lr 0.5", &["--min-lr 0.5"]),
         ("--eval-fraction 0 --eval-every 2", &["--eval-every 2"]),
         ("--data /dev/null --transport tcp", &["--data /dev/null", "plain file"]),
@@ -153,14 +99,6 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
         );
         assert_mentions(&printed, parts);
     }
-}
-
-#[test]
-fn a_run_that_diverges_fails_and_stops_saving() {
-    let folder = tempfile::tempdir().unwrap();
-    let (code, printed) = run(&mut gpt(folder.path(), "--lr 1e30 --steps 100 --checkpoint c --checkpoint-every 1"));
-    assert!(code == Some(1) && printed.contains("diverged"), "{printed}");
-    assert_eq!(girandole::Checkpoint::newest(folder.path().join("c")).unwrap().unwrap().step(), 1);
 }
 
 const LONG_RUN: &str = "--steps 150 --dropout 0.1 --warmup-steps 5 --min-lr 0 --eval-fraction 0.1 --eval-every 7";
@@ -212,7 +150,7 @@ fn restarts_carry_a_job_through_a_killed_worker() {
         folder.path(),
         &format!("{LONG_RUN} --checkpoint c --checkpoint-every 4 --resume --metrics m --export model"),
     );
-    let mut launcher = Command::new(GIRANDOLE);
+    let mut launcher = girandole();
     launcher.current_dir(&folder).args(["run", "--nproc", "2", "--max-restarts", "1", "--"]);
     launcher
         .args(["sh", "-c", "echo $$ >> pids-$RANK; exec \"$@\"", "sh"])
@@ -229,7 +167,7 @@ fn restarts_carry_a_job_through_a_killed_worker() {
 
 #[test]
 fn girandole_plan_prints_a_schedule_or_exits_2() {
-    let plan = |flags: &str| run(Command::new(GIRANDOLE).arg("plan").args(flags.split(' ')));
+    let plan = |flags: &str| run(girandole().arg("plan").args(flags.split(' ')));
     assert_eq!(
         plan("--schedule gpipe --ranks 2 --microbatches 1 --format csv"),
         (Some(0), "0F0,0B0\n1F0,1B0\n".into())

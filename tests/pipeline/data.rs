@@ -15,7 +15,9 @@ fn open(name: &str, bytes: impl AsRef<[u8]>) -> Result<Dataset, String> {
 }
 
 /// Each row's inputs and labels.
-fn table(data: &Dataset) -> Vec<(Vec<f64>, Vec<f64>)> {
+type Table = Vec<(Vec<f64>, Vec<f64>)>;
+
+fn table(data: &Dataset) -> Table {
     data.batches(1).map(|row| (values(&row.inputs(0..1).unwrap()[0]), values(&row.labels(0..1).unwrap()[0]))).collect()
 }
 
@@ -53,10 +55,15 @@ fn rows_as_people_save_them_are_the_clean_rows() {
             .replace('}', ", \"id\": {\"labels\": 3}}")
             .replace("\"text\"", "\"labels\": 1, \"input_ids\": null, \"text\""),
         clean.replace("[1, 2, 3], \"labels\": [", "[0, 1.0, 2, 3], \"attention_mask\": [0, 1, 1, 1], \"labels\": [0, "),
+        clean.replace('}', r#", "score": NaN, "range": [-Infinity, 1e999], "cut": "\ud83d", "note": "\"NaN"}"#),
+        format!("[\n  {}\n]\n", clean.trim_end().replace('\n', ",\n  ").replace('}', ", \"score\": NaN}")),
     ];
-    for saved in variants {
-        assert_eq!(table(&open("ROWS.JSONL", &saved).unwrap()), expected, "{saved:?}");
+    for (saved, name) in
+        variants.iter().flat_map(|saved| ["ROWS.JSONL", "rows.json", "rows.jsonl.00"].map(|name| (saved, name)))
+    {
+        assert_eq!(table(&open(name, saved).unwrap()), expected, "{name}: {saved:?}");
     }
+    assert_eq!(table(&open("rows.txt", clean).unwrap()), expected);
 }
 
 #[test]
@@ -72,7 +79,7 @@ fn long_rows_are_cut_and_counted_and_padding_is_per_microbatch() {
 
 #[test]
 fn bad_data_is_refused_with_its_file_line_and_value() {
-    let cases: [(&str, &[u8], &[&str]); 13] = [
+    let cases: [(&str, &[u8], &[&str]); 17] = [
         ("a.txt", b"", &["empty"]),
         ("a.jsonl", b"\xef\xbb\xbf\r\n\n", &["empty"]),
         ("a.txt", b"a", &["fewer than 2"]),
@@ -85,9 +92,76 @@ fn bad_data_is_refused_with_its_file_line_and_value() {
         ("a.jsonl", b"{\"input_ids\": [1, 2], \"labels\": [2]}", &["1 labels for 2"]),
         ("a.jsonl", b"{\"input_ids\": [1, 2], \"labels\": [1, -1]}", &["label -1"]),
         ("a.jsonl", b"{\"prompt\": \"a\"}", &["neither text nor input_ids"]),
-        ("a.json", b"[{\"text\": \"ab\"}]", &["one JSON object a line"]),
+        ("a.json", b"[{\"text\": \"ab\"},\n3]", &["line 2", "`3`"]),
+        ("a.json", b"[{\"text\": \"ab\"},\n{\"text\"", &["line 2", "array of rows"]),
+        ("a.jsonl", b"{\"text\": NaN}", &["line 1", "text", "not finite"]),
+        ("rows.00", b"xt\": \"a\"}\n{\"text\": \"ab\"}", &["line 1", "data format"]),
+        ("rows", b"{\"messages\": []}", &["neither text nor input_ids", "data format"]),
     ];
     for (name, bytes, parts) in cases {
         assert_mentions(&open(name, bytes).err().unwrap(), &[&[name], parts].concat());
+    }
+}
+
+/// The inputs and labels of each document of one row of the tokens 1 to 6 with these keys.
+fn documents(keys: &str) -> Result<Table, String> {
+    let data = open("a.jsonl", format!("{{\"input_ids\": [1, 2, 3, 4, 5, 6], {keys}}}"))?;
+    let batch = data.batches(1).next().unwrap();
+    let document = |at| (values(&batch.inputs(at..at + 1).unwrap()[0]), values(&batch.labels(at..at + 1).unwrap()[0]));
+    Ok((0..batch.rows()).map(document).collect())
+}
+
+#[test]
+fn masks_take_labels_away() {
+    let expected = documents(r#""labels": [-100, -100, -100, 4, 5, -100]"#).unwrap();
+    for keys in [
+        r#""completion_mask": [0, 0, 0, 1, 1, 0]"#,
+        r#""assistant_masks": [false, false, false, true, true, false]"#,
+        r#""loss_mask": [0, 0, 0, 1.0, 1.0, 0], "weight": 1, "token_type_ids": [0, 0, 0, 0, 0, 0]"#,
+        r#""completion_mask": [0, 0, 0, 1, 1, 1], "assistant_masks": [1, 1, 1, 1, 1, 0], "document_ids": ["a"]"#,
+        r#""completion_mask": [0, 0, 0, 1, 1, 1], "labels": [1, 2, 3, 4, 5, -100], "position_ids": [0, 1, 2, 3, 4, 5]"#,
+    ] {
+        assert_eq!(documents(keys).unwrap(), expected, "{keys}");
+    }
+}
+
+#[test]
+fn each_document_of_a_packed_row_is_a_row_of_its_own() {
+    let expected = [(vec![1.0], vec![2.0]), (vec![3.0, 4.0], vec![4.0, 5.0])];
+    let padded = r#""labels": [1, 2, 3, 4, 5, -100]"#;
+    for keys in [
+        r#""position_ids": [0, 1, 0, 1, 2, 0]"#,
+        r#""seq_lengths": [2, 3, 1]"#,
+        r#""seq_lengths": [2, 3], "attention_mask": [1, 1, 1, 1, 1, 0]"#,
+        r#""cu_seq_lens_q": [0, 2, 5, 6, 6], "max_length_q": 3"#,
+        r#""seq_idx": [0, 0, 1, 1, 1, 2]"#,
+        r#""attention_mask": [1, 1, 2, 2, 2, 0]"#,
+        &format!(r#""input_pos": [0, 1, 0, 1, 2, 3], "seq_lens": [2, 3, 1], {padded}"#),
+    ] {
+        assert_eq!(documents(keys).unwrap(), expected, "{keys}");
+    }
+}
+
+#[test]
+fn any_other_key_that_would_change_the_loss_is_refused_by_name() {
+    for keys in [
+        r#""position_ids": [2, 3, 4, 5, 6, 7]"#,
+        r#""position_ids": [0, 1, 2, 3, 4, 5], "seq_lengths": [3, 3]"#,
+        r#""position_ids": [0, 1]"#,
+        r#""seq_lengths": [2, 3]"#,
+        r#""seq_lengths": [7, -1]"#,
+        r#""loss_mask": [0, 0, 0, 0.5, 1, 1]"#,
+        r#""completion_mask": [0, 0, 0, 2, 1, 1]"#,
+        r#""completion_mask": NaN"#,
+        r#""mask": [true, true, true, false, false, false]"#,
+        r#""shift_labels": [2, 3, 4, 5, 6, -100]"#,
+        r#""token_type_ids": [0, 0, 0, 1, 1, 1]"#,
+        r#""weight": 0.5"#,
+    ] {
+        assert_mentions(&documents(keys).unwrap_err(), &["line 1", keys.split('"').nth(1).unwrap()]);
+    }
+    for keys in [r#""completion_mask": [0, 1]"#, r#""labels": [-100, 98]"#, r#""prompt": "a", "completion": "b""#] {
+        let error = open("a.jsonl", format!("{{\"text\": \"ab\", {keys}}}")).err().unwrap();
+        assert_mentions(&error, &["line 1", keys.split('"').nth(1).unwrap()]);
     }
 }

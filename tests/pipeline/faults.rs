@@ -287,12 +287,14 @@ fn a_rank_builds_only_its_own_layers_and_reads_only_what_it_needs() {
 
 #[test]
 fn ranks_that_disagree_are_told_on_what() {
-    for field in ["model", "plan", "settings"] {
+    for field in ["model", "plan", "settings", "optimizer"] {
         let error = girandole::launch(&threads(3), |comm| {
             let odd = |of| comm.rank() == 2 && field == of;
             let model = network(if odd("model") { 4 } else { 3 });
             let schedule = if odd("plan") { ScheduleKind::GPipe } else { ScheduleKind::OneFOneB };
-            Pipeline::builder(&model, comm.clone()).schedule(schedule).recompute(odd("settings")).build()?;
+            let optimizer = girandole::AdamW::new(0.1).weight_decay(if odd("optimizer") { 0.5 } else { 0.0 });
+            let builder = Pipeline::builder(&model, comm.clone()).schedule(schedule).optimizer(optimizer);
+            builder.recompute(odd("settings")).build()?;
             Ok(())
         });
         assert_mentions(&error.unwrap_err().to_string(), &["rank 2 failed", field]);
@@ -322,4 +324,57 @@ fn a_weight_computed_from_a_parameter_is_refused_by_our_layers() {
     let model =
         toy(1, |_, vb| Ok(Box::new(Sequence::new().then(Linear::from_weights(vb.get((4, 4), "w")?.t()?, None)?))));
     assert_mentions(&check_gradients(&model, &rows(2)).unwrap_err().to_string(), &["computed from a parameter"]);
+}
+
+#[test]
+fn optimizers_that_hide_their_settings_are_compared_by_their_first_update() {
+    let model = network(1);
+    let error = girandole::launch(&threads(2), |comm| {
+        let optimizer = CandleOptimizer::<SGD>::new(0.1 + comm.rank() as f64);
+        Ok(Pipeline::builder(&model, comm).replicas(2).optimizer(optimizer).build()?.train_step(&rows(8))?)
+    });
+    assert_mentions(&error.unwrap_err().to_string(), &["ranks 0 and 1", "optimizer settings"]);
+}
+
+#[test]
+fn nine_rows_evaluate_and_train_as_3_3_2_and_1() {
+    let (model, batches) = (network(4), [rows(9)]);
+    let expected = unsplit(&model, &batches);
+    let losses = girandole::launch(&threads(2), |comm| {
+        let mut pipeline = Pipeline::builder(&model, comm).microbatches(vec![3, 3, 2]).build()?;
+        let sizes: Vec<_> = pipeline.predict(&batches[0])?.iter().map(|output| output[0].dims()[0]).collect();
+        assert_eq!(sizes, [3, 3, 2, 1]);
+        Ok(pipeline.evaluate(&batches[0])?.loss().unwrap())
+    });
+    assert_near(losses.unwrap()[0], expected.reports[0].loss, 1e-6, "evaluation");
+    let found = train(&threads(2), &model, &batches, |builder| builder.microbatches(vec![3, 3, 2]));
+    assert_same_training(&found, &expected, "training");
+}
+
+#[test]
+fn a_cap_that_the_first_batch_fits_holds_for_every_shorter_one() {
+    let model = network(2);
+    girandole::launch(&threads(2), |comm| {
+        let mut pipeline = Pipeline::builder(&model, comm).max_held(2).build()?;
+        Ok((1..=16).rev().try_for_each(|count| pipeline.train_step(&rows(count)).map(drop))?)
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_main_that_returns_our_error_prints_the_report() {
+    let error = girandole::launch(&threads(2), |comm| match comm.rank() {
+        0 => Err("out of cheese".into()),
+        _ => Ok(comm.barrier()?),
+    });
+    let error = girandole::models::Error::from(Error::from(error.unwrap_err()));
+    assert!(format!("{error:?}").starts_with("rank 0 failed: out of cheese\n"), "{error:?}");
+}
+
+#[test]
+fn launch_leaves_the_environment_alone_in_a_program_that_has_threads() {
+    let before: Vec<_> = std::env::vars_os().collect();
+    let options = LaunchOptions::new(1).threads(7);
+    std::thread::scope(|scope| scope.spawn(|| girandole::launch(&options, |_| Ok(())).unwrap()).join().unwrap());
+    assert!(std::env::vars_os().eq(before));
 }

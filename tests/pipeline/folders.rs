@@ -127,19 +127,3 @@ fn llamas_padding_token_gets_no_gradient_from_its_lookups() {
         assert_tensors_near(&unsplit(&model, &batches).gradients, &expected, 1e-4, "with padding");
     }
 }
-
-#[test]
-fn a_failed_export_leaves_the_earlier_one_whole() {
-    let folder = tempfile::tempdir().unwrap();
-    let export = |case| {
-        let model = open_case(case, 0).0;
-        girandole::launch(&threads(2), |comm| {
-            Ok(model.export(&mut Pipeline::builder(&model, comm).build()?, folder.path())?)
-        })
-    };
-    export("gpt2-tiny").unwrap();
-    let before = first_loss("gpt2-tiny", &folder);
-    std::os::unix::fs::symlink("/dev/full", folder.path().join("unfinished-1.tmp")).unwrap();
-    assert_eq!(export("llama-tiny").unwrap_err().rank_at_fault(), Some(1));
-    assert_eq!(first_loss("gpt2-tiny", &folder), before);
-}

@@ -47,30 +47,30 @@ const SPREAD: Init = Init::Uniform { lo: -1.0, up: 1.0 };
 
 #[test]
 fn linear_is_right_in_both_layouts_and_joined() {
-    assert_operation_is_right(|width| (width, width + 2), |width, vb| Linear::new(width, width + 2, true, vb));
+    let with_bias = |inputs, outputs, vb: VarBuilder| {
+        // Asked for first, so that it does not start at zero.
+        vb.get_with_hints(outputs, "bias", SPREAD)?;
+        Linear::new(inputs, outputs, true, vb)
+    };
+    assert_operation_is_right(|width| (width, width + 2), |width, vb| with_bias(width, width + 2, vb));
     assert_operation_is_right(
         |width| (width, 2 * width + 3),
         |width, vb| {
-            let transposed =
-                Linear::from_transposed(vb.get_with_hints((width, 3), "w", SPREAD)?, Some(vb.get(3, "b")?))?;
-            Ok(Linear::new(width, width, false, vb.pp("a"))?.join(transposed).join(Linear::new(
-                width,
-                width,
-                true,
-                vb.pp("frozen"),
-            )?))
+            let (weight, bias) = (vb.get_with_hints((width, 3), "w", SPREAD)?, vb.get_with_hints(3, "b", SPREAD)?);
+            let first = Linear::new(width, width, false, vb.pp("a"))?;
+            Ok(first.join(Linear::from_transposed(weight, Some(bias))?).join(with_bias(width, width, vb.pp("frozen"))?))
         },
     );
 }
 
 #[test]
 fn both_norms_are_right() {
-    for norm in [Norm::layer, Norm::rms] {
+    for (norm, tensors) in [Norm::layer, Norm::rms].into_iter().zip([&["weight", "bias"][..], &["weight"]]) {
         assert_operation_is_right(
             |width| (width + 2, width + 2),
             |width, vb| {
                 // Asked for first, so that they do not start at one and zero.
-                vb.get_with_hints(width + 2, "weight", SPREAD)?;
+                tensors.iter().try_for_each(|name| vb.get_with_hints(width + 2, name, SPREAD).map(drop))?;
                 norm(width + 2, 1e-5, vb)
             },
         );

@@ -3,10 +3,15 @@
 mod checkpoints;
 mod commands;
 mod data;
+mod exports;
 mod faults;
 mod folders;
 mod layers;
+mod lost_work;
 mod memory;
+mod processes;
+mod programs;
 mod reference;
 mod schedule_files;
 mod support;
+mod wrong_tokens;

@@ -136,7 +136,7 @@ fn evaluation_and_prediction_give_the_unsplit_models_answers_without_dropout() {
             let mut pipeline = Pipeline::builder(&model, comm).replicas(replicas).schedule(schedule.clone()).build()?;
             assert_near(pipeline.evaluate(&batches[0])?.loss().unwrap(), expected, 1e-5, "evaluation");
             let logits = pipeline.predict(&batches[0])?.iter().map(|output| values(&output[0])).collect::<Vec<_>>();
-            Ok((logits, model.sample(&mut pipeline, &[5, 6], girandole::models::Sampling::new(40))?))
+            Ok((logits, model.sample(&mut pipeline, &[5, 6], girandole::models::Sampling::new(40).stop_at_end(false))?))
         })
         .unwrap()
     };

@@ -15,6 +15,35 @@ pub fn reference(case: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(case)
 }
 
+pub fn fault(case: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/faults").join(case)
+}
+
+/// The names in a folder, sorted, without hidden ones.
+pub fn names_in(folder: &Path) -> Vec<String> {
+    let names = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
+    names.sort();
+    names
+}
+
+/// Each file under a folder that can be read and is not hidden, by its path within the folder.
+pub fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for (path, name) in names_in(folder).into_iter().map(|name| (folder.join(&name), PathBuf::from(name))) {
+        if path.is_dir() {
+            files.extend(contents(&path).into_iter().map(|(inner, bytes)| (name.join(inner), bytes)));
+        } else {
+            files.extend(std::fs::read(path).ok().map(|bytes| (name, bytes)));
+        }
+    }
+    files
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    assert!(std::process::Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
+}
+
 /// A reference case's model, and its first `count` batches of 7 rows.
 pub fn open_case(case: &str, count: usize) -> (LanguageModel, Vec<TokenBatch>) {
     let model = LanguageModel::open(reference(case)).unwrap();
@@ -32,6 +61,8 @@ pub struct Trained {
     pub reports: Vec<StepReport>,
     /// Of the first step.
     pub gradients: Tensors,
+    /// Before the first step, and after the last.
+    pub start: Tensors,
     pub weights: Tensors,
 }
 
@@ -47,6 +78,7 @@ pub fn try_train<'m, B: Batch + Sync>(
             Pipeline::builder(model, comm).optimizer(AdamW::new(1e-3).weight_decay(0.1)).profile_with(&batches[0]);
         let mut pipeline = configure(builder).build()?;
         let (mut reports, mut gradients) = (Vec::new(), Tensors::new());
+        let start = pipeline.weights()?;
         for batch in batches {
             pipeline.accumulate(batch)?;
             reports.push(match reports.is_empty() {
@@ -54,7 +86,7 @@ pub fn try_train<'m, B: Batch + Sync>(
                 false => pipeline.step()?,
             });
         }
-        Ok(Trained { reports, gradients, weights: pipeline.weights()? })
+        Ok(Trained { reports, gradients, start, weights: pipeline.weights()? })
     })?;
     let figures = |run: &Trained| {
         format!("{:?}", run.reports.iter().map(|r| (r.step, r.outcome, r.loss, r.grad_norm)).collect::<Vec<_>>())
@@ -62,6 +94,7 @@ pub fn try_train<'m, B: Batch + Sync>(
     let merge = |mut all: Trained, rank: Trained| {
         assert_eq!(figures(&all), figures(&rank));
         merge(&mut all.gradients, rank.gradients);
+        merge(&mut all.start, rank.start);
         merge(&mut all.weights, rank.weights);
         all
     };
@@ -127,6 +160,25 @@ pub fn assert_same_training(found: &Trained, expected: &Trained, what: &str) {
         assert_near(found.grad_norm, expected.grad_norm, 1e-3, what);
     }
     assert_tensors_near(&found.gradients, &expected.gradients, 1e-4, what);
+    assert_same_updates(found, expected, what);
+}
+
+/// Compares what training added to each weight, which is far smaller than the weight. AdamW scales an element's update
+/// by its own gradient, so one whose gradient is only rounding moves at random, and is left out.
+#[track_caller]
+fn assert_same_updates(found: &Trained, expected: &Trained, what: &str) {
+    assert_tensors_near(&found.start, &expected.start, 0.0, what);
+    let largest = |values: &[f64]| values.iter().fold(0.0, |largest, x| x.abs().max(largest));
+    let noise = 1e-3 * expected.gradients.values().map(|gradient| largest(&values(gradient))).fold(1e-3, f64::max);
+    for (name, start) in &expected.start {
+        let update = |run: &Trained| values(&(&run.weights[name] - start).unwrap());
+        let (found, update) = (update(found), update(expected));
+        let (gradient, allowed) = (expected.gradients.get(name).map(values), 0.01 * largest(&update));
+        for at in (0..update.len()).filter(|&at| gradient.as_ref().is_none_or(|g| g[at].abs() > noise)) {
+            let (found, update) = (found[at], update[at]);
+            assert!((found - update).abs() <= allowed, "{what}: {name} moved by {found}, but expected {update}");
+        }
+    }
 }
 
 /// Values with no pattern, between -1 and 1.
@@ -188,4 +240,13 @@ pub fn assert_mentions(message: &str, parts: &[&str]) {
     for part in parts {
         assert!(message.contains(part), "{part:?} is not in: {message}");
     }
+}
+
+#[test]
+#[should_panic(expected = "moved by")]
+fn a_wrong_update_after_right_gradients_is_noticed() {
+    let (model, batches) = open_case("gpt2-tiny", 1);
+    let found =
+        train(&threads(2), &model, &batches, |builder| builder.optimizer(AdamW::new(1.05e-3).weight_decay(0.1)));
+    assert_same_training(&found, &unsplit(&model, &batches), "another rate");
 }

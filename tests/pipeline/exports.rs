@@ -1,0 +1,113 @@
+//! `--export` replaces an earlier export, all at once, and nothing else.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use girandole::models::LanguageModel;
+
+use crate::programs::*;
+use crate::support::*;
+
+#[test]
+fn another_model_or_a_users_file_is_never_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    copy_folder(&reference("llama-tiny"), &path("theirs"));
+    fs::write(path("config.json"), "{\"editor\": \"ed\"}").unwrap();
+    for name in ["edited", "swapped", "added"] {
+        succeed(&mut gpt(folder.path(), &format!("--steps 1 --ranks 1 --export {name}")));
+    }
+    fs::write(path("edited/config.json"), fs::read_to_string(path("edited/config.json")).unwrap() + " ").unwrap();
+    fs::copy(reference("gpt2-tiny/model.safetensors"), path("swapped/model.safetensors")).unwrap();
+    fs::write(path("added/tokenizer.json"), "{}").unwrap();
+    let before = contents(folder.path());
+    for (name, file) in [
+        ("theirs", "config.json"),
+        (".", "config.json"),
+        ("edited", "config.json"),
+        ("swapped", "model.safetensors"),
+        ("added", "tokenizer.json"),
+    ] {
+        fail(&mut gpt(folder.path(), &format!("--export {name}")), 2, &["--export", file, "would be lost"]);
+    }
+    assert!(contents(folder.path()) == before);
+}
+
+#[test]
+fn an_earlier_export_is_replaced_among_the_users_files_even_if_version_0_1_wrote_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let export = folder.path().join("ex");
+    copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/version-0.1/export"), &export);
+    fs::write(export.join("README.md"), "mine").unwrap();
+    succeed(&mut on_fault(&export, "export-templates", "--export . --metrics ../m"));
+    succeed(&mut gpt(&export, "--export . --ranks 1"));
+    assert_eq!(names_in(&export), ["README.md", "config.json", "model.safetensors"]);
+    assert_eq!(fs::read_dir(&export).unwrap().count(), 4);
+}
+
+#[test]
+fn an_export_keeps_the_tokenizer_and_all_chat_templates() {
+    for case in ["export-templates", "vocab-merges"] {
+        let folder = tempfile::tempdir().unwrap();
+        succeed(&mut on_fault(folder.path(), case, "--export ex"));
+        let (mut kept, exported) = (contents(&fault(case).join("model")), contents(&folder.path().join("ex")));
+        kept.retain(|name, _| !name.ends_with("config.json") && !name.ends_with("model.safetensors"));
+        assert!(kept.len() >= 4);
+        kept.iter().for_each(|(name, bytes)| assert!(exported.get(name) == Some(bytes), "{name:?}"));
+    }
+}
+
+#[test]
+fn random_weights_are_announced() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(reference("gpt2-tiny/config.json"), folder.path().join("config.json")).unwrap();
+    assert_mentions(&succeed(&mut gpt(folder.path(), "--model . --steps 1")), &["has no weights", "random"]);
+    assert!(!succeed(&mut gpt(folder.path(), "--steps 1")).contains("random"));
+}
+
+#[test]
+fn a_failed_export_leaves_the_earlier_one_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    succeed(&mut on_fault(folder.path(), "double-bos", "--export ex"));
+    let (before, again) = (contents(&folder.path().join("ex")), gpt(folder.path(), "--export ex"));
+    let mut limited = Command::new("sh");
+    limited.current_dir(&folder).args(["-c", "trap '' XFSZ; ulimit -f 64; exec \"$@\"", "sh"]);
+    fail(limited.arg(again.get_program()).args(again.get_args()), 1, &["exporting", "File too large"]);
+    assert!(contents(&folder.path().join("ex")) == before);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn an_export_killed_at_any_rename_leaves_the_old_one_or_the_new_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pipeline/file_faults.c");
+    succeed(Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(path("faults.so")).arg(source));
+    // Another model, with other files and another number of shards.
+    let old = |name: &str| {
+        on_fault(folder.path(), "export-templates", &format!("--ranks 1 --metrics /dev/null --export {name}"))
+    };
+    let new = |name: &str| on_fault(folder.path(), "vocab-merges", &format!("--metrics /dev/null --export {name}"));
+    succeed(&mut old("old"));
+    succeed(&mut new("new"));
+    let whole = [contents(&path("old")), contents(&path("new"))];
+    let mut seen = [false; 2];
+    for rename in 1.. {
+        succeed(&mut old("ex"));
+        assert!(
+            contents(&path("ex")) == whole[0] && names_in(&path("ex")) == names_in(&path("old")),
+            "before {rename}"
+        );
+        if run(new("ex").env("LD_PRELOAD", path("faults.so")).env("KILL_AT_RENAME", rename.to_string())).0 == Some(0) {
+            break;
+        }
+        let found = contents(&path("ex"));
+        seen[whole.iter().position(|whole| *whole == found).unwrap_or_else(|| panic!("a mix at {rename}"))] = true;
+        let model = LanguageModel::open(path("ex")).unwrap();
+        assert!(model.is_pretrained() && model.tokenizer().encode("the otter").unwrap().len() < 9);
+    }
+    assert_eq!(seen, [true; 2]);
+    succeed(old("ex").env("LD_PRELOAD", path("faults.so")).env("NO_LINKS", "1"));
+    assert!(contents(&path("ex")) == whole[0]);
+}
