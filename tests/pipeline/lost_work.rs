@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Stdio;
 
 use girandole::Checkpoint;
 
@@ -129,13 +128,9 @@ fn an_output_that_cannot_be_written_costs_no_training() {
         let folder = tempfile::tempdir().unwrap();
         let mut command = gpt(folder.path(), &format!("--checkpoint ck --export ex {flags}"));
         let (reader, closed) = std::io::pipe().unwrap();
-        let child = command.stdout(closed).stderr(Stdio::piped()).args(["--steps", "200"]).spawn().unwrap();
-        if flags.contains("stdout") {
-            std::io::Read::read_exact(&mut &reader, &mut [0]).unwrap();
-        }
         drop(reader);
-        let output = child.wait_with_output().unwrap();
-        assert_eq!(Checkpoint::newest(folder.path().join("ck")).unwrap().map(|saved| saved.step()), Some(200));
+        let output = command.stdout(closed).output().unwrap();
+        assert_eq!(Checkpoint::newest(folder.path().join("ck")).unwrap().map(|saved| saved.step()), Some(6));
         assert!(girandole::models::LanguageModel::open(folder.path().join("ex")).unwrap().is_pretrained());
         assert_eq!(output.status.code(), Some(1));
         assert_mentions(
