@@ -43,7 +43,7 @@ on_four_ranks() {
         processes+=($!)
     done
     for process in "${processes[@]}"; do wait "$process" || failed=1; done
-    ((failed == 0)) || { tail -n 100 "$scratch"/rank-*; exit 1; }
+    ((failed == 0)) || { tail -n 100 "$scratch"/rank-*; return 1; }
 }
 
 passed() {
@@ -62,13 +62,17 @@ step_values() {
 }
 
 step_conformance() {
-    local names
+    local names failures=()
     names=$("$programs/conformance" --list "$transport::" | sed -n 's/: test$//p')
     [ -n "$names" ] || { echo "the suite has no case for $transport" >&2; exit 1; }
     for name in $names; do
-        on_four_ranks "$programs/conformance" --exact "$name" --nocapture
-        passed "$name"
+        if on_four_ranks "${nccl_variables[@]}" "$programs/conformance" --exact "$name" --nocapture; then
+            passed "$name"
+        else
+            failures+=("$name")
+        fi
     done
+    ((${#failures[@]} == 0)) || { echo "failed: ${failures[*]}" >&2; exit 1; }
 }
 
 train() {

@@ -2,7 +2,7 @@
 # Runs the real `cuda` build on the simulated driver. It needs Linux, g++ and python3 with pip, and no GPU.
 #
 #   tests/simulated-gpu.sh [FILTER]      the conformance suite on NCCL, and tests/simulated_gpu
-#   tests/simulated-gpu.sh reference     the steps of tests/gpu.sh: the reference cases, one process a rank
+#   tests/simulated-gpu.sh reference     all the steps of tests/gpu.sh, one process a rank
 #   tests/simulated-gpu.sh gpt FLAGS     pipeline_gpt --device cuda FLAGS
 #   tests/simulated-gpu.sh count FLAGS   the same with no kernel run, and then each rank's totals as JSON
 #   tests/simulated-gpu.sh clippy        lints the `cuda` build
@@ -46,7 +46,8 @@ for name in cuda cudart nccl cublas cublasLt curand nvrtc; do
     link=$CARGO_TARGET_DIR/driver/lib$name.so
     [ "$link" -ef "$CARGO_TARGET_DIR/debug/libsimulated_driver.so" ] || ln -sf ../debug/libsimulated_driver.so "$link"
 done
-export LIBRARY_PATH=$CARGO_TARGET_DIR/driver LD_LIBRARY_PATH=$CARGO_TARGET_DIR/driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export LIBRARY_PATH=$CARGO_TARGET_DIR/driver
+export LD_LIBRARY_PATH=$CARGO_TARGET_DIR/driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 # It would hide simulated GPUs as it does real ones.
 unset CUDA_VISIBLE_DEVICES
 
@@ -73,8 +74,8 @@ tests/gpu.sh build "$programs" "${profile[@]}"
 if [ "${1:-}" = reference ]; then
     CUDA_VISIBLE_DEVICES=0,1,2,3 exec tests/gpu.sh run "$programs"
 fi
-# `launch` cannot set this in a test, which has other threads.
-export NCCL_RUNTIME_CONNECT=0
+. tests/reference-case.sh
+export "${nccl_variables[@]}"
 # One test at a time, because all share the simulated machine and its log.
 "$programs/conformance" --test-threads=1 --skip threads:: --skip unbuffered:: --skip tcp:: "$@"
 "$programs/simulated_gpu" --test-threads=1 --ignored "$@"

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 /// How long a thread sleeps before it looks whether the job has failed or ended.
 pub(crate) const TICK: Duration = Duration::from_millis(25);
 /// A wait of one tick that takes longer than this means that the process was suspended.
-const SUSPENDED: Duration = Duration::from_secs(1);
+pub(crate) const SUSPENDED: Duration = Duration::from_secs(1);
 /// The most bytes of an activity or a wait's description that a report quotes.
 const QUOTED_BYTES: usize = 300;
 
@@ -121,8 +121,13 @@ impl Job {
         if let Some(verdict) = self.verdict() {
             return Err(self.tell(verdict));
         }
-        require!(!self.ended.load(Ordering::Acquire), "the job has ended, and its communicators with it");
+        require!(!self.has_ended(), "the job has ended, and its communicators with it");
         Ok(())
+    }
+
+    /// Whether the rank's program has returned. Its services may still be shutting down.
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Acquire)
     }
 
     pub fn verdict(&self) -> Option<&Verdict> {

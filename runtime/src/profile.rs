@@ -6,6 +6,7 @@ use girandole_schedules::{Cost, Profile, Rank};
 
 use crate::batch::share;
 use crate::context::Site;
+use crate::device::{Filling, explain};
 use crate::interpreter::Seat;
 use crate::parameters::Source;
 use crate::shard::{Shard, boundary};
@@ -43,7 +44,8 @@ pub(crate) fn measure(
     for layer in share(layer_count, seat.depth, rank) {
         comm.set_activity(format!("the profile of layer {layer}"));
         let labels = (layer + 1 == layer_count).then(|| batch.labels(0..rows)).transpose()?;
-        costs.push(time_layer(comm, source, layer, &mut input, labels.as_ref())?);
+        let blame = |error| comm.abort(&format!("in the profile: {}", explain(&error, Filling::Activations)));
+        costs.push(time_layer(comm, source, layer, &mut input, labels.as_ref()).map_err(blame)?);
     }
     if rank + 1 < seat.depth {
         let next = seat.peer(Rank(rank + 1));

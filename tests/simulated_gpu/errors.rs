@@ -1,6 +1,8 @@
 //! What a user is told when a GPU, its libraries or its limits stand in the way.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use girandole::candle_core::{Device, Tensor};
 use girandole::models::LanguageModel;
@@ -11,14 +13,18 @@ use crate::gpu::built;
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/gpt2-tiny");
 
-/// Runs `pipeline_gpt` with one variable set, a process for each rank. Returns its report if it fails, or if the driver
-/// has something to say.
-fn run(variable: (&str, &str), flags: &[&str]) -> Option<String> {
+/// One step, with a process for each rank.
+fn pipeline_gpt(flags: &[&str]) -> Command {
     let mut command = Command::new(built("pipeline_gpt"));
     command.env_remove("NCCL_RUNTIME_CONNECT");
     command.args(["--device", "cuda", "--model", TINY, "--data", &format!("{TINY}/data.jsonl")]);
-    let output =
-        command.args(["--steps", "1", "--sample", "0"]).args(flags).env(variable.0, variable.1).output().unwrap();
+    command.args(["--steps", "1", "--sample", "0"]).args(flags);
+    command
+}
+
+/// Runs `pipeline_gpt` with one variable set. Returns its report if it fails, or if the driver has something to say.
+fn run(variable: (&str, &str), flags: &[&str]) -> Option<String> {
+    let output = pipeline_gpt(flags).env(variable.0, variable.1).output().unwrap();
     let report = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(matches!(output.status.code(), Some(0 | 1)) && !report.contains("violation"), "{report}");
     (!output.status.success() || report.contains("simulated driver")).then_some(report)
@@ -107,4 +113,20 @@ fn a_token_or_label_outside_the_vocabulary_names_its_row() {
         assert_has(error.err().map(|error| error.to_string()), &[words, "at position 2 of row 3 of the batch"]);
         assert_eq!(Log::take().count(0, "download"), 0, "the check costs no read from the device");
     }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn transfers_in_flight_do_not_time_out_while_the_job_is_suspended() {
+    let flags = ["--steps", "4", "--batch-size", "4", "--microbatches", "2", "--timeout", "10"];
+    let mut job = pipeline_gpt(&flags).stderr(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(job.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.starts_with("step 1/")));
+    // The host runs ahead of the GPU, so within a step some transfer is always in flight.
+    for (pause, signal) in [(50, "-TSTP"), (11_000, "-CONT")] {
+        std::thread::sleep(Duration::from_millis(pause));
+        assert!(Command::new("kill").args([signal, &job.id().to_string()]).status().unwrap().success());
+    }
+    let rest: Vec<_> = lines.collect();
+    assert!(job.wait().unwrap().success(), "{rest:?}");
 }

@@ -7,6 +7,7 @@ mod options;
 mod ranks;
 mod workers;
 
+use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -57,12 +58,25 @@ pub fn launch<T: Send>(
 /// Applies the settings that belong to the whole process. Returns the threads per rank, too.
 fn prepare(options: &LaunchOptions, placement: Option<&Placement>, voice: Voice) -> (Settings, usize) {
     let (threads, has_own_cores) = share_cores(options, placement);
-    if !os::set_variables(&variables(options, threads)) {
-        tracing::warn!("the program has other threads, so the variables of candle and CUDA are left as they are");
+    let variables = variables(options, threads);
+    if !os::set_variables(&variables) {
+        warn_of_unset(&variables);
     }
     let spin = if has_own_cores { Duration::from_micros(500) } else { Duration::ZERO };
     let &LaunchOptions { world_size, timeout, stash_limit, graceful_stop, .. } = options;
     (Settings { world_size, timeout, spin, stash_limit, graceful_stop, voice }, threads)
+}
+
+/// candle's variables only cost speed, but without those of CUDA and NCCL a job can stall until its deadline.
+fn warn_of_unset(variables: &[(&str, String)]) {
+    tracing::warn!("the program has other threads, so the variables of candle and CUDA are left as they are");
+    let for_gpus = variables.iter().filter(|(name, _)| name.starts_with("CUDA_") || name.starts_with("NCCL_"));
+    let settings: String = for_gpus.map(|(name, value)| format!(" {name}={value}")).collect();
+    if !settings.is_empty() {
+        let warning =
+            format!("warning: call LaunchOptions::set_variables before any thread starts, or export{settings}\n");
+        let _ = std::io::stderr().write_all(warning.as_bytes());
+    }
 }
 
 /// The threads per rank, and whether the host has a core for each.
@@ -85,6 +99,8 @@ fn variables(options: &LaunchOptions, threads: usize) -> Vec<(&'static str, Stri
             ("CUDA_MODULE_LOADING", "EAGER"),
             ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
             ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
+            // Otherwise each algorithm of a collective connects when it is first used, in the middle of a step.
+            ("NCCL_RUNTIME_CONNECT", "0"),
         ]);
     }
     let unset = defaults.into_iter().filter(|(name, _)| environment::variable(name).is_none());

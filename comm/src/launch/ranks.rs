@@ -90,6 +90,8 @@ impl Ranks {
             let grace = match job.settings.voice {
                 Voice::Sole if outcomes.iter().any(|(rank, _)| *rank == verdict.rank) => Duration::from_secs(30),
                 Voice::Sole => Duration::from_secs(4),
+                // Only the backend is left, and NCCL can take seconds to abort. Our own launcher needs no return.
+                Voice::Shared if job.has_ended() => Duration::from_secs(10),
                 Voice::Shared | Voice::Quiet => Duration::from_millis(600),
             };
             if failed_at.get_or_insert_with(Instant::now).elapsed() > grace {

@@ -19,6 +19,7 @@ pub use self::training::{Outcome, StepReport};
 use crate::batch::share;
 use crate::checkpoint::Retention;
 use crate::context::Site;
+use crate::device::{Filling, explain};
 use crate::divergence::Divergence;
 use crate::interpreter::{Goal, Harvest, Run, Seat};
 use crate::shard::Shard;
@@ -165,7 +166,8 @@ impl<'m> Pipeline<'m> {
 fn together<T>(comm: &Communicator, activity: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let _span = tracing::info_span!("pipeline", rank = comm.rank(), activity).entered();
     comm.set_activity(activity.into());
-    let result = work().inspect_err(|error| drop(comm.abort(&format!("while {activity}: {error}"))));
+    let abort = |error: &_| drop(comm.abort(&format!("while {activity}: {}", explain(error, Filling::Weights))));
+    let result = work().inspect_err(abort);
     comm.set_activity(format!("the program's own code, after {activity}"));
     result
 }

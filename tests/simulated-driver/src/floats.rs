@@ -39,7 +39,12 @@ impl Real {
         let nearest = a + b;
         let b_part = nearest - a;
         let rest = (a - (nearest - b_part)) + (b - b_part);
-        Self { nearest, rest: if nearest.is_finite() { rest } else { 0.0 } }
+        match (nearest.is_finite(), a.is_finite() && b.is_finite()) {
+            (true, _) => Self { nearest, rest },
+            // An overflow: the sum is nearer to zero than infinity is.
+            (false, true) => Self { nearest, rest: -nearest },
+            (false, false) => nearest.into(),
+        }
     }
 
     pub fn integer(value: i128) -> Self {

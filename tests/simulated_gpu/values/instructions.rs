@@ -125,10 +125,8 @@ fn each_instruction_gives_the_bits_that_a_real_gpu_gave() -> crate::driver::Outc
         results.iter().enumerate().try_for_each(|(thread, value)| writeln!(all_results, "{thread} {value:x}"))?;
     }
     if let Some(path) = std::env::var_os("INSTRUCTION_RESULTS") {
-        std::fs::write(
-            path,
-            format!("{:x?}\n{all_results}", inputs.chunks(10).collect::<Vec<_>>()).replace("], [", "\n"),
-        )?;
+        let inputs: String = inputs.chunks(inputs.len() / THREADS).map(|words| format!("{words:x?}\n")).collect();
+        std::fs::write(path, inputs + &all_results)?;
     }
     assert!(wrong.is_empty(), "these lines have other checksums here:\n{wrong}");
     Ok(())

@@ -111,7 +111,7 @@ fn wrong_arguments_get_cublas_own_errors() -> Result<()> {
         (Product { sizes: [-1, 4, 5], ..good }, INVALID),
         (Product { sizes: [3, -1, 5], ..good }, INVALID),
         (Product { sizes: [3, 4, -1], ..good }, INVALID),
-        (Product { batch: -1, ..good }, INVALID),
+        (Product { batch: -1, ..good }, cublasStatus_t::CUBLAS_STATUS_EXECUTION_FAILED),
         (Product { leading: [2, 5, 3], ..good }, INVALID),
         (Product { leading: [3, 4, 3], ..good }, INVALID),
         (Product { leading: [3, 5, 2], ..good }, INVALID),

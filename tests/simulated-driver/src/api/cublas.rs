@@ -10,6 +10,7 @@ use crate::machine::machine;
 use crate::violation;
 
 const INVALID_VALUE: c_int = 7;
+const EXECUTION_FAILED: c_int = 13;
 const NOT_SUPPORTED: c_int = 15;
 /// Values of `cudaDataType` and of `cublasComputeType_t`.
 const DATA_F64: c_int = 1;
@@ -74,7 +75,10 @@ fn multiply(
     [a, b, c]: [Operand; 3],
     compute_type: c_int,
 ) -> Result<(), c_int> {
-    let [m, n, k, _] = sizes;
+    let [m, n, k, batch] = sizes;
+    if batch < 0 {
+        return Err(refuse(EXECUTION_FAILED, format_args!("a batch of {batch} products")));
+    }
     if sizes.iter().any(|&size| size < 0) || scalars.iter().any(|scalar| scalar.is_null()) {
         return Err(refuse(INVALID_VALUE, format_args!("a product has a null scalar, or the sizes {sizes:?}")));
     }

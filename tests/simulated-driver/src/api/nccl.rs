@@ -9,6 +9,7 @@ use std::ffi::{c_char, c_int};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle, ThreadId};
+use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
@@ -25,7 +26,13 @@ const IN_PROGRESS: c_int = 7;
 /// The real NCCL picks an algorithm by the size. Here an all-reduce below this takes the tree, and all else the ring.
 const TREE_BYTES: usize = 4096;
 
-thread_local!(static GROUP_DEPTH: Cell<usize> = const { Cell::new(0) });
+/// An abort is slow on real GPUs, and a rank must not be given up on meanwhile.
+const ABORT_TIME: Duration = Duration::from_millis(900);
+
+thread_local! {
+    static GROUP_DEPTH: Cell<usize> = const { Cell::new(0) };
+    static GROUP_ABORTS: Cell<bool> = const { Cell::new(false) };
+}
 static COMMUNICATORS: Mutex<BTreeMap<usize, Communicator>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -190,7 +197,10 @@ calls! {
     fn ncclGetUniqueId(id: Out<UniqueId>) { id.write(UniqueId(rand::random())) }
     fn ncclGroupStart() { GROUP_DEPTH.set(GROUP_DEPTH.get() + 1) }
     fn ncclGroupEnd() {
-        GROUP_DEPTH.set(GROUP_DEPTH.get().checked_sub(1).unwrap_or_else(|| violation("there is no group to end")))
+        GROUP_DEPTH.set(GROUP_DEPTH.get().checked_sub(1).unwrap_or_else(|| violation("there is no group to end")));
+        if GROUP_ABORTS.take() {
+            thread::sleep(ABORT_TIME);
+        }
     }
     fn ncclCommInitRankConfig(out: Out<usize>, size: c_int, id: UniqueId, position: c_int, config: &Config) {
         if config.magic != 0xcafe_beef || config.blocking != 0 {
@@ -256,6 +266,7 @@ calls! {
         if GROUP_DEPTH.get() == 0 {
             violation("a communicator is aborted outside a group, which can hang");
         }
+        GROUP_ABORTS.set(true);
         remove(handle, "abort")
     }
 }

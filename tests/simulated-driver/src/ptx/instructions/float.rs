@@ -47,9 +47,15 @@ impl Mode {
         match self.read(bits) {
             rounded if self.saturates && (rounded.is_nan() || rounded <= 0.0) => 0,
             rounded if self.saturates && rounded > 1.0 => self.format.encode(1.0.into(), self.rounding),
-            0.0 => bits & self.format.sign_bit(),
+            _ if self.flushes && self.is_tiny(value) => bits & self.format.sign_bit(),
             _ => bits,
         }
+    }
+
+    /// A GPU rounds to the full precision first, and then flushes. Doubling gives a result at the border that precision.
+    fn is_tiny(self, Real { nearest, rest }: Real) -> bool {
+        let doubled = self.format.encode(Real { nearest: 2.0 * nearest, rest }, self.rounding);
+        self.format.is_subnormal(self.format.decode(doubled) / 2.0)
     }
 
     /// A sum that is exactly zero is negative when rounding down, unless both terms are positive zeros.
