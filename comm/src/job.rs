@@ -14,8 +14,8 @@ use crate::{Error, Result};
 
 /// How long a thread sleeps before it looks whether the job has failed or ended.
 pub(crate) const TICK: Duration = Duration::from_millis(25);
-/// A wait of one tick that takes longer than this means that the process was suspended.
-pub(crate) const SUSPENDED: Duration = Duration::from_secs(1);
+/// Deadlines are checked every tick, so a gap this long means that the process was suspended.
+const SUSPENDED: Duration = Duration::from_secs(1);
 /// The most bytes of an activity or a wait's description that a report quotes.
 const QUOTED_BYTES: usize = 300;
 
@@ -85,12 +85,20 @@ impl Waiting {
 pub(crate) struct Recorded<'a> {
     job: &'a Job,
     waiting: Arc<Waiting>,
+    /// What the timeout counts from.
+    start: Instant,
+    last_check: Instant,
 }
 
 impl Recorded<'_> {
     /// Fails the job if this wait is past its deadline.
-    pub fn check_deadline(&self) -> Result<()> {
-        if self.waiting.since.elapsed() <= self.job.settings.timeout {
+    pub fn check_deadline(&mut self) -> Result<()> {
+        // After Ctrl-Z the peers were suspended too, so the deadline starts again.
+        let now = Instant::now();
+        if now - std::mem::replace(&mut self.last_check, now) > SUSPENDED {
+            self.start = now;
+        }
+        if now - self.start <= self.job.settings.timeout {
             return Ok(());
         }
         let wait = self.job.recorder.lock().most_telling().unwrap_or(&self.waiting).snapshot();
@@ -188,19 +196,12 @@ impl Job {
             }
             thread::yield_now();
         }
-        let what = what();
-        let record = |since| self.record(Waiting { since, peer, what: what.clone(), in_background: false });
-        let (mut recorded, mut last_tick) = (record(start), Instant::now());
+        let mut recorded = self.record(Waiting { since: start, peer, what: what(), in_background: false });
         loop {
             if let Some(value) = attempt(TICK)? {
                 return Ok(value);
             }
             self.check()?;
-            // After Ctrl-Z the peers were suspended too, so the deadline starts again.
-            let now = Instant::now();
-            if now - std::mem::replace(&mut last_tick, now) > SUSPENDED {
-                recorded = record(now);
-            }
             recorded.check_deadline()?;
         }
     }
@@ -208,7 +209,7 @@ impl Job {
     pub fn record(&self, waiting: Waiting) -> Recorded<'_> {
         let waiting = Arc::new(waiting);
         self.recorder.lock().waits.push(waiting.clone());
-        Recorded { job: self, waiting }
+        Recorded { job: self, start: waiting.since, last_check: waiting.since, waiting }
     }
 
     pub fn set_activity(&self, text: String) {

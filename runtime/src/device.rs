@@ -29,8 +29,8 @@ pub(crate) fn check_dtype(dtype: DType, device: &Device) -> Result<()> {
                 "bf16 needs a GPU of compute capability 8.0 or later, but this one has {major}.{minor}: train in f32"
             );
         }
-        if gpu.get_or_load_func("affine_bf16", &kernels::AFFINE).is_err() {
-            bail!("this build has no bf16 kernels: build it again with CUDA_COMPUTE_CAP={major}{minor}");
+        if let Err(error) = gpu.get_or_load_func("affine_bf16", &kernels::AFFINE) {
+            bail!("this build has no bf16 kernels: build it again with CUDA_COMPUTE_CAP={major}{minor} ({error})");
         }
     }
     #[cfg(not(feature = "cuda"))]

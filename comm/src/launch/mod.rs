@@ -126,7 +126,7 @@ fn on_threads<T: Send>(options: &LaunchOptions, program: Program<T>) -> Result<V
     let jobs: Vec<_> = (0..options.world_size).map(|rank| Job::new(rank, settings, raise.clone())).collect();
     let doorways: Arc<[_]> = jobs.iter().map(|job| Doorway::new(job, options.unbuffered)).collect();
     let join = |job: &Arc<Job>| Ok(Communicator::on_cpu(threads::join(job.rank, doorways.clone())));
-    Ranks { jobs, threads, alarms }.run(&join, program)
+    Ranks { jobs, threads, alarms, transport: options.transport }.run(&join, program)
 }
 
 /// A rank that reaches its peers over TCP.
@@ -162,7 +162,8 @@ fn over_loopback<T: Send>(options: &LaunchOptions, program: Program<T>) -> Resul
     let venue = Venue { host: None, port, token: tcp::random_token() };
     let seats: Vec<_> = (0..options.world_size).map(|rank| Seat::new(rank, rank, settings)).collect();
     let jobs = seats.iter().map(|seat| seat.job.clone()).collect();
-    Ranks { jobs, threads, alarms: never() }.run(&|job| seats[job.rank].join(options, &venue), program)
+    Ranks { jobs, threads, alarms: never(), transport: options.transport }
+        .run(&|job| seats[job.rank].join(options, &venue), program)
 }
 
 fn as_worker<T: Send>(options: &LaunchOptions, placement: &Placement, program: Program<T>) -> Result<Vec<T>> {
@@ -170,7 +171,7 @@ fn as_worker<T: Send>(options: &LaunchOptions, placement: &Placement, program: P
     let (settings, threads) = prepare(options, Some(placement), voice);
     lifeline::attach(placement.rank, &placement.venue.token)?;
     let seat = Seat::new(placement.rank, placement.local_rank, settings);
-    let ranks = Ranks { jobs: vec![seat.job.clone()], threads, alarms: never() };
+    let ranks = Ranks { jobs: vec![seat.job.clone()], threads, alarms: never(), transport: options.transport };
     ranks.run(&|_| seat.join(options, &placement.venue), program)
 }
 

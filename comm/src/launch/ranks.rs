@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, bounded, never, select};
 
-use super::lifeline;
+use super::{Transport, lifeline};
 use crate::error::Attempt;
 use crate::job::{Job, TICK, Voice};
 use crate::report::{Alarm, Verdict};
@@ -25,6 +25,7 @@ pub(super) struct Ranks {
     pub threads: usize,
     /// The alarms of ranks that have no control plane to take them to.
     pub alarms: Receiver<Alarm>,
+    pub transport: Transport,
 }
 
 impl Ranks {
@@ -52,7 +53,7 @@ impl Ranks {
         outcomes.sort_by_key(|(rank, _)| *rank);
         let values = outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Result<Vec<_>>>();
         if let (Err(_), Some(verdict)) = (&values, jobs[0].verdict()) {
-            hand_over(&jobs[0], verdict);
+            self.hand_over(verdict);
         }
         values
     }
@@ -90,24 +91,25 @@ impl Ranks {
             let grace = match job.settings.voice {
                 Voice::Sole if outcomes.iter().any(|(rank, _)| *rank == verdict.rank) => Duration::from_secs(30),
                 Voice::Sole => Duration::from_secs(4),
-                // Only the backend is left, and NCCL can take seconds to abort. Our own launcher needs no return.
+                // The program has returned, and NCCL is slow to abort. Wait, so that `launch` can return its error.
                 Voice::Shared if job.has_ended() => Duration::from_secs(10),
                 Voice::Shared | Voice::Quiet => Duration::from_millis(600),
             };
             if failed_at.get_or_insert_with(Instant::now).elapsed() > grace {
-                hand_over(&job, verdict);
+                self.hand_over(verdict);
                 os::exit_now(job.fail(verdict.clone()));
             }
         }
     }
-}
 
-/// Makes sure that the report gets out before this process ends.
-fn hand_over(job: &Job, verdict: &Verdict) {
-    lifeline::report(verdict);
-    // Other launchers kill all ranks when the first exits, so the one with the report must be first.
-    if job.settings.voice == Voice::Shared && verdict.reporter != job.rank {
-        thread::sleep(Duration::from_millis(750));
+    /// Makes sure that the report gets out before this process ends.
+    fn hand_over(&self, verdict: &Verdict) {
+        lifeline::report(verdict);
+        // Other launchers kill all ranks when the first exits, so the one with the report must be first. On a GPU it
+        // has NCCL to abort before it can report.
+        if self.jobs[0].settings.voice == Voice::Shared && verdict.reporter != self.jobs[0].rank {
+            thread::sleep(Duration::from_millis(if self.transport == Transport::Nccl { 3000 } else { 750 }));
+        }
     }
 }
 

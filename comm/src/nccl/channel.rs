@@ -13,7 +13,7 @@ use super::{Parcel, poll};
 use crate::error::Attempt;
 use crate::header::Header;
 use crate::host::Sending;
-use crate::job::{Job, Recorded, SUSPENDED, Waiting};
+use crate::job::{Job, Recorded, Waiting};
 use crate::{Group, Message, Result};
 
 /// Whom a channel joins.
@@ -54,7 +54,6 @@ pub(super) struct Channel<'a> {
     /// Completes "waited for".
     what: String,
     flights: VecDeque<Flight<'a>>,
-    last_patrol: Instant,
 }
 
 impl<'a> Channel<'a> {
@@ -64,7 +63,7 @@ impl<'a> Channel<'a> {
             Ends::Link(from, _) => (Some(from), format!("an NCCL transfer from rank {from}")),
             Ends::Group(ref group) => (None, format!("an NCCL collective of ranks {:?}", group.ranks())),
         };
-        Self { job, comm, stream, peer, what, flights: VecDeque::new(), last_patrol: Instant::now() }
+        Self { job, comm, stream, peer, what, flights: VecDeque::new() }
     }
 
     /// Waits until NCCL has acted on the last call.
@@ -112,14 +111,6 @@ impl<'a> Channel<'a> {
 
     /// The watchdog's round: lets go of what is done, and fails the job on an error or a missed deadline.
     pub fn patrol(&mut self) -> Result<()> {
-        // After Ctrl-Z the peers were suspended too, so the deadlines start again.
-        let now = Instant::now();
-        if now - std::mem::replace(&mut self.last_patrol, now) > SUSPENDED {
-            for index in 0..self.flights.len() {
-                let recorded = self.record(now, self.flights[index].ready.is_none());
-                (self.flights[index].since, self.flights[index].recorded) = (now, recorded);
-            }
-        }
         let passed = |event: &Option<Arc<CudaEvent>>| {
             event.as_ref().map_or(Ok(false), |event| event.try_is_complete().to("wait for the GPU"))
         };

@@ -219,6 +219,9 @@ pub(super) fn allocate(outline: &Outline, stream: &Arc<CudaStream>, device: &Cud
 
 /// By default the pool gives its free memory back at each synchronisation, and every step has to map it all again.
 pub(super) fn keep_freed_memory(device: &CudaDevice) -> Result<()> {
+    if !device.cuda_stream().context().has_async_alloc() {
+        return Ok(());
+    }
     let (attribute, mut threshold) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
     // SAFETY: the device is open, and this attribute is a u64.
     let outcome = unsafe {
