@@ -21,7 +21,8 @@ build() {
         --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
         while read -r path; do
             name=${path##*/}
-            cp --remove-destination "$path" "$programs/${name%-*}"
+            cp "$path" "$programs/partial.$$"
+            mv "$programs/partial.$$" "$programs/${name%-*}"
         done
 }
 
@@ -100,7 +101,9 @@ step_outputs() {
     local resume=(--checkpoint "$scratch/checkpoint" --resume --metrics "$scratch/resumed")
     train --steps 2 "${resume[@]}"
     train_on_cpu --steps 4 "${resume[@]}"
+    grep -q 'resuming after step 2' "$scratch/cpu"
     train --steps 6 "${resume[@]}" --partition auto --trace "$scratch/trace.json"
+    grep -q 'resuming after step 4' "$scratch/rank-0"
     check_metrics "$scratch/resumed"
     python3 - "$scratch/trace.json" <<'PYTHON'
 import json, sys

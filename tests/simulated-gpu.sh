@@ -10,6 +10,11 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}
 
+if [ "${1:-}" = count ] && printf '%s\n' "${@:2}" | grep -qE '^--(checkpoint|export)(=|$)'; then
+    echo "count computes nothing, so --checkpoint and --export would save weights of zeros" >&2
+    exit 2
+fi
+
 # fetch FOLDER PACKAGE...: installs Python packages into a folder, which is either whole or missing.
 fetch() {
     [ ! -d "$1" ] || return 0
@@ -32,8 +37,12 @@ export SIMULATED_NVCC NVCC=$root/tests/simulated-driver/nvcc CUDA_COMPUTE_CAP=80
 # The dependencies are shared with the CPU build. The programs get a folder of their own.
 target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
 export CARGO_BUILD_BUILD_DIR=${CARGO_BUILD_BUILD_DIR:-$target} CARGO_TARGET_DIR=$target/simulated
-# This profile keeps candle's kernels, some of which are left empty, apart from those of a real `cuda` build.
+# The first setting keeps candle's kernels, some of which are left empty, apart from those of a real `cuda` build. The
+# others save minutes of compiling code that only launches kernels here.
 profile=(--config profile.dev.package.candle-kernels.opt-level=2)
+for package in candle-core candle-nn girandole-models; do
+    profile+=(--config "profile.dev.package.$package.opt-level=0")
+done
 cuda_build=(--manifest-path "$root/Cargo.toml" --workspace --features cuda "${profile[@]}")
 
 if [ "${1:-}" = clippy ]; then
@@ -58,8 +67,9 @@ if [ "${1:-}" = gpt ] || [ "${1:-}" = count ]; then
     totals=$(mktemp -d)
     trap 'rm -r "$totals"' EXIT
     SIMULATED_COUNT_INTO=$totals "${gpt[@]}"
-    # There are none after --help.
-    if compgen -G "$totals/*.json" > /dev/null; then echo "[$(paste -d , "$totals"/*.json)]"; fi
+    [[ " $* " != *" --help "* && " $* " != *" -h "* ]] || exit 0
+    ranks=$(paste -d , "$totals"/*.json)
+    echo "[$ranks]"
     exit
 fi
 
@@ -76,6 +86,11 @@ if [ "${1:-}" = reference ]; then
 fi
 . tests/reference-case.sh
 export "${nccl_variables[@]}"
+if [ -z "$("$programs/conformance" --list --format terse "$@"; "$programs/simulated_gpu" --list --format terse "$@")" ]
+then
+    echo "no mode or test is called $*" >&2
+    exit 2
+fi
 # One test at a time, because all share the simulated machine and its log.
 "$programs/conformance" --test-threads=1 --skip threads:: --skip unbuffered:: --skip tcp:: "$@"
 "$programs/simulated_gpu" --test-threads=1 --ignored "$@"

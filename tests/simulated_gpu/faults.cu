@@ -6,13 +6,14 @@
 constexpr int THREADS = 64;
 
 extern "C" __global__ void bounds(int *values, int fault) {
-    __shared__ int shared[THREADS];
+    __shared__ int shared[THREADS], next[THREADS];
     volatile int local[4] = {1, 2, 3, 4};
     const int thread = threadIdx.x;
     const int value = values[thread + (fault == 1)] + values[thread - (fault == 2)];
     shared[thread + (fault == 3)] = value + local[thread % 4 + (fault == 4)];
+    next[thread] = value;
     __syncthreads();
-    values[thread + (fault == 5)] = shared[THREADS - 1 - thread];
+    values[thread + (fault == 5)] = shared[THREADS - 1 - thread] + next[thread ^ 1];
 }
 
 extern "C" __global__ void alignment(int *values, int fault) {
@@ -62,6 +63,7 @@ extern "C" __global__ void copies(int *values, int fault) {
 extern "C" __global__ void control(int *values, int fault) {
     const int thread = threadIdx.x;
     assert(fault != 1 || thread != 7);
+    if (fault == 3) __syncwarp(2);
     if (fault == 2 && thread % 2 == 1) {
         asm volatile("bar.sync 0;");
         values[thread] = __shfl_xor_sync(~0u, thread, 1);
@@ -73,3 +75,13 @@ extern "C" __global__ void control(int *values, int fault) {
 extern "C" __global__ void increment(int *values, int) { values[threadIdx.x] += 1; }
 
 extern "C" __global__ void inspect(const int *values, int never) { assert(values[threadIdx.x] != never); }
+
+struct Table {
+    int *lists[3];
+    long long addend;
+};
+
+// A structure as the parameter, indexed at run time: block b adds to list b.
+extern "C" __global__ void add_to_each(Table table) {
+    table.lists[blockIdx.x][threadIdx.x] += table.addend + blockIdx.x;
+}

@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use candle_core::cuda::cudarc::driver::CudaContext;
+use candle_core::cuda::cudarc::driver::{CudaContext, PushKernelArg};
 use candle_core::{DType, Tensor};
 
 use crate::driver::Outcome;
@@ -70,6 +70,7 @@ fn faults_inside_kernels_are_caught() -> Outcome {
         (("control", 0), ""),
         (("control", 1), "a device assert failed"),
         (("control", 2), "wait for others that never come"),
+        (("control", 3), "missing from its own member mask"),
     ];
     let ptx = compile()?;
     check(&cases, |gpu, &(kernel, fault)| {
@@ -86,6 +87,9 @@ fn uses_of_a_buffer_on_two_streams_need_an_event_unless_both_read() -> Outcome {
         (("inspect", "event", "increment"), ""),
         (("inspect", "event", "free"), ""),
         (("inspect", "no event", "inspect"), ""),
+        (("increment", "this thread waits", "inspect"), ""),
+        (("inspect", "another thread waits", "free"), ""),
+        (("increment", "another thread waits", "inspect"), "is read by kernel inspect"),
         (("increment", "no event", "inspect"), "is read by kernel inspect"),
         (("inspect", "no event", "increment"), "is written by kernel increment"),
         (("increment", "no event", "increment"), "is written by kernel increment"),
@@ -109,8 +113,13 @@ fn uses_of_a_buffer_on_two_streams_need_an_event_unless_both_read() -> Outcome {
                 "free" => drop(std::mem::ManuallyDrop::into_inner(slice)),
                 kernel => launch(stream, &gpu.load(&ptx, kernel)?, shape(1, 64), &[values, 1 << 20])?,
             }
-            if between == "event" {
-                home.join(&side)?;
+            match between {
+                "event" => home.join(&side)?,
+                "this thread waits" => side.synchronize()?,
+                "another thread waits" => {
+                    std::thread::scope(|scope| scope.spawn(|| side.synchronize()).join()).unwrap()?
+                }
+                _ => {}
             }
             // This fixes which use runs first, and orders nothing.
             context.synchronize()?;
@@ -157,6 +166,22 @@ fn what_is_not_simulated_is_an_error_by_name_even_if_it_is_never_reached() -> Ou
         let kernel = gpu.load(&format!(".entry kernel() {{ .reg .b32 a; ret; {code} }}"), "kernel")?;
         Ok(launch(&gpu.stream, &kernel, shape(1, 1), &[])?)
     })
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_structure_of_pointers_is_no_fault() -> Outcome {
+    let gpu = Gpu::open();
+    let (kernel, lists) =
+        (gpu.load(&compile()?, "add_to_each")?, [(); 3].map(|()| gpu.stream.clone_htod(&[1, 2]).unwrap()));
+    let table = [address(&lists[0]), address(&lists[1]), address(&lists[2]), 10];
+    // SAFETY: the table is laid out as the kernel's structure, and each list has an element for each thread.
+    #[allow(unsafe_code)]
+    unsafe {
+        gpu.stream.launch_builder(&kernel).arg(&table).launch(shape(3, 2))?;
+    }
+    assert_eq!(lists.map(|list| gpu.stream.clone_dtoh(&list).unwrap()), [[11, 12], [12, 13], [13, 14]]);
+    Ok(())
 }
 
 #[test]

@@ -4,6 +4,7 @@
 #![cfg(feature = "cuda")]
 
 mod copies;
+mod counts;
 mod driver;
 mod errors;
 mod faults;

@@ -157,7 +157,7 @@ pub fn write_word(bytes: &mut [u8], word: u64) {
     }
 }
 
-/// What memory and registers hold until they are written: NaN in every format, and an index far out of range.
+/// What memory holds until it is written: NaN in every format, and an index far out of range.
 pub const POISON: u64 = 0x7ff5_7ff5_7ff5_7ff5;
 
 pub fn poison(size: usize) -> Vec<u8> {

@@ -26,7 +26,7 @@ calls! {
         // A tensor may be dropped on a thread that has no device.
         let (mut machine, before) = (machine(), CURRENT_DEVICE.get());
         CURRENT_DEVICE.set(before.or(Some(machine.stream(stream).device)));
-        let access = machine.begin(stream, "free", "");
+        let access = machine.begin_free(stream);
         CURRENT_DEVICE.set(before);
         if address != 0 {
             machine.devices[access.device].release(address);

@@ -1,7 +1,7 @@
 //! The driver's streams and events.
 
 use super::{Out, code};
-use crate::machine::{Event, Stream, machine, synchronize, wait_for};
+use crate::machine::{Event, IS_WATCHDOG, Stream, machine, synchronize, wait_for};
 use crate::violation;
 
 calls! {
@@ -46,7 +46,7 @@ calls! {
     fn cuEventQuery(event: usize) {
         let mut machine = machine();
         let point = machine.point_of(event);
-        if !machine.observe(&point) {
+        if !machine.observe(&point, !IS_WATCHDOG.get()) {
             return code::NOT_READY;
         }
     }

@@ -19,7 +19,7 @@ pub struct Device {
     /// How many hold its context.
     pub users: usize,
     pub is_paused: Arc<Watched<bool>>,
-    /// What the host has seen finish, which comes before all that it queues later.
+    /// What any of the host's threads has seen finish.
     pub seen: Clock,
     pub memory: Memory,
     pub totals: Totals,

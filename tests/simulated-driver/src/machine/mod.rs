@@ -8,7 +8,7 @@ mod device;
 mod memory;
 mod stream;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering;
@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use self::clock::Stamp;
+use self::clock::{Clock, Stamp};
 use self::device::Device;
 pub use self::memory::Access;
 pub use self::stream::{Point, Stream, Watched};
@@ -31,6 +31,9 @@ thread_local! {
     pub static CURRENT_DEVICE: Cell<Option<usize>> = const { Cell::new(None) };
     /// Whether the thread calls NCCL. Its polls of events are a watchdog's, and hold up no work.
     pub static IS_WATCHDOG: Cell<bool> = const { Cell::new(false) };
+    /// What this thread has seen finish, which comes before all that it queues later. What another thread saw does not
+    /// count, or a watchdog's lucky poll would excuse a missing wait.
+    static SEEN: RefCell<Clock> = RefCell::default();
 }
 
 /// This library has its own copy of the standard library, which does not know the program's names for its threads.
@@ -80,7 +83,7 @@ pub fn synchronize(stream: usize) {
 
 pub fn wait_for(point: &Point) {
     point.block_host();
-    machine().observe(point);
+    machine().observe(point, true);
 }
 
 impl Machine {
@@ -108,11 +111,18 @@ impl Machine {
         if owner != device {
             violation(format_args!("wrong device: {call} on a stream of device {owner}, with {device} current"));
         }
-        let (seen, memory) = (self.devices[device].seen.clone(), self.devices[device].memory.clone());
+        let memory = self.devices[device].memory.clone();
         let clock = &mut self.stream(handle).clock;
-        clock.join(&seen);
+        let _ = SEEN.try_with(|seen| clock.join(&seen.borrow()));
         clock.tick(handle);
         Access { device, memory, stamp: Stamp { stream: handle, clock: clock.clone() }, what: call }
+    }
+
+    /// A buffer is freed by whichever thread lets go of it last, so what any thread has seen comes before that.
+    pub fn begin_free(&mut self, stream: usize) -> Access {
+        let mut access = self.begin(stream, "free", "");
+        access.stamp.clock.join(&self.devices[access.device].seen);
+        access
     }
 
     /// Queues work on memory, unless calls are only counted.
@@ -152,13 +162,20 @@ impl Machine {
         self.events[&event].latest.clone().unwrap_or_else(|| violation("an event is used before it is recorded"))
     }
 
-    /// Whether a point is reached. If so, the host knows it from now on.
-    pub fn observe(&mut self, point: &Point) -> bool {
+    /// Whether a point is reached. If so, this thread knows it from now on.
+    pub fn observe(&mut self, point: &Point, holds_up_work: bool) -> bool {
         let device = &mut self.devices[point.device];
-        if !IS_WATCHDOG.get() && !device.seen.covers(&point.clock) && !point.is_awaited.swap(true, Ordering::Relaxed) {
-            device.totals.synchronisations += 1;
-        }
-        point.reached.get().inspect(|_| device.seen.join(&point.clock)).is_some()
+        SEEN.with_borrow_mut(|seen| {
+            if holds_up_work && !seen.covers(&point.clock) && !point.is_awaited.swap(true, Ordering::Relaxed) {
+                device.totals.synchronisations += 1;
+            }
+            let is_reached = point.reached.get().is_some();
+            if is_reached {
+                seen.join(&point.clock);
+                device.seen.join(&point.clock);
+            }
+            is_reached
+        })
     }
 
     /// Writes a file for each device that was used, named by its number.

@@ -27,6 +27,9 @@ pub struct Block<'a> {
 }
 
 fn outside(space: Space, address: u64, size: usize, lane: usize) -> String {
+    if address >> 32 == VARIABLES_ADDRESS >> 32 {
+        return format!("lane {lane} is past a module's variables, or writes to one, which is not simulated");
+    }
     format!("lane {lane} is out of bounds, with {size} bytes at {address:#x} in {space:?} memory")
 }
 
@@ -49,7 +52,7 @@ fn local(warp: &mut Warp, lane: usize, offset: u64, size: usize) -> Option<&mut 
 
 impl<'a> Block<'a> {
     pub fn new(kernel: &'a Kernel, dynamic_shared_bytes: usize, arguments: &'a [u8], lend: Lender<'a>) -> Self {
-        let shared = SharedMemory::new(kernel.shared_bytes + dynamic_shared_bytes, kernel.narrowest_shared_access);
+        let shared = SharedMemory::new(kernel, dynamic_shared_bytes);
         Self { shared, regions: Vec::new(), latest: 0, lend, arguments, variables: &kernel.variables }
     }
 

@@ -14,8 +14,9 @@ use crate::floats::write_word;
 
 /// Calls are inlined, so a deeper chain is taken to be recursion.
 const CALL_DEPTH_LIMIT: usize = 32;
-/// Dynamic shared memory starts at a multiple of this.
+/// Dynamic shared memory starts at a multiple of this, or of what its declaration asks for.
 const SHARED_ALIGNMENT: usize = 16;
+const SHARED_GAP: usize = 256;
 
 /// Gives `None` if the module has no such kernel. Any instruction that is not simulated is an error, reached or not.
 pub fn decode(module: &Module, name: &str) -> Result<Option<Kernel>> {
@@ -41,17 +42,19 @@ fn place(used: &mut usize, variable: &Variable) -> usize {
     offset
 }
 
+fn is_dynamic_shared(variable: &Variable) -> bool {
+    variable.space == "shared" && variable.count == Some(0)
+}
+
 impl Decoder<'_> {
     fn kernel(&mut self, function: &Function) -> Result {
         let dynamic_shared = self.symbols.new_register();
         for variable in &self.module.variables {
-            match variable.count {
-                Some(0) if variable.space == "shared" => {
-                    self.symbols.define(variable.name, Symbol::Register(dynamic_shared))
-                }
+            if is_dynamic_shared(variable) {
+                self.symbols.define(variable.name, Symbol::Register(dynamic_shared));
+            } else if variable.space != "shared" || self.mentions(&function.body, variable.name, 0) {
                 // A module's shared variables take room only in the kernels that use them.
-                _ if variable.space == "shared" && !self.mentions(&function.body, variable.name, 0) => {}
-                _ => self.declare(variable)?,
+                self.declare(variable)?;
             }
         }
         let mut used = 0;
@@ -63,8 +66,11 @@ impl Decoder<'_> {
         self.scope(&function.body)?;
         let kernel = &mut self.symbols.kernel;
         kernel.steps.push(Step { guard: Predicate::TRUE, effect: Effect::Exit, opcode: "exit", line: 0 });
-        kernel.shared_bytes = kernel.shared_bytes.next_multiple_of(SHARED_ALIGNMENT);
-        kernel.constants.push((dynamic_shared, kernel.shared_bytes as u64));
+        let dynamic = self.module.variables.iter().filter(|variable| is_dynamic_shared(variable));
+        let alignment = dynamic.map(|variable| variable.alignment).fold(SHARED_ALIGNMENT, usize::max);
+        kernel.shared_bytes = kernel.shared_bytes.next_multiple_of(alignment);
+        kernel.dynamic_shared_start = kernel.dynamic_shared_start.next_multiple_of(alignment);
+        kernel.constants.push((dynamic_shared, kernel.dynamic_shared_start as u64));
         Ok(())
     }
 
@@ -92,7 +98,13 @@ impl Decoder<'_> {
                 self.symbols.declare_registers(variable.name, variable.count, variable.ty == Type::Predicate);
                 return Ok(());
             }
-            "shared" => Symbol::Variable(Space::Shared, place(&mut kernel.shared_bytes, variable) as u64),
+            "shared" => {
+                place(&mut kernel.shared_bytes, variable);
+                let offset = place(&mut kernel.dynamic_shared_start, variable);
+                kernel.shared_gaps.push(kernel.dynamic_shared_start..kernel.dynamic_shared_start + SHARED_GAP);
+                kernel.dynamic_shared_start += SHARED_GAP;
+                Symbol::Variable(Space::Shared, offset as u64)
+            }
             // The arguments and results of calls are kept in local memory.
             "local" | "param" => Symbol::Variable(Space::Local, place(&mut kernel.local_bytes, variable) as u64),
             "global" | "const" => {

@@ -17,8 +17,11 @@ pub struct Kernel {
     pub parameters: Vec<Range<usize>>,
     pub most_threads: Option<usize>,
     pub required_threads: Option<[usize; 3]>,
-    /// The static shared memory. The dynamic one follows it.
+    /// The static shared memory that it would take on a GPU.
     pub shared_bytes: usize,
+    /// Here a gap follows each static shared variable, so that an overflow does not land in the next.
+    pub(super) shared_gaps: Vec<Range<usize>>,
+    pub(super) dynamic_shared_start: usize,
     pub(super) local_bytes: usize,
     /// The fewest bytes that any instruction takes from shared memory at once, if any uses it.
     pub(super) narrowest_shared_access: Option<usize>,

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::Result;
+use super::kernel::Kernel;
 use super::warp::{LANES, Warp};
 use crate::floats::poison;
 
@@ -69,6 +70,7 @@ pub struct SharedMemory {
     cells: Vec<Cell>,
     /// No instruction of the kernel takes less than a cell.
     cell_bytes: usize,
+    gaps: Vec<Range<usize>>,
     barriers: u32,
 }
 
@@ -77,10 +79,12 @@ fn race(address: u64, thread: Thread, what: &str) -> String {
 }
 
 impl SharedMemory {
-    pub fn new(size: usize, narrowest_access: Option<usize>) -> Self {
+    pub fn new(kernel: &Kernel, dynamic_bytes: usize) -> Self {
+        let size = kernel.dynamic_shared_start + dynamic_bytes;
+        let cell_bytes = kernel.narrowest_shared_access.unwrap_or(size.max(1));
         let cell = Cell { writes: Access::NONE, reads: Access::NONE, is_atomic: false, awaits_copy: false };
-        let cell_bytes = narrowest_access.unwrap_or(size.max(1));
-        Self { bytes: poison(size), cells: vec![cell; size.div_ceil(cell_bytes)], cell_bytes, barriers: 0 }
+        let (cells, gaps) = (vec![cell; size.div_ceil(cell_bytes)], kernel.shared_gaps.clone());
+        Self { bytes: poison(size), cells, cell_bytes, gaps, barriers: 0 }
     }
 
     pub fn start_block(&mut self) {
@@ -96,7 +100,8 @@ impl SharedMemory {
     #[inline]
     fn locate(&self, address: u64, size: usize) -> Option<(Range<usize>, Range<usize>)> {
         let (start, end) = (address as usize, address as usize + size);
-        (end <= self.bytes.len()).then(|| (start..end, start / self.cell_bytes..end / self.cell_bytes))
+        let is_inside = end <= self.bytes.len() && self.gaps.iter().all(|gap| end <= gap.start || gap.end <= start);
+        is_inside.then(|| (start..end, start / self.cell_bytes..end / self.cell_bytes))
     }
 
     pub fn read(&mut self, by: Thread, address: u64, size: usize) -> Result<Option<&[u8]>> {

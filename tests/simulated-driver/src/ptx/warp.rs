@@ -182,6 +182,9 @@ impl Warp {
                 Effect::Barrier => Mask::MAX,
                 _ => 0,
             };
+            if awaited != 0 && awaited >> mask.trailing_zeros() & 1 == 0 {
+                return Err(self.locate(step, "a lane is missing from its own member mask"));
+            }
             if awaited & self.live & !mask != 0 {
                 self.join(Path { step: at, lanes, is_waiting: true });
                 return Ok(None);

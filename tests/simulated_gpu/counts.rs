@@ -1,0 +1,41 @@
+//! The totals of `tests/simulated-gpu.sh count`, for work whose totals are known.
+
+use candle_core::{DType, Tensor};
+use serde_json::{Value, json};
+
+use crate::driver::Outcome;
+use crate::gpu::Gpu;
+
+const FOLDER: &str = "SIMULATED_COUNT_INTO";
+
+/// With 4 TB of tensors, which shows that no memory is touched.
+fn work() -> Outcome {
+    let gpu = Gpu::open();
+    let small = Tensor::new(&[[1f32, 2.], [3., 4.]], &gpu.device)?;
+    drop(Tensor::zeros(1_000_000_000_000, DType::F32, &gpu.device)?);
+    let result = small.matmul(&small)?.exp()?.copy()?;
+    let event = gpu.stream.record_event(None)?;
+    while !event.try_is_complete()? {}
+    assert!(event.try_is_complete()?);
+    assert_eq!(result.to_vec2::<f32>()?, [[0.; 2]; 2]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn launches_waits_uploads_and_the_peak_are_counted() -> Outcome {
+    if std::env::var_os(FOLDER).is_some() {
+        return work();
+    }
+    let (folder, thread) = (tempfile::tempdir()?, std::thread::current());
+    let mut child = std::process::Command::new(std::env::current_exe()?);
+    let child = child.args(["--ignored", "--exact", thread.name().unwrap()]).env(FOLDER, folder.path()).output()?;
+    assert!(child.status.success(), "{child:?}");
+    let totals: Value = serde_json::from_slice(&std::fs::read(folder.path().join("00.json"))?)?;
+    // The launches are the zeros, the product, the kernel and the copy. The waits are cudarc's at the start, the polled
+    // event, and the download.
+    let expected =
+        json!({"launches": 4, "synchronisations": 3, "uploaded_bytes": 16, "peak_bytes": 4_000_000_000_016u64});
+    assert_eq!(totals, expected);
+    Ok(())
+}
