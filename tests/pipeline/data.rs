@@ -165,3 +165,25 @@ fn any_other_key_that_would_change_the_loss_is_refused_by_name() {
         assert_mentions(&error, &["line 1", keys.split('"').nth(1).unwrap()]);
     }
 }
+
+#[test]
+fn labels_that_are_not_read_are_refused_only_if_they_are_for_each_token() {
+    for (tokens, key) in [
+        (r#""text": "ab""#, "labels"),
+        (r#""input_ids": [97, 98]"#, "label"),
+        (r#""input_ids": [97, 98]"#, "label_ids"),
+    ] {
+        let rows = |second: &str| format!("{{{tokens}, \"{key}\": [3, 5]}}\n{{{tokens}, \"{key}\": {second}}}");
+        assert_eq!(table(&open("a.jsonl", rows("[1]")).unwrap()), vec![(vec![97.0], vec![98.0]); 2]);
+        assert_mentions(&open("a.jsonl", rows("[1, 2]")).err().unwrap(), &[key, "would change the loss"]);
+        assert_mentions(&open("a.jsonl", rows("[-100]")).err().unwrap(), &[key, "line 2"]);
+    }
+}
+
+#[test]
+fn llama_takes_no_notice_of_token_types() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), LanguageModel::open(reference("llama-tiny")).unwrap());
+    let path = folder.path().join("a.jsonl");
+    std::fs::write(&path, r#"{"input_ids": [1, 2, 3], "token_type_ids": [0, 1, 1]}"#).unwrap();
+    assert_eq!(table(&Dataset::open(path, &model, None).unwrap()), [(vec![1.0, 2.0], vec![2.0, 3.0])]);
+}

@@ -1,6 +1,7 @@
 //! The keys of a row that change its loss, as TRL, torchtune and transformers' collators write them. Each is honoured
 //! or refused.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde_json::Value;
@@ -36,11 +37,12 @@ const REFUSED: [(&str, &str); 3] = [
 ];
 
 /// Refuses what no kind of row may have.
-pub(super) fn refuse_unimplemented(record: &Record) -> Result<(), String> {
+pub(super) fn refuse_unimplemented(record: &Record, reads_token_types: bool) -> Result<(), String> {
     if let Some((key, advice)) = REFUSED.iter().find(|(key, _)| record.has_list(key)) {
         return Err(format!("{key} would change the loss, and is not implemented; {advice}"));
     }
-    for (key, neutral) in WEIGHTS.map(|key| (key, 1.0)).into_iter().chain([("token_type_ids", 0.0)]) {
+    let token_types = reads_token_types.then_some(("token_type_ids", 0.0));
+    for (key, neutral) in WEIGHTS.map(|key| (key, 1.0)).into_iter().chain(token_types) {
         let value = record.value(key)?.unwrap_or_default();
         let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
         if let Some(number) = items.iter().filter_map(Value::as_f64).find(|&number| number != neutral) {
@@ -52,15 +54,44 @@ pub(super) fn refuse_unimplemented(record: &Record) -> Result<(), String> {
     Ok(())
 }
 
+/// Labels that are not read: `labels` beside `text`, and the two keys that transformers' collators rename to it.
+///
+/// A list of a few classes is some other task's answer, and as foreign as any other key. It may be as long as its row by
+/// chance, so it is taken for a label of each token only if that holds in every row, or if it has an [`IGNORED`].
+#[derive(Default)]
+pub(super) struct UnreadLabels {
+    is_for_each_token: BTreeMap<&'static str, bool>,
+}
+
+impl UnreadLabels {
+    pub fn note(&mut self, record: &Record, tokens: usize) -> Result<(), String> {
+        let beside_text = record.raw("input_ids").is_none().then_some("labels");
+        for key in ["label", "label_ids"].into_iter().chain(beside_text) {
+            let Ok(Some(labels)) = record.whole_numbers(key) else { continue };
+            if labels.contains(&IGNORED) {
+                return Err(Self::refusal(key));
+            }
+            *self.is_for_each_token.entry(key).or_insert(true) &= labels.len() == tokens;
+        }
+        Ok(())
+    }
+
+    /// After the last row.
+    pub fn refuse(&self) -> Result<(), String> {
+        self.is_for_each_token.iter().find(|(_, is)| **is).map_or(Ok(()), |(key, _)| Err(Self::refusal(key)))
+    }
+
+    fn refusal(key: &str) -> String {
+        format!("{key} would change the loss, but a label for each token is read only from labels beside input_ids")
+    }
+}
+
 /// Refuses what speaks of single tokens beside `text`, whose tokens the file does not give.
-pub(super) fn refuse_beside_text(record: &Record, tokens: usize) -> Result<(), String> {
-    // A list of a few classes is some other task's answer, and as foreign as any other key.
-    let labels = record.whole_numbers("labels").ok().flatten();
-    let has_labels = labels.is_some_and(|labels| labels.contains(&IGNORED) || labels.len() == tokens.max(2));
+pub(super) fn refuse_beside_text(record: &Record) -> Result<(), String> {
     let has_padding =
         record.whole_numbers("attention_mask").ok().flatten().is_some_and(|mask| mask.iter().any(|&kept| kept != 1));
     let mut keys = [&MASKS[..], &POSITIONS, &LENGTHS, &ENDS, &NUMBERS[1..2]].concat();
-    keys.extend(has_labels.then_some("labels").into_iter().chain(has_padding.then_some("attention_mask")));
+    keys.extend(has_padding.then_some("attention_mask"));
     if let Some(key) = keys.iter().find(|key| record.has_list(key)) {
         return Err(format!("{key} would change the loss, but needs input_ids in place of text"));
     }

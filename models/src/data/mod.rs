@@ -67,8 +67,9 @@ impl Dataset {
             return Self::of_text(text, path, model, options.length, end);
         }
         let is_named_rows = DataFormat::of_name(path) == Some(DataFormat::JsonLines);
-        let mut rows =
-            Reader { tokenizer: model.tokenizer(), vocabulary: model.vocabulary(), longest, end }.read(&text, path);
+        let (tokenizer, vocabulary, reads_token_types) =
+            (model.tokenizer(), model.vocabulary(), model.reads_token_types());
+        let mut rows = Reader { tokenizer, vocabulary, reads_token_types, longest, end }.read(&text, path);
         if let Err(Error::File { reason, .. }) = &mut rows
             && !is_named_rows
             && options.format.is_none()

@@ -7,11 +7,11 @@ use serde_json::Value;
 
 use super::batch::Document;
 use super::beyond_vocabulary;
-use super::keys::{self, Tokenized};
+use super::keys::{self, Tokenized, UnreadLabels};
 use super::record::{self, Record, excerpt};
 use super::released::Correction;
 use crate::layers::IGNORED;
-use crate::{Result, Tokenizer};
+use crate::{Error, Result, Tokenizer};
 
 /// A file's rows. Each is one document, or several if it is packed.
 #[derive(Default)]
@@ -27,6 +27,7 @@ pub(super) struct Rows {
 pub(super) struct Reader<'a> {
     pub tokenizer: &'a Tokenizer,
     pub vocabulary: usize,
+    pub reads_token_types: bool,
     /// The most tokens in a document.
     pub longest: usize,
     /// The token that each `text` must end with.
@@ -45,17 +46,21 @@ impl Rows {
 
 impl Reader<'_> {
     pub fn read(&self, text: &str, path: &Path) -> Result<Rows> {
-        let mut rows = Rows::default();
-        record::for_each(text, path, |record| self.read_row(record, &mut rows))?;
+        let (mut rows, mut unread) = (Rows::default(), UnreadLabels::default());
+        record::for_each(text, path, |record| self.read_row(record, &mut rows, &mut unread))?;
+        unread.refuse().map_err(|reason| Error::file(path, reason))?;
         Ok(rows)
     }
 
-    fn read_row(&self, record: &Record, rows: &mut Rows) -> Result<(), String> {
+    fn read_row(&self, record: &Record, rows: &mut Rows, unread: &mut UnreadLabels) -> Result<(), String> {
         let Tokenized { tokens, labels, mut documents, is_masked } = match record.whole_numbers("input_ids")? {
-            Some(tokens) => keys::read(record, tokens)?,
-            None => self.tokenize(record, rows)?,
+            Some(tokens) => {
+                unread.note(record, tokens.len())?;
+                keys::read(record, tokens)?
+            }
+            None => self.tokenize(record, rows, unread)?,
         };
-        keys::refuse_unimplemented(record)?;
+        keys::refuse_unimplemented(record, self.reads_token_types)?;
         let is_token = |token: &i64| (0..self.vocabulary as i64).contains(token);
         if let Some(&token) = tokens.iter().find(|token| !is_token(token)) {
             return Err(beyond_vocabulary("token", token, self.vocabulary));
@@ -85,7 +90,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn tokenize(&self, record: &Record, rows: &mut Rows) -> Result<Tokenized, String> {
+    fn tokenize(&self, record: &Record, rows: &mut Rows, unread: &mut UnreadLabels) -> Result<Tokenized, String> {
         let text = match record.value("text")? {
             Some(Value::String(text)) => text,
             Some(other) => return Err(format!("text is {}, but must be a string", excerpt(&other.to_string()))),
@@ -93,7 +98,8 @@ impl Reader<'_> {
         };
         let (mut tokens, had_double) =
             self.tokenizer.encode_noting_doubles(&text).map_err(|error| error.to_string())?;
-        keys::refuse_beside_text(record, tokens.len())?;
+        keys::refuse_beside_text(record)?;
+        unread.note(record, tokens.len())?;
         rows.correction = match had_double {
             true => Some(Correction::certain("it added a start or end token that the text had already")),
             false => rows.correction.or(Correction::of_tokenizer(self.tokenizer)),

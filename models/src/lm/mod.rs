@@ -193,6 +193,11 @@ impl LanguageModel {
         all.filter(|&token| (token as usize) < self.vocabulary()).collect()
     }
 
+    /// Whether `token_type_ids` change its output in transformers. Llama takes no notice of them.
+    pub(crate) fn reads_token_types(&self) -> bool {
+        self.config.entries["model_type"] == "gpt2"
+    }
+
     /// Notes for `Pipeline::save`, of what tensors' shapes do not tell about the model.
     pub fn checkpoint_notes(&self) -> Vec<(&'static str, String)> {
         [vec![("attention_heads", self.architecture.sizes().heads.to_string())], self.architecture.notes()].concat()
