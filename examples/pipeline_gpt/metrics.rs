@@ -47,9 +47,14 @@ fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split_inclusive(|&byte| byte == b'\n')
 }
 
-/// Where the file is copied before lines are dropped from it.
+/// Where the file is copied before lines are dropped from it. A name that is taken may hold the user's own backup.
 fn backup_of(path: &Path) -> PathBuf {
-    path.with_added_extension("old")
+    let (mut backup, mut number) = (path.with_added_extension("old"), 1);
+    while backup.symlink_metadata().is_ok() {
+        number += 1;
+        backup = path.with_added_extension(format!("old.{number}"));
+    }
+    backup
 }
 
 impl MetricsFile {
@@ -80,10 +85,7 @@ impl MetricsFile {
             (lines(&old).filter(stays).collect(), lines(&old).take_while(stays).count());
         let length: usize = kept[..unchanged].iter().map(|line| line.len()).sum();
         if length < old.len() {
-            let backup = backup_of(&self.path);
-            if !backup.exists() || lines(&fs::read(&backup)?).any(|line| step_of(line).is_some()) {
-                replace(&backup, &old)?;
-            }
+            replace(&backup_of(&self.path), &old)?;
             self.file.set_len(length as u64)?;
             (&self.file).write_all(&kept[unchanged..].concat())?;
         }

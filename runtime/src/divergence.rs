@@ -3,7 +3,7 @@
 use crate::Checkpoint;
 
 /// The checkpoint's note that holds the run's first loss, so that a resumed run judges on the same scale.
-const NOTE: &str = "girandole.first_loss";
+pub(crate) const NOTE: &str = "girandole.first_loss";
 
 pub(crate) struct Divergence {
     chance: Option<f64>,

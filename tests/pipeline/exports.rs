@@ -14,6 +14,10 @@ fn another_model_or_a_users_file_is_never_replaced() {
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
     copy_folder(&reference("llama-tiny"), &path("theirs"));
+    // Version 0.1 would have written this config just as transformers does.
+    copy_folder(&reference("llama-tiny"), &path("alike"));
+    let config = fs::read_to_string(path("alike/config.json")).unwrap();
+    fs::write(path("alike/config.json"), config.replace("1e-06", "0.0001")).unwrap();
     fs::write(path("config.json"), "{\"editor\": \"ed\"}").unwrap();
     for name in ["edited", "swapped", "added"] {
         succeed(&mut gpt(folder.path(), &format!("--steps 1 --ranks 1 --export {name}")));
@@ -24,6 +28,7 @@ fn another_model_or_a_users_file_is_never_replaced() {
     let before = contents(folder.path());
     for (name, file) in [
         ("theirs", "config.json"),
+        ("alike", "config.json"),
         (".", "config.json"),
         ("edited", "config.json"),
         ("swapped", "model.safetensors"),

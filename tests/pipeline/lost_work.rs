@@ -123,6 +123,25 @@ fn only_what_the_run_wrote_is_removed_and_only_unchanged() {
 }
 
 #[test]
+fn a_copy_that_is_resumed_in_a_folder_of_its_own_stays() {
+    let folder = tempfile::tempdir().unwrap();
+    succeed(&mut gpt(folder.path(), "--checkpoint other --steps 3"));
+    fs::create_dir(folder.path().join("ck")).unwrap();
+    copy_folder(&folder.path().join("other/step-00000003"), &folder.path().join("ck/step-00000003"));
+    succeed(&mut gpt(folder.path(), "--checkpoint ck --resume --checkpoint-every 1 --steps 7"));
+    assert_eq!(steps_in(&folder.path().join("ck")), [3, 6, 7]);
+}
+
+#[test]
+fn a_copy_of_the_metrics_replaces_no_other() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, steps) in [("m.old", 4), ("m", 3), ("m", 2), ("m", 1)] {
+        succeed(&mut gpt(folder.path(), &format!("--metrics {name} --steps {steps}")));
+    }
+    assert_eq!(["m.old", "m.old.2", "m.old.3", "m"].map(|name| metrics(&folder.path().join(name)).len()), [4, 3, 2, 1]);
+}
+
+#[test]
 fn an_output_that_cannot_be_written_costs_no_training() {
     for flags in ["--metrics /dev/full", "--trace /dev/full", "--metrics /dev/stdout"] {
         let folder = tempfile::tempdir().unwrap();

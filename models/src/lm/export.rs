@@ -96,12 +96,14 @@ fn config_text(config: Map<String, Value>) -> String {
 }
 
 /// Whether the folder is an export of version 0.1, which listed no files. Its config is known by its exact text:
-/// transformers keeps nulls, and spells a norm's epsilon `1e-05`.
+/// transformers keeps nulls, and spells a norm's epsilon `1e-05`. One that both could have written is not ours.
 fn is_unlisted_export(folder: &Path) -> bool {
     let text = fs::read_to_string(folder.join("config.json")).unwrap_or_default();
     let Ok(config) = serde_json::from_str::<Map<String, Value>>(&text) else { return false };
     let has = |key: &str, value: Value| config.get(key) == Some(&value);
-    has("dtype", json!("float32"))
+    let python_spells_otherwise = |value: &Value| value.as_f64().is_some_and(|number| (1e-9..1e-4).contains(&number));
+    (!config.contains_key("transformers_version") || config.values().any(python_spells_otherwise))
+        && has("dtype", json!("float32"))
         && (has("architectures", json!(["GPT2LMHeadModel"])) || has("architectures", json!(["LlamaForCausalLM"])))
         && config.iter().all(|(key, value)| !value.is_null() || key.ends_with("_token_id"))
         && config_text(config) == text

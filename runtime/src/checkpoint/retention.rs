@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::manifest::{self, Identity, Manifest, part_name};
 use super::{Checkpoint, folder_name, published};
 use crate::tensor_file::{list, publish, write_synced};
-use crate::{Error, FolderLock, Result};
+use crate::{Error, FolderLock, Result, divergence};
 
 /// Where a checkpoint is written before it is published, and where an old one goes to be removed.
 pub(super) const UNFINISHED: &str = "unfinished.tmp";
@@ -20,6 +20,8 @@ pub(crate) struct Retention<'m> {
     lock: Option<&'m FolderLock>,
     /// The checkpoint that the run resumed from, and the real path of the folder that holds it.
     resumed: Option<(PathBuf, Identity)>,
+    /// Whether version 0.1, which kept no list and noted no first loss, may have written that one.
+    may_be_unlisted: bool,
     /// What the run wrote, by the real path of each folder that it has saved to.
     written: BTreeMap<PathBuf, BTreeSet<Identity>>,
     /// The steps of the checkpoints that hold the present weights.
@@ -33,8 +35,18 @@ pub(crate) struct Retention<'m> {
 impl<'m> Retention<'m> {
     pub fn new(keep: usize, lock: Option<&'m FolderLock>, resumed: Option<&Checkpoint>) -> Self {
         let current = resumed.iter().map(|checkpoint| checkpoint.step()).collect();
+        let may_be_unlisted = resumed.is_some_and(|from| from.note(divergence::NOTE).is_none());
         let resumed = resumed.and_then(|from| Some((from.path().parent()?.canonicalize().ok()?, from.identity())));
-        Self { keep, lock, resumed, written: BTreeMap::new(), current, is_current_good: false, good: BTreeSet::new() }
+        Self {
+            keep,
+            lock,
+            resumed,
+            may_be_unlisted,
+            written: BTreeMap::new(),
+            current,
+            is_current_good: false,
+            good: BTreeSet::new(),
+        }
     }
 
     pub fn weights_changed(&mut self) {
@@ -64,7 +76,8 @@ impl<'m> Retention<'m> {
         let resumed = self.resumed.as_ref().filter(|(from, _)| *from == real).map(|&(_, identity)| identity);
         // No other job writes under the run's own lock, so what appears there meanwhile is a user's copy.
         let is_known = self.holds(folder) && (resumed.is_some() || self.written.contains_key(&real));
-        let written = self.written.entry(real).or_insert_with(|| written_earlier(folder, resumed));
+        let written =
+            self.written.entry(real).or_insert_with(|| written_earlier(folder, resumed, self.may_be_unlisted));
         let is_own = |step: u64, path: &Path| {
             let identity = Manifest::read(path).map(|manifest| Identity { step, crc32: manifest.crc32 });
             identity.is_ok_and(|identity| written.contains(&identity) || Some(identity) == resumed)
@@ -121,10 +134,13 @@ impl<'m> Retention<'m> {
     }
 }
 
-/// What the run wrote before it was resumed. A folder of version 0.1 has no list.
-fn written_earlier(folder: &Path, resumed: Option<Identity>) -> BTreeSet<Identity> {
+/// What the run wrote before it was resumed. A folder of version 0.1 has no list, and nor has one that a user made for a
+/// copy.
+fn written_earlier(folder: &Path, resumed: Option<Identity>, may_be_unlisted: bool) -> BTreeSet<Identity> {
     let Some(resumed) = resumed else { return BTreeSet::new() };
-    let Ok(bytes) = fs::read(folder.join(WRITTEN)) else { return [resumed].into() };
+    let Ok(bytes) = fs::read(folder.join(WRITTEN)) else {
+        return may_be_unlisted.then_some(resumed).into_iter().collect();
+    };
     let listed: BTreeSet<Identity> = serde_json::from_slice(&bytes).unwrap_or_default();
     // If it resumed from a copy, the list is that of another run.
     if listed.contains(&resumed) { listed.range(..=resumed).copied().collect() } else { BTreeSet::new() }
