@@ -248,7 +248,6 @@ impl Model for LanguageModel {
     }
 
     fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> candle_core::Result<Loss> {
-        let labels = context.host_labels().unwrap_or(labels);
         CrossEntropy::new().force_composed(self.composed).apply(output.single()?, labels.single()?, context)
     }
 
