@@ -1,14 +1,9 @@
 //! Our matrix product beside the gemm crate's, on one core, in the three forms of a linear layer. An element is a FLOP.
 
-// The kernels are private to their crate, so their source is built again here.
-#[allow(dead_code, unused_imports, unused_macros)]
-#[path = "../../models/src/kernels/mod.rs"]
-mod kernels;
-
 use criterion::{Criterion, Throughput};
 use girandole::candle_core::{Device, Tensor};
+use girandole_kernels::cpu::{Matrix, Mode, Output, product};
 
-use self::kernels::{Matrix, add_product};
 use crate::group;
 
 pub fn bench(criterion: &mut Criterion) {
@@ -34,9 +29,9 @@ pub fn bench(criterion: &mut Criterion) {
                     if turned { (matrix.t(), tensor.t().unwrap()) } else { (matrix, tensor) }
                 });
             let (rows, columns) = (a_tensor.dims()[0], b_tensor.dims()[1]);
-            let product = || {
+            let ours = || {
                 let mut out = vec![0.0; rows * columns];
-                add_product(&mut out, columns, a, b);
+                product::<f32, f32>(Output::new(&mut out, columns), a, b, Mode::Set);
                 out
             };
             let time = |runs: u64, run: &(dyn Fn() + Sync)| {
@@ -47,7 +42,7 @@ pub fn bench(criterion: &mut Criterion) {
                 })
             };
             group.bench_function(format!("{name}/ours"), |bencher| {
-                bencher.iter_custom(|runs| time(runs, &|| drop(std::hint::black_box(product()))));
+                bencher.iter_custom(|runs| time(runs, &|| drop(std::hint::black_box(ours()))));
             });
             group.bench_function(format!("{name}/gemm"), |bencher| {
                 bencher.iter_custom(|runs| time(runs, &|| drop(a_tensor.matmul(&b_tensor).unwrap())));

@@ -43,9 +43,9 @@ pub struct Flags {
     /// Compute threads per rank [default: the cores, shared out]
     #[arg(long, value_name = "N", value_parser = count(1..=1024), help_heading = "Pipeline")]
     pub threads: Option<usize>,
-    /// A count, or the sizes, for one replica's share [default: 8, or what a schedule file says]
-    #[arg(long, value_name = "N|3,1,3", help_heading = "Pipeline")]
-    pub microbatches: Option<Microbatches>,
+    /// auto groups rows into microbatches of equal cost; or a count, or the sizes, for one replica's share
+    #[arg(long, value_name = "auto|N|3,1,3", default_value = "auto", help_heading = "Pipeline")]
+    pub microbatches: Microbatches,
     /// gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-h2, interleaved-zb, zbv, dualpipe-v, auto, or PyTorch's CSV
     #[arg(long, value_name = "NAME|FILE.csv", default_value = "1f1b", help_heading = "Pipeline")]
     pub schedule: String,
@@ -101,7 +101,7 @@ pub struct Flags {
     /// Keep only each stage's input, and compute its activations again
     #[arg(long, help_heading = "Training")]
     pub recompute: bool,
-    /// Run the layers' composed forms on the CPU, as a GPU does
+    /// Run the layers and the optimizer as candle operations, in place of Girandole's kernels
     #[arg(long, help_heading = "Training")]
     pub composed: bool,
     /// Hold out this share of the end of the data, and evaluate it after the last step

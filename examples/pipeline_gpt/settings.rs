@@ -21,7 +21,6 @@ pub struct Settings {
     pub launched: Option<(usize, usize)>,
     pub model: LanguageModel,
     pub schedule: ScheduleKind,
-    pub microbatches: Microbatches,
     pub batch_size: usize,
     pub lr: f64,
     planner: Planner,
@@ -45,11 +44,10 @@ impl Settings {
         let launch = launch_options(&flags, ranks)?;
         // Before anything starts a thread.
         launch.set_variables().map_err(|error| error.to_string())?;
-        let microbatches = flags.microbatches.clone().unwrap_or(file.map_or(8, |file| file.microbatches()).into());
-        let batch_size = batch_size(&flags, &microbatches)?;
+        let batch_size = batch_size(&flags)?;
 
         let model = flags.model.as_ref().map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open);
-        let mut model = model.map_err(blame("model"))?.force_composed(flags.composed);
+        let mut model = model.map_err(blame("model"))?;
         if let Some(probability) = flags.dropout {
             model = model.dropout(probability);
         }
@@ -62,7 +60,7 @@ impl Settings {
         if let Some(length) = flags.seq_len.filter(|&length| length > model.context()) {
             return Err(format!("--seq-len {length} is more than the model's context of {}", model.context()));
         }
-        let settings = Self { flags, launch, launched, model, schedule, microbatches, batch_size, lr, planner };
+        let settings = Self { flags, launch, launched, model, schedule, batch_size, lr, planner };
         let in_processes = settings.starts_workers() || launched.is_some_and(|(_, world)| world > 1);
         if let Some(path) = settings.flags.data.as_ref().filter(|path| in_processes && path.exists() && !path.is_file())
         {
@@ -93,7 +91,11 @@ impl Settings {
     /// refusal that the real plans would.
     pub fn dry_run(&self, typical: usize, other: &[usize]) -> Result<(), String> {
         let replicas = self.flags.replicas;
-        let sizes = |share: usize| self.microbatches.cover(share).map_err(blame_setting);
+        let sizes = |share: usize| match (&self.flags.microbatches, &self.schedule) {
+            (Microbatches::Auto, ScheduleKind::Custom(file)) => Ok(vec![1; share.min(file.microbatches())]),
+            (Microbatches::Auto, _) => Ok(vec![1; share.min(Microbatches::DEFAULT_COUNT)]),
+            (microbatches, _) => microbatches.cover(share).map_err(blame_setting),
+        };
         let costs = Profile::new(vec![Cost::new(1.0, 1.0, 1.0); self.model.layer_count()], 0.0);
         let layout = self.planner.layout(Some(&costs), &sizes(typical.div_ceil(replicas))?).map_err(blame_setting)?;
         let shares = other.iter().chain([&typical]).flat_map(|rows| [rows / replicas, rows.div_ceil(replicas)]);
@@ -142,7 +144,8 @@ fn launch_options(flags: &Flags, ranks: usize) -> Result<LaunchOptions, String> 
     Ok(options)
 }
 
-fn batch_size(flags: &Flags, microbatches: &Microbatches) -> Result<usize, String> {
+fn batch_size(flags: &Flags) -> Result<usize, String> {
+    let microbatches = &flags.microbatches;
     let Microbatches::Sizes(sizes) = microbatches else { return Ok(flags.batch_size.unwrap_or(16)) };
     let total = sizes.iter().fold(0usize, |total, &size| total.saturating_add(size));
     let rows = flags.batch_size.unwrap_or(total.saturating_mul(flags.replicas).min(1 << 20));

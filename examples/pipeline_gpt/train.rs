@@ -89,14 +89,14 @@ fn agree(job: &Job, comm: &Communicator) -> Result<()> {
 }
 
 fn build(job: &Job, comm: Communicator) -> girandole::Result<Pipeline<'_>> {
-    let Settings { flags, model, schedule, microbatches, lr, .. } = &job.settings;
+    let Settings { flags, model, schedule, lr, .. } = &job.settings;
     Pipeline::builder(model, comm)
         .schedule(schedule.clone())
         .chunks(flags.chunks)
         .max_held(flags.max_held)
         .partition(flags.partition.clone())
         .profile_with(&job.typical)
-        .microbatches(microbatches.clone())
+        .microbatches(flags.microbatches.clone())
         .replicas(flags.replicas)
         .optimizer(AdamW::new(*lr).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
         .learning_rate(job.settings.learning_rate())
@@ -107,6 +107,7 @@ fn build(job: &Job, comm: Communicator) -> girandole::Result<Pipeline<'_>> {
             Precision::Bf16 => DType::BF16,
         })
         .recompute(flags.recompute)
+        .force_composed(flags.composed)
         .resume(job.checkpoint.as_ref())
         .keep(flags.keep)
         .folder_lock(job.lock.as_ref())

@@ -4,7 +4,6 @@
 
 mod data;
 mod error;
-mod kernels;
 pub mod layers;
 mod lm;
 mod source;

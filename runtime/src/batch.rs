@@ -5,6 +5,8 @@ use std::ops::Range;
 use candle_core::{Result, bail};
 
 use crate::Activations;
+use crate::error::within;
+use crate::microbatch::join;
 
 /// The rows of one step. Every rank is given the same batch, and takes only what it needs from it.
 ///
@@ -16,6 +18,34 @@ pub trait Batch {
     fn inputs(&self, rows: Range<usize>) -> Result<Activations>;
     /// What the loss compares the output of these rows with.
     fn labels(&self, rows: Range<usize>) -> Result<Activations>;
+
+    /// What a row takes to compute, in any unit. If every row has a cost, `Microbatches::Auto` groups them into
+    /// microbatches of equal cost, whatever their order. Layers then find a row by [`Context::row`](crate::Context::row).
+    fn row_cost(&self, _row: usize) -> Option<f64> {
+        None
+    }
+
+    /// The second dimension of all of a row's tensors when it is taken alone. If every row has a length, a model that
+    /// [takes unpadded rows](crate::Model::unpadded_row_cost) gets them end to end.
+    fn row_length(&self, _row: usize) -> Option<usize> {
+        None
+    }
+
+    /// [`inputs`](Self::inputs) for rows that were grouped by cost, which ascend but need not be neighbours. By default
+    /// the rows' own tensors are joined along their first dimension, so override this if they need padding.
+    fn inputs_at(&self, rows: &[usize]) -> Result<Activations> {
+        join_rows(rows, |row| self.inputs(row), "inputs_at")
+    }
+
+    /// The same for [`labels`](Self::labels).
+    fn labels_at(&self, rows: &[usize]) -> Result<Activations> {
+        join_rows(rows, |row| self.labels(row), "labels_at")
+    }
+}
+
+fn join_rows(rows: &[usize], of: impl Fn(Range<usize>) -> Result<Activations>, method: &str) -> Result<Activations> {
+    let parts = rows.iter().map(|&row| of(row..row + 1)).collect::<Result<Vec<_>>>()?;
+    join(&parts).map_err(|cause| within(format_args!("rows of other shapes need a Batch::{method} that pads"), cause))
 }
 
 /// A batch of tensors whose first dimension is the rows.

@@ -3,10 +3,11 @@
 use candle_core::{DType, Device, Tensor};
 use candle_nn::Init;
 
-use crate::context::Site;
+use crate::context::PassSettings;
+use crate::microbatch::{Selection, unpadded_lengths};
 use crate::parameters::Source;
 use crate::random::draw;
-use crate::shard::{Pass, Shard, boundary};
+use crate::shard::{Pass, PassInput, Shard, boundary};
 use crate::{Batch, Error, Key, Model, Result};
 
 /// Long steps suffer from curvature and kinks, and short ones from rounding, so one that agrees is enough.
@@ -27,21 +28,27 @@ const ROUNDING: f64 = 2.0 * f32::EPSILON as f64 / STEPS[0];
 /// [`Error::WrongGradient`] names the parameters whose slope is off by more than 2% of their gradient's norm, along
 /// the gradient or along a random direction.
 pub fn check_gradients(model: &dyn Model, batch: &dyn Batch) -> Result<()> {
-    let (layers, rows) = (0..model.layer_count(), 0..batch.rows());
-    let source = Source { model, checkpoint: None, seed: 0, dtype: DType::F32, device: &Device::Cpu };
+    let nothing_scored = || Error::Invalid("the batch has a loss weight of zero, so there is nothing to check".into());
+    if batch.rows() == 0 {
+        return Err(nothing_scored());
+    }
+    let layers = 0..model.layer_count();
+    let source = Source { model, checkpoint: None, seed: 0, dtype: DType::F32, device: &Device::Cpu, composed: false };
     let shard = Shard::build(model, layers.clone(), source)?;
-    let (input, labels) = (boundary(&batch.inputs(rows.clone())?), batch.labels(rows)?);
+    let selection = Selection::new((0..batch.rows()).collect(), 0, unpadded_lengths(model, batch).as_deref());
+    let (message, labels) = (boundary(&selection.inputs(batch)?), selection.labels(batch)?);
+    let input = PassInput { message: &message, labels: Some(&labels), selection: &selection };
     let buffers = shard.parameters.snapshot_buffers()?;
-    let forward = || -> Result<(Pass, f64)> {
+    let forward = |needs_gradients| -> Result<(Pass, f64)> {
         buffers.restore()?;
-        let site = Site { training: true, seed: 0, step: 1, first_row: 0 };
-        let pass = shard.forward(layers.clone(), &input, Some(&labels), site)?;
+        let pass =
+            shard.forward(layers.clone(), input, PassSettings { needs_gradients, ..PassSettings::training(0, 1) })?;
         match pass.loss.as_ref().filter(|loss| loss.weight > 0.0).map(|loss| total(&loss.sum)).transpose()? {
             Some(loss) => Ok((pass, loss)),
-            None => Err(Error::Invalid("the batch has a loss weight of zero, so there is nothing to check".into())),
+            None => Err(nothing_scored()),
         }
     };
-    let (pass, loss) = forward()?;
+    let (pass, loss) = forward(true)?;
     shard.backward(pass, &[], false)?;
 
     let mut wrong = Vec::new();
@@ -60,7 +67,7 @@ pub fn check_gradients(model: &dyn Model, batch: &dyn Batch) -> Result<()> {
             let loss_at = |step: f64| -> Result<f64> {
                 weight.set(&(&original + (&direction * step)?)?)?;
                 parameter.refresh()?;
-                Ok(forward()?.1)
+                Ok(forward(false)?.1)
             };
             let slope = total(&(&gradient * &direction)?)?;
             let mut agrees = false;

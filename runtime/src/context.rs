@@ -1,32 +1,36 @@
-//! What a layer is told about its microbatch, and how it joins candle's graph with a backward pass of its own.
-
-use std::sync::Arc;
+//! What a layer is told about its microbatch.
 
 use candle_core::op::BackpropOp;
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp2, Device, Layout, MetalStorage, Result, Shape, Storage, Tensor, TensorId, bail,
-};
-use parking_lot::Mutex;
+use candle_core::{DType, Device, Result, Shape, Storage, Tensor, TensorId};
+use girandole_kernels::{Buffer, Kernels, Rows, check_size};
 
-use crate::device::check_size;
-use crate::parameters::Parameters;
-use crate::{Activations, Gradient, Key};
+use crate::graph::node;
+use crate::microbatch::Selection;
+use crate::shard::Shard;
+use crate::{Activations, Deferred, Gradient, Key, Saved};
 
-/// Which microbatch of which step is being computed. A recomputed forward pass gets the same one.
+/// What a forward pass is for. A recomputed one gets the same seed, step and rows.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Site {
+pub(crate) struct PassSettings {
     pub training: bool,
+    /// Whether a backward pass will follow.
+    pub needs_gradients: bool,
     pub seed: u64,
     pub step: u64,
-    pub first_row: usize,
+}
+
+impl PassSettings {
+    pub fn training(seed: u64, step: u64) -> Self {
+        Self { training: true, needs_gradients: true, seed, step }
+    }
 }
 
 /// What a layer or a loss knows of the microbatch that it computes.
 pub struct Context<'a> {
-    pub(crate) site: Site,
+    pub(crate) settings: PassSettings,
+    pub(crate) selection: &'a Selection,
     pub(crate) layer: usize,
-    pub(crate) parameters: &'a Parameters,
-    pub(crate) anchor: &'a Tensor,
+    pub(crate) shard: &'a Shard<'a>,
     pub(crate) deferred: &'a Deferred,
     pub(crate) host_labels: Option<&'a Activations>,
     /// The microbatch's inputs and labels on the device, each with the tensor that it was copied from.
@@ -36,23 +40,39 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// False in evaluation and prediction.
     pub fn is_training(&self) -> bool {
-        self.site.training
+        self.settings.training
+    }
+
+    /// Whether a backward pass will follow this forward pass. Under recomputation, only the second of the two has one.
+    pub fn needs_gradients(&self) -> bool {
+        self.settings.needs_gradients
     }
 
     /// The step that this microbatch is part of, counted from 1.
     pub fn step(&self) -> u64 {
-        self.site.step
+        self.settings.step
     }
 
-    /// The place of the microbatch's first row among all the rows of the step.
+    /// The place of the microbatch's first row among all the rows of the step. The others follow it, unless rows are
+    /// [grouped by cost](crate::Batch::row_cost).
     pub fn first_row(&self) -> usize {
-        self.site.first_row
+        self.row(0)
     }
 
-    /// Randomness for this seed, step and layer. Mix in [`first_row`](Self::first_row) plus the row, and the result
-    /// does not depend on how the batch was split.
+    /// The place of the microbatch's row `index` among all the rows of the step.
+    pub fn row(&self, index: usize) -> usize {
+        self.selection.place(index)
+    }
+
+    /// The length of each row, if the rows lie [end to end](crate::Model::unpadded_row_cost).
+    pub fn row_lengths(&self) -> Option<Vec<usize>> {
+        Some(self.unpadded_rows()?.spans().map(|(_, tokens)| tokens.len()).collect())
+    }
+
+    /// Randomness for this seed, step and layer. Mix in each [`row`](Self::row), and the result does not depend on how
+    /// the batch was split.
     pub fn key(&self) -> Key {
-        Key::new(self.site.seed).with(self.site.step).with(self.layer as u64)
+        Key::new(self.settings.seed).with(self.settings.step).with(self.layer as u64)
     }
 
     /// In a loss, the labels as the batch gave them. Counting scored labels here avoids a read from the GPU.
@@ -70,12 +90,12 @@ impl Context<'_> {
     /// Refuses a tensor of these dimensions if the rank's device cannot compute it: on a GPU, past 2³¹ elements. The
     /// runtime checks weights and layers' outputs. Call this before you make a larger tensor inside a layer.
     pub fn check_size(&self, what: &str, dims: &[usize]) -> Result<()> {
-        check_size(what, dims, self.anchor.device())
+        check_size(what, dims, self.shard.device())
     }
 
     /// The gradient sum of a tensor that came from the layer's `VarBuilder`, or `None` if it is not being trained.
     pub fn gradient(&self, parameter: &Tensor) -> Option<Gradient> {
-        self.parameters.gradient(parameter.id()).filter(|_| self.site.training).cloned()
+        self.shard.parameters.gradient(parameter.id()).filter(|_| self.settings.training).cloned()
     }
 
     /// Makes `output` a tensor computed from `input`, with a hand-written backward pass.
@@ -90,101 +110,26 @@ impl Context<'_> {
         has_weights: bool,
         backward: impl FnOnce(&Tensor, &Deferred) -> Result<Option<Tensor>> + Send + 'static,
     ) -> Result<Tensor> {
-        if !(self.site.training && (has_weights || input.track_op())) {
+        if !(self.settings.training && (has_weights || input.track_op())) {
             return Ok(Tensor::from_storage(output, shape, BackpropOp::none(), false));
         }
         let deferred = self.deferred.clone();
-        node(input, self.anchor, (output, shape), move |gradient| backward(gradient, &deferred))
+        node(input, &self.shard.anchor, (output, shape), move |gradient| backward(gradient, &deferred))
     }
 }
 
-type Job = Box<dyn FnOnce() -> Result<()> + Send>;
-
-/// The weight gradients of one microbatch on one stage. See [`Context::attach`].
-#[derive(Clone)]
-pub struct Deferred(Arc<Mutex<Option<Vec<Job>>>>);
-
-impl Deferred {
-    pub(crate) fn new() -> Self {
-        Self(Arc::default())
+/// For Girandole's own layers. These take types of `girandole-kernels`, which any version may change.
+#[doc(hidden)]
+impl Context<'_> {
+    pub fn kernels(&self, dtype: DType) -> &'static dyn Kernels {
+        self.shard.kernels(dtype)
     }
 
-    /// Runs `job` when the schedule asks for the weight gradient: at once in a full backward pass, later in a split
-    /// one. It should hold only detached tensors, or the whole graph lives as long as it does.
-    pub fn push(&self, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        if let Some(jobs) = self.0.lock().as_mut() {
-            jobs.push(Box::new(job));
-            return Ok(());
-        }
-        job()
+    pub fn unpadded_rows(&self) -> Option<&Rows> {
+        self.selection.unpadded()
     }
 
-    /// From now on, jobs wait for [`run`](Self::run).
-    pub(crate) fn hold(&self) {
-        *self.0.lock() = Some(Vec::new());
-    }
-
-    pub(crate) fn run(self) -> Result<()> {
-        let jobs = self.0.lock().take();
-        jobs.into_iter().flatten().try_for_each(|job| job())
-    }
-}
-
-/// Puts a finished result into candle's graph. candle skips an operation none of whose arguments leads to a variable,
-/// so `anchor`, a variable, is its second argument.
-pub(crate) fn node(
-    input: &Tensor,
-    anchor: &Tensor,
-    (output, shape): (Storage, Shape),
-    backward: impl FnOnce(&Tensor) -> Result<Option<Tensor>> + Send + 'static,
-) -> Result<Tensor> {
-    let node = Node { output: Mutex::new(Some(output)), shape, backward: Mutex::new(Some(Box::new(backward))) };
-    if input.track_op() { input } else { anchor }.apply_op2(anchor, node)
-}
-
-type Backward = Box<dyn FnOnce(&Tensor) -> Result<Option<Tensor>> + Send>;
-
-struct Node {
-    output: Mutex<Option<Storage>>,
-    shape: Shape,
-    backward: Mutex<Option<Backward>>,
-}
-
-macro_rules! hand_over {
-    ($method:ident, $storage:ty, $device:ident) => {
-        fn $method(&self, _: &$storage, _: &Layout, _: &$storage, _: &Layout) -> Result<($storage, Shape)> {
-            match self.output.lock().take() {
-                Some(Storage::$device(output)) => Ok((output, self.shape.clone())),
-                _ => bail!("an attached output must be on the rank's device"),
-            }
-        }
-    };
-}
-
-impl CustomOp2 for Node {
-    fn name(&self) -> &'static str {
-        "attached"
-    }
-
-    hand_over!(cpu_fwd, CpuStorage, Cpu);
-    hand_over!(cuda_fwd, CudaStorage, Cuda);
-    hand_over!(metal_fwd, MetalStorage, Metal);
-
-    fn bwd(
-        &self,
-        input: &Tensor,
-        anchor: &Tensor,
-        _: &Tensor,
-        grad: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        let Some(backward) = self.backward.lock().take() else {
-            bail!("an attached backward pass can run only once");
-        };
-        match backward(grad)? {
-            _ if input.id() == anchor.id() => Ok((None, None)),
-            // candle panics on a tracked tensor that is left with no gradient.
-            None => Ok((Some(input.zeros_like()?), None)),
-            gradient => Ok((gradient, None)),
-        }
+    pub fn save(&self, buffer: Buffer) -> Saved {
+        self.deferred.save(buffer)
     }
 }

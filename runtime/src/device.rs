@@ -1,26 +1,17 @@
 //! What a rank's device can hold, how tensors get there, and what to tell a user when a GPU refuses.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor};
+use girandole_kernels::{COMPOSED, Kernels, check_size};
 
-/// candle's CUDA kernels count in 32 bits, and step past the end by up to the count again.
-const MOST_ELEMENTS_ON_A_GPU: usize = 1 << 31;
-
-/// Refuses a tensor of these dimensions if the device's kernels cannot count its elements.
-pub(crate) fn check_size(what: &str, dims: &[usize], device: &Device) -> Result<()> {
-    let count = dims.iter().fold(1usize, |count, &size| count.saturating_mul(size));
-    if device.is_cuda() && count > MOST_ELEMENTS_ON_A_GPU {
-        bail!(
-            "{what} would have the shape {dims:?}, with {count} elements, but candle's GPU kernels take at most \
-             2^31 in a tensor. If it grows with the batch, use smaller microbatches or shorter rows"
-        );
-    }
-    Ok(())
+pub(crate) fn kernels(device: &Device, dtype: DType, composed: bool) -> &'static dyn Kernels {
+    if composed { COMPOSED } else { girandole_kernels::fastest(device, dtype) }
 }
 
 /// Refuses bf16 where there are no kernels for it. candle would say only that a symbol is not found.
 pub(crate) fn check_dtype(dtype: DType, device: &Device) -> Result<()> {
     #[cfg(feature = "cuda")]
     if let (DType::BF16, Device::Cuda(gpu)) = (dtype, device) {
+        use candle_core::bail;
         use candle_core::cuda::{WrapErr, kernels};
 
         let (major, minor) = gpu.cuda_stream().context().compute_capability().w()?;
@@ -44,24 +35,24 @@ pub(crate) fn upload(what: &str, tensor: &Tensor, device: &Device) -> Result<Ten
     if tensor.device().same_device(device) { Ok(tensor.clone()) } else { tensor.force_contiguous()?.to_device(device) }
 }
 
-/// What a rank was filling its memory with.
+/// What a rank was allocating when it failed.
 #[derive(Clone, Copy)]
-pub(crate) enum Filling {
+pub(crate) enum Allocating {
     Activations,
     /// Weights, their gradients or the optimizer's state.
     Weights,
 }
 
 /// The cause of a failure, with what to try if it is one of CUDA's terse errors. They reach us only as text.
-pub(crate) fn explain(cause: &impl ToString, filling: Filling) -> String {
+pub(crate) fn explain(cause: &impl ToString, allocating: Allocating) -> String {
     let cause = cause.to_string();
     let is_out_of_memory =
         ["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|name| cause.contains(name));
-    let advice = match filling {
-        Filling::Activations if is_out_of_memory => {
+    let advice = match allocating {
+        Allocating::Activations if is_out_of_memory => {
             "its GPU is out of memory. Try more and smaller microbatches, recomputation, shorter rows, or more ranks"
         }
-        Filling::Weights if is_out_of_memory => {
+        Allocating::Weights if is_out_of_memory => {
             "its GPU is out of memory. Try more ranks, or a partition that gives this one fewer layers"
         }
         _ if cause.contains("CUDA_ERROR_ASSERT") => {

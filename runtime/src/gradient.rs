@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
+use girandole_kernels::{Sum, cpu};
 use parking_lot::Mutex;
-
-use crate::cpu;
 
 /// Where a layer with a hand-written backward pass adds a parameter's gradient. See [`Context::gradient`].
 ///
@@ -13,10 +12,10 @@ use crate::cpu;
 ///
 /// [`Context::gradient`]: crate::Context::gradient
 #[derive(Clone, Debug)]
-pub struct Gradient(Arc<Sum>);
+pub struct Gradient(Arc<Shared>);
 
 #[derive(Debug)]
-struct Sum {
+struct Shared {
     master: Tensor,
     /// `None` until a gradient arrives, which is how a cut graph is noticed.
     value: Mutex<Option<Tensor>>,
@@ -24,32 +23,38 @@ struct Sum {
 
 impl Gradient {
     pub(crate) fn of(master: &Tensor) -> Self {
-        Self(Arc::new(Sum { master: master.detach(), value: Mutex::new(None) }))
+        Self(Arc::new(Shared { master: master.detach(), value: Mutex::new(None) }))
     }
 
     /// Adds `gradient`, which has the parameter's shape.
     pub fn add(&self, gradient: &Tensor) -> Result<()> {
-        let gradient = gradient.detach().to_dtype(self.0.master.dtype())?;
-        self.update(|sum| sum + gradient)
+        if gradient.dims() != self.0.master.dims() {
+            bail!("a gradient of {:?} does not fit a parameter of {:?}", gradient.dims(), self.0.master.dims());
+        }
+        self.update(|sum| sum.add(gradient))
     }
 
     /// Lets `add` add to the sum in place, in row-major order. For f32 parameters on the CPU only.
     pub fn add_in_place(&self, add: impl FnOnce(&mut [f32])) -> Result<()> {
-        self.update(|sum| cpu::write(&sum, add).map(|()| sum))
+        self.update(|sum| cpu::change_in_place(sum.or_zeros()?, add))
     }
 
-    /// Takes the sum out to change it, and adds on whatever another thread has put there meanwhile. Holding the lock
+    /// For Girandole's own layers.
+    ///
+    /// It takes the sum out to change it, and adds on whatever another thread has put there meanwhile. Holding the lock
     /// instead could deadlock: a rayon thread that waits inside `change` runs other tasks.
-    fn update(&self, change: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<()> {
-        let mut sum = change(self.take_or_zero()?)?;
+    #[doc(hidden)]
+    pub fn update<T>(&self, change: impl FnOnce(&mut Sum) -> Result<T>) -> Result<T> {
+        let mut sum = Sum { like: self.0.master.clone(), value: self.take() };
+        let result = change(&mut sum);
         loop {
             let mut value = self.0.value.lock();
             let Some(other) = value.take() else {
-                *value = Some(sum);
-                return Ok(());
+                *value = sum.value;
+                return result;
             };
             drop(value);
-            sum = (sum + other)?;
+            sum.add(&other)?;
         }
     }
 

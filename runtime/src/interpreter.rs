@@ -1,35 +1,20 @@
 //! The one loop that runs a rank's part of any plan.
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 
 use candle_core::Tensor;
 use girandole_comm::{Communicator, Message, RecvHandle, SendHandle};
-use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, Rank, StageId, Step};
+use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, StageId, Step, Transfer};
 
-use crate::context::Site;
-use crate::device::{Filling, explain};
+use crate::context::PassSettings;
+use crate::coordinates::Coordinates;
+use crate::device::{Allocating, explain};
 use crate::error::catching;
+use crate::microbatch::Selection;
 use crate::parameters::Buffers;
-use crate::shard::{Pass, Shard, boundary};
+use crate::shard::{Pass, PassInput, Shard, boundary};
 use crate::timing::{Timer, Work};
 use crate::{Activations, Batch, Deferred, Result};
-
-/// Where a rank stands: ranks `0..depth` of the job are replica 0, the next `depth` are replica 1, and so on.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Seat {
-    pub rank: Rank,
-    pub replica: usize,
-    pub depth: usize,
-    pub replicas: usize,
-}
-
-impl Seat {
-    /// The job's number for a rank of this replica.
-    pub fn peer(&self, rank: Rank) -> usize {
-        self.replica * self.depth + rank.0
-    }
-}
 
 /// What a run of a plan is for.
 #[derive(Clone, Copy)]
@@ -41,22 +26,22 @@ pub(crate) enum Goal<'a> {
 
 /// What the last stage produced. It is empty on other ranks.
 #[derive(Default)]
-pub(crate) struct Harvest {
+pub(crate) struct Outputs {
     /// Detached loss sums, left on the device.
     pub losses: Vec<Tensor>,
     pub weight: f64,
     pub predictions: Vec<Activations>,
 }
 
-/// The input of one action: activations for a forward pass, or gradients for a backward pass.
+/// Names the input of one action: activations for a forward pass, or gradients for a backward pass.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Slot {
+struct InputId {
     stage: StageId,
     microbatch: Microbatch,
     forward: bool,
 }
 
-impl Slot {
+impl InputId {
     fn of(consumer: Action) -> Self {
         Self { stage: consumer.stage, microbatch: consumer.microbatch, forward: consumer.kind == ActionKind::Forward }
     }
@@ -79,123 +64,153 @@ enum Held {
     WeightGradients(Deferred),
 }
 
-/// One run of a plan on one rank. Nothing that it holds outlives it.
-pub(crate) struct Run<'a> {
+/// Runs a plan once on one rank. Nothing that it holds outlives that.
+pub(crate) struct Interpreter<'a> {
     pub comm: &'a Communicator,
-    pub seat: Seat,
+    pub coordinates: Coordinates,
     pub layout: &'a Layout,
     pub shard: &'a Shard<'a>,
     pub batch: &'a dyn Batch,
     /// The batch's rows in each microbatch.
-    pub rows: &'a [Range<usize>],
-    /// Its `first_row` is that of the batch.
-    pub site: Site,
+    pub selections: &'a [Selection],
+    pub seed: u64,
+    pub step: u64,
     pub goal: Goal<'a>,
 }
 
 #[derive(Default)]
 struct State {
-    ready: HashMap<Slot, Message>,
+    /// Inputs that this rank has computed, for itself or to send.
+    ready: HashMap<InputId, Message>,
+    receives: HashMap<InputId, RecvHandle>,
+    sends: VecDeque<SendHandle>,
     held: HashMap<(StageId, Microbatch), Held>,
-    harvest: Harvest,
+    outputs: Outputs,
 }
 
-impl Run<'_> {
-    pub fn execute(&self, plan: &Plan, mut timer: Option<&mut Timer>) -> Result<Harvest> {
+impl State {
+    /// Waits for an action's input. There is none if it takes its input from the batch, or takes none.
+    fn take_input(&mut self, action: Action) -> Result<Option<Message>> {
+        if action.kind == ActionKind::WeightGrad {
+            return Ok(None);
+        }
+        match self.receives.remove(&InputId::of(action)) {
+            Some(receive) => Ok(Some(receive.wait()?)),
+            None => Ok(self.ready.remove(&InputId::of(action))),
+        }
+    }
+}
+
+impl Interpreter<'_> {
+    pub fn execute(&self, plan: &Plan, mut timer: Option<&mut Timer>) -> Result<Outputs> {
         let mut state = State::default();
-        let mut receives: HashMap<Slot, RecvHandle> = HashMap::new();
-        let mut sends: VecDeque<SendHandle> = VecDeque::new();
-        for step in plan.steps(self.seat.rank) {
+        for step in plan.steps(self.coordinates.rank) {
             match *step {
-                Step::Recv(transfer) => {
-                    let slot = Slot::of(transfer.consumer);
-                    let handle = self.comm.irecv(self.seat.peer(transfer.from), slot.tag())?;
-                    receives.insert(slot, handle.describe(slot.describe()));
-                }
-                Step::Send(transfer) => {
-                    let slot = Slot::of(transfer.consumer);
-                    let message = state.ready.remove(&slot).expect("a verified plan computes before it sends");
-                    let handle = self.comm.isend(self.seat.peer(transfer.to), slot.tag(), message)?;
-                    sends.push_back(handle.describe(slot.describe()));
-                    while let Some(done) = sends.pop_front_if(|send| send.is_done()) {
-                        done.wait()?;
-                    }
-                }
-                Step::Compute(action) => {
-                    let slot = Slot::of(action);
-                    let input = match action.kind {
-                        ActionKind::WeightGrad => None,
-                        _ => receives.remove(&slot).map(RecvHandle::wait).transpose()?.or(state.ready.remove(&slot)),
-                    };
-                    let _span = tracing::debug_span!("action", %action).entered();
-                    self.comm.check()?;
-                    self.comm.set_activity(describe(action));
-                    let start = timer.is_some().then(|| self.comm.mark()).transpose()?;
-                    catching(|| self.compute(action, input, &mut state)).map_err(|cause| {
-                        self.comm.abort(&format!("in {}: {}", describe(action), explain(&cause, Filling::Activations)))
-                    })?;
-                    if let (Some(timer), Some(start)) = (timer.as_deref_mut(), start) {
-                        timer.add(Work::Action(action), start, self.comm.mark()?);
-                    }
-                }
+                Step::Recv(transfer) => self.receive(transfer, &mut state)?,
+                Step::Send(transfer) => self.send(transfer, &mut state)?,
+                Step::Compute(action) => self.run_action(action, &mut state, timer.as_deref_mut())?,
             }
         }
-        sends.into_iter().try_for_each(SendHandle::wait)?;
-        Ok(state.harvest)
+        state.sends.into_iter().try_for_each(SendHandle::wait)?;
+        Ok(state.outputs)
     }
 
-    /// `input` is `None` where the action takes its input from the batch, or takes none.
-    fn compute(&self, action: Action, input: Option<Message>, state: &mut State) -> candle_core::Result<()> {
-        let Action { kind, stage, microbatch } = action;
-        let held = state.held.remove(&(stage, microbatch));
-        let keep = match (kind, held) {
-            (ActionKind::Forward, _) => {
-                let from_batch = || self.batch.inputs(self.rows[microbatch.0].clone()).map(|inputs| boundary(&inputs));
-                let input = input.map_or_else(from_batch, Ok)?;
-                let recompute = matches!(self.goal, Goal::Train { recompute: true });
-                let buffers = recompute.then(|| self.shard.parameters.snapshot_buffers()).transpose()?;
-                let pass = self.forward(action, &input)?;
-                self.pass_on(action, &pass, state)?;
-                match buffers {
-                    Some(buffers) => Some(Held::Input(input, buffers)),
-                    None => self.site.training.then_some(Held::Graph(pass)),
-                }
-            }
-            (_, Some(Held::Graph(pass))) => self.backward(action, pass, input, state)?,
-            (_, Some(Held::Input(kept, then))) => {
-                let now = self.shard.parameters.snapshot_buffers()?;
-                then.restore()?;
-                let keep = self.backward(action, self.forward(action, &kept)?, input, state)?;
-                now.restore()?;
-                keep
-            }
-            (_, Some(Held::WeightGradients(deferred))) => deferred.run().map(|()| None)?,
-            (_, None) => unreachable!("a verified plan runs a forward pass before its backward pass"),
-        };
-        state.held.extend(keep.map(|held| ((stage, microbatch), held)));
+    fn receive(&self, transfer: Transfer, state: &mut State) -> Result<()> {
+        let id = InputId::of(transfer.consumer);
+        let handle = self.comm.irecv(self.coordinates.peer(transfer.from), id.tag())?;
+        state.receives.insert(id, handle.describe(id.describe()));
         Ok(())
+    }
+
+    fn send(&self, transfer: Transfer, state: &mut State) -> Result<()> {
+        let id = InputId::of(transfer.consumer);
+        let message = state.ready.remove(&id).expect("a verified plan computes before it sends");
+        let handle = self.comm.isend(self.coordinates.peer(transfer.to), id.tag(), message)?;
+        state.sends.push_back(handle.describe(id.describe()));
+        // Frees the tensors of the sends that have finished.
+        while let Some(done) = state.sends.pop_front_if(|send| send.is_done()) {
+            done.wait()?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the action's input and computes it. A failure stops the job.
+    fn run_action(&self, action: Action, state: &mut State, timer: Option<&mut Timer>) -> Result<()> {
+        let input = state.take_input(action)?;
+        let _span = tracing::debug_span!("action", %action).entered();
+        self.comm.check()?;
+        self.comm.set_activity(describe(action));
+        let start = timer.is_some().then(|| self.comm.mark()).transpose()?;
+        if let Err(cause) = catching(|| self.compute(action, input, state)) {
+            let reason = format!("in {}: {}", describe(action), explain(&cause, Allocating::Activations));
+            return Err(self.comm.abort(&reason).into());
+        }
+        if let Some((timer, start)) = timer.zip(start) {
+            timer.add(Work::Action(action), start, self.comm.mark()?);
+        }
+        Ok(())
+    }
+
+    fn compute(&self, action: Action, input: Option<Message>, state: &mut State) -> candle_core::Result<()> {
+        let key = (action.stage, action.microbatch);
+        let still_held = match state.held.remove(&key) {
+            None if action.kind == ActionKind::Forward => self.first_forward(action, input, state)?,
+            None => unreachable!("a verified plan runs a forward pass before its backward pass"),
+            Some(Held::Graph(pass)) => self.backward(action, pass, input, state)?,
+            Some(Held::Input(stage_input, buffers_then)) => {
+                let buffers_now = self.shard.parameters.snapshot_buffers()?;
+                buffers_then.restore()?;
+                let held = self.backward(action, self.forward(action, &stage_input, true)?, input, state)?;
+                buffers_now.restore()?;
+                held
+            }
+            Some(Held::WeightGradients(deferred)) => deferred.run().map(|()| None)?,
+        };
+        state.held.extend(still_held.map(|held| (key, held)));
+        Ok(())
+    }
+
+    /// The forward action, as opposed to a recomputation.
+    fn first_forward(
+        &self,
+        action: Action,
+        input: Option<Message>,
+        state: &mut State,
+    ) -> candle_core::Result<Option<Held>> {
+        let input = match input {
+            Some(input) => input,
+            None => boundary(&self.selections[action.microbatch.0].inputs(self.batch)?),
+        };
+        let keeps_graph = matches!(self.goal, Goal::Train { recompute: false });
+        let keeps_input = matches!(self.goal, Goal::Train { recompute: true });
+        let buffers = keeps_input.then(|| self.shard.parameters.snapshot_buffers()).transpose()?;
+        let pass = self.forward(action, &input, keeps_graph)?;
+        self.pass_on(action, &pass, state)?;
+        Ok(if keeps_graph { Some(Held::Graph(pass)) } else { buffers.map(|buffers| Held::Input(input, buffers)) })
     }
 
     fn is_last(&self, stage: StageId) -> bool {
         stage.0 + 1 == self.layout.placement().stages()
     }
 
-    fn forward(&self, action: Action, input: &Message) -> candle_core::Result<Pass> {
-        let rows = self.rows[action.microbatch.0].clone();
-        let site = Site { first_row: self.site.first_row + rows.start, ..self.site };
-        let scored = self.is_last(action.stage) && !matches!(self.goal, Goal::Predict(_));
-        let labels = scored.then(|| self.batch.labels(rows)).transpose()?;
-        self.shard.forward(self.layout.layers(action.stage), input, labels.as_ref(), site)
+    fn forward(&self, action: Action, message: &Message, needs_gradients: bool) -> candle_core::Result<Pass> {
+        let selection = &self.selections[action.microbatch.0];
+        let is_scored = self.is_last(action.stage) && !matches!(self.goal, Goal::Predict(_));
+        let labels = is_scored.then(|| selection.labels(self.batch)).transpose()?;
+        let training = matches!(self.goal, Goal::Train { .. });
+        let settings = PassSettings { training, needs_gradients, seed: self.seed, step: self.step };
+        let input = PassInput { message, labels: labels.as_ref(), selection };
+        self.shard.forward(self.layout.layers(action.stage), input, settings)
     }
 
     fn pass_on(&self, action: Action, pass: &Pass, state: &mut State) -> candle_core::Result<()> {
         if !self.is_last(action.stage) {
-            state.ready.insert(Slot { stage: StageId(action.stage.0 + 1), ..Slot::of(action) }, pass.message());
+            state.ready.insert(InputId { stage: StageId(action.stage.0 + 1), ..InputId::of(action) }, pass.message());
         } else if let Goal::Predict(select) = self.goal {
-            state.harvest.predictions.push(select(pass.output.clone())?);
+            state.outputs.predictions.push(select(pass.output.clone())?);
         } else if let Some(loss) = &pass.loss {
-            state.harvest.losses.push(loss.sum.detach());
-            state.harvest.weight += loss.weight;
+            state.outputs.losses.push(loss.sum.detach());
+            state.outputs.weight += loss.weight;
         }
         Ok(())
     }
@@ -211,7 +226,7 @@ impl Run<'_> {
         let gradients = gradients.map(|message| message.tensors).unwrap_or_default();
         let (reply, deferred) = self.shard.backward(pass, &gradients, split)?;
         if let Some(previous) = action.stage.0.checked_sub(1) {
-            state.ready.insert(Slot { stage: StageId(previous), ..Slot::of(action) }, reply);
+            state.ready.insert(InputId { stage: StageId(previous), ..InputId::of(action) }, reply);
         }
         Ok(split.then_some(Held::WeightGradients(deferred)))
     }

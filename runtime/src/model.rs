@@ -38,6 +38,21 @@ pub trait Model: Sync {
         None
     }
 
+    /// What a row of this length takes to compute, in any unit, for a model that needs no padding.
+    ///
+    /// If this gives a cost and the batch [gives lengths](crate::Batch::row_length), a microbatch's inputs and labels
+    /// have their rows end to end, as `[tokens, ..]`, except in prediction. Every layer is told
+    /// [the lengths](Context::row_lengths). `Microbatches::Auto` groups the rows by these costs.
+    fn unpadded_row_cost(&self, _length: usize) -> Option<f64> {
+        None
+    }
+
+    /// Whether the last layer's [`Layer::run_with_loss`] is called in place of its `run` and of [`loss`](Self::loss),
+    /// so that its whole output never has to exist.
+    fn last_layer_has_loss(&self) -> bool {
+        false
+    }
+
     /// Settings that all ranks must share. They are compared at start.
     fn describe(&self) -> String {
         String::new()
@@ -48,6 +63,11 @@ pub trait Model: Sync {
 pub trait Layer {
     /// Computes the layer on one microbatch.
     fn run(&self, input: Activations, context: &Context) -> Result<Activations>;
+
+    /// Computes the last layer and the loss together. See [`Model::last_layer_has_loss`].
+    fn run_with_loss(&self, _input: Activations, _labels: &Activations, _context: &Context) -> Result<Loss> {
+        bail!("the model says that its last layer has the loss, but that layer has no run_with_loss")
+    }
 }
 
 impl<M: ModuleT> Layer for M {

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
+use girandole_kernels::check_size;
 use parking_lot::Mutex;
 
-use crate::device::{check_size, upload};
+use crate::device::upload;
 use crate::random::draw;
 use crate::{Checkpoint, Gradient, Key, Model, Role};
 
@@ -19,13 +20,15 @@ pub(crate) struct Source<'a> {
     pub seed: u64,
     pub dtype: DType,
     pub device: &'a Device,
+    /// Whether only the composed kernels may run.
+    pub composed: bool,
 }
 
 pub(crate) struct Parameter {
     /// What the optimizer updates and checkpoints hold.
     pub master: Var,
     /// What layers compute with, if that is narrower than the master.
-    narrow: Option<Var>,
+    pub narrow: Option<Var>,
     pub role: Role,
     pub gradient: Gradient,
     /// The first layer on this rank that asked for it.

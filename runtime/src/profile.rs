@@ -5,50 +5,52 @@ use girandole_comm::{Communicator, Message};
 use girandole_schedules::{Cost, Profile, Rank};
 
 use crate::batch::share;
-use crate::context::Site;
-use crate::device::{Filling, explain};
-use crate::interpreter::Seat;
+use crate::context::PassSettings;
+use crate::coordinates::Coordinates;
+use crate::device::{Allocating, explain};
+use crate::gather::gather;
+use crate::microbatch::Selection;
 use crate::parameters::Source;
-use crate::shard::{Shard, boundary};
-use crate::sharing::gather;
+use crate::shard::{PassInput, Shard, boundary};
 use crate::{Activations, Batch, Result};
 
 /// Timed runs of each layer. The fastest counts, since noise only ever adds.
 const RUNS: usize = 6;
 const TAG: u64 = 1 << 62;
 
-/// Each rank times an equal share of the layers on the first `rows` of `batch`, and hands the activations on.
+/// Each rank times an equal share of the layers on one microbatch, and hands the activations on.
 ///
 /// A layer is built for the purpose and dropped before the next, so no rank holds more than one, and the weights and
 /// buffers that will be trained are never touched. Every rank returns the first replica's figures.
 pub(crate) fn measure(
     comm: &Communicator,
-    seat: Seat,
+    coordinates: Coordinates,
     source: Source,
     batch: &dyn Batch,
-    rows: usize,
+    selection: &Selection,
 ) -> Result<Profile> {
     let ranks = 0..comm.world_size();
-    let links: Vec<_> = ranks.filter(|rank| rank % seat.depth > 0).flat_map(|r| [(r - 1, r), (r, r - 1)]).collect();
+    let links: Vec<_> =
+        ranks.filter(|rank| rank % coordinates.depth > 0).flat_map(|r| [(r - 1, r), (r, r - 1)]).collect();
     comm.connect(&links, &[])?;
 
-    let (rank, layer_count) = (seat.rank.0, source.model.layer_count());
-    let (mut input, mut hop) = (boundary(&batch.inputs(0..rows)?), 0.0);
-    if let Some(previous) = rank.checked_sub(1).map(|previous| seat.peer(Rank(previous))) {
+    let (rank, layer_count) = (coordinates.rank.0, source.model.layer_count());
+    let (mut input, mut hop) = (boundary(&selection.inputs(batch)?), 0.0);
+    if let Some(previous) = rank.checked_sub(1).map(|previous| coordinates.peer(Rank(previous))) {
         for _ in 0..RUNS {
             input = comm.irecv(previous, TAG)?.describe("the activations of the profile".into()).wait()?;
             comm.isend(previous, TAG, copy(&input))?.wait()?;
         }
     }
     let mut costs = Vec::new();
-    for layer in share(layer_count, seat.depth, rank) {
+    for layer in share(layer_count, coordinates.depth, rank) {
         comm.set_activity(format!("the profile of layer {layer}"));
-        let labels = (layer + 1 == layer_count).then(|| batch.labels(0..rows)).transpose()?;
-        let blame = |error| comm.abort(&format!("in the profile: {}", explain(&error, Filling::Activations)));
-        costs.push(time_layer(comm, source, layer, &mut input, labels.as_ref()).map_err(blame)?);
+        let labels = (layer + 1 == layer_count).then(|| selection.labels(batch)).transpose()?;
+        let blame = |error| comm.abort(&format!("in the profile: {}", explain(&error, Allocating::Activations)));
+        costs.push(time_layer(comm, source, layer, &mut input, labels.as_ref(), selection).map_err(blame)?);
     }
-    if rank + 1 < seat.depth {
-        let next = seat.peer(Rank(rank + 1));
+    if rank + 1 < coordinates.depth {
+        let next = coordinates.peer(Rank(rank + 1));
         hop = f64::INFINITY;
         for _ in 0..RUNS {
             let start = comm.mark()?;
@@ -61,7 +63,7 @@ pub(crate) fn measure(
     }
 
     let all: Vec<(Vec<[f64; 3]>, f64)> = gather(comm, &(costs, hop))?;
-    let first = &all[..seat.depth];
+    let first = &all[..coordinates.depth];
     let layers = first.iter().flat_map(|(costs, _)| costs).map(|&[f, i, w]| Cost::new(f, i, w)).collect();
     Ok(Profile::new(layers, first.iter().map(|&(_, hop)| hop).fold(0.0, f64::max)))
 }
@@ -77,13 +79,14 @@ fn time_layer(
     layer: usize,
     input: &mut Message,
     labels: Option<&Activations>,
+    selection: &Selection,
 ) -> Result<[f64; 3]> {
     let shard = Shard::build(source.model, layer..layer + 1, source)?;
-    let site = Site { training: true, seed: source.seed, step: 0, first_row: 0 };
+    let settings = PassSettings::training(source.seed, 0);
     let (mut fastest, mut output) = ([f64::INFINITY; 3], copy(input));
     for _ in 0..RUNS {
         let start = comm.mark()?;
-        let pass = shard.forward(layer..layer + 1, input, labels, site)?;
+        let pass = shard.forward(layer..layer + 1, PassInput { message: input, labels, selection }, settings)?;
         let forward = comm.mark()?;
         output = pass.message();
         // Any values of the right shape do as gradients.

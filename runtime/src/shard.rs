@@ -3,26 +3,43 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use candle_core::{DType, Result, Shape, Tensor, Var, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
 use girandole_comm::Message;
+use girandole_kernels::{Kernels, check_size};
 
-use crate::context::{Site, node};
-use crate::device::{check_dtype, check_size, upload};
+use crate::context::PassSettings;
+use crate::device::{check_dtype, kernels, upload};
 use crate::error::{catching, within};
+use crate::graph::node;
+use crate::microbatch::Selection;
 use crate::parameters::{Parameters, Source};
+use crate::saved::SavedBytes;
 use crate::{Activations, Context, Deferred, Layer, Loss, Model};
 
 pub(crate) struct Shard<'m> {
     pub model: &'m dyn Model,
     pub parameters: Parameters,
+    pub saved_bytes: SavedBytes,
+    /// A variable that attached nodes take as an argument, so that candle never skips them.
+    pub anchor: Var,
+    pub composed: bool,
     layers: BTreeMap<usize, Box<dyn Layer>>,
-    anchor: Var,
+}
+
+/// What a forward pass is given.
+#[derive(Clone, Copy)]
+pub(crate) struct PassInput<'a> {
+    pub message: &'a Message,
+    /// With these, the pass ends in the loss.
+    pub labels: Option<&'a Activations>,
+    pub selection: &'a Selection,
 }
 
 /// A forward pass, holding what its backward pass needs.
 pub(crate) struct Pass {
     /// The inputs whose gradients the previous stage wants.
     leaves: Vec<Option<Tensor>>,
+    /// Empty if there is a loss.
     pub output: Activations,
     pub loss: Option<Loss>,
     deferred: Deferred,
@@ -45,6 +62,34 @@ fn wants_gradient(tensor: &Tensor) -> bool {
     tensor.track_op() && tensor.dtype().is_float()
 }
 
+/// A pass's input and labels on the rank's device.
+struct OnDevice {
+    input: Activations,
+    leaves: Vec<Option<Tensor>>,
+    labels: Option<Activations>,
+    uploads: Vec<(TensorId, Tensor)>,
+}
+
+impl OnDevice {
+    fn of(PassInput { message, labels, .. }: PassInput, device: &Device) -> Result<Self> {
+        let (mut leaves, mut tensors, mut uploads) = (Vec::new(), Vec::new(), Vec::new());
+        let mut on_device = |what, tensor: &Tensor| {
+            let copy = upload(what, tensor, device)?;
+            uploads.push((copy.id(), tensor.clone()));
+            Ok(copy)
+        };
+        for (index, tensor) in message.tensors.iter().flatten().enumerate() {
+            let wanted = message.note.get(index) == Some(&1);
+            let leaf = wanted.then(|| Var::from_tensor(tensor).map(Var::into_inner)).transpose()?;
+            // Made contiguous here because only some transports do so, and layers must not see the difference.
+            tensors.push(leaf.clone().map_or_else(|| on_device("an input", &tensor.contiguous()?), Ok)?);
+            leaves.push(leaf);
+        }
+        let labels = labels.map(|labels| labels.map(|tensor| on_device("a label", tensor))).transpose()?;
+        Ok(Self { input: tensors.into(), leaves, labels, uploads })
+    }
+}
+
 impl<'m> Shard<'m> {
     /// Builds `layers`, which must ascend.
     pub fn build(model: &'m dyn Model, layers: impl Iterator<Item = usize>, source: Source) -> Result<Self> {
@@ -55,55 +100,52 @@ impl<'m> Shard<'m> {
             Ok((index, layer.map_err(|cause| within(format_args!("building layer {index}"), cause))?))
         };
         let layers = layers.map(build).collect::<Result<_>>()?;
-        Ok(Self { model, parameters, layers, anchor: Var::zeros((), DType::F32, source.device)? })
+        let anchor = Var::zeros((), DType::F32, source.device)?;
+        Ok(Self { model, parameters, saved_bytes: SavedBytes::default(), anchor, composed: source.composed, layers })
     }
 
-    /// Runs `layers` on `input`, and then the loss if there are `labels`.
-    pub fn forward(
-        &self,
-        layers: Range<usize>,
-        input: &Message,
-        labels: Option<&Activations>,
-        site: Site,
-    ) -> Result<Pass> {
-        let device = self.anchor.device();
-        let (mut leaves, mut tensors, mut uploads) = (Vec::new(), Vec::new(), Vec::new());
-        let mut on_device = |what, tensor: &Tensor| {
-            let copy = upload(what, tensor, device)?;
-            uploads.push((copy.id(), tensor.clone()));
-            Ok(copy)
-        };
-        for (index, tensor) in input.tensors.iter().flatten().enumerate() {
-            let wanted = input.note.get(index) == Some(&1);
-            let leaf = wanted.then(|| Var::from_tensor(tensor).map(Var::into_inner)).transpose()?;
-            // Made contiguous here because only some transports do so, and layers must not see the difference.
-            tensors.push(leaf.clone().map_or_else(|| on_device("an input", &tensor.contiguous()?), Ok)?);
-            leaves.push(leaf);
-        }
-        let device_labels = labels.map(|labels| labels.map(|tensor| on_device("a label", tensor))).transpose()?;
+    pub fn device(&self) -> &Device {
+        self.anchor.device()
+    }
 
-        let deferred = Deferred::new();
-        let (parameters, anchor, uploads) = (&self.parameters, self.anchor.as_tensor(), &uploads[..]);
-        let context =
-            |layer, host_labels| Context { site, layer, parameters, anchor, deferred: &deferred, host_labels, uploads };
-        let fitting = |output: Activations| {
-            output.iter().try_for_each(|tensor| check_size("its output", tensor.dims(), device)).map(|()| output)
+    pub fn kernels(&self, dtype: DType) -> &'static dyn Kernels {
+        kernels(self.device(), dtype, self.composed)
+    }
+
+    /// Runs `layers` on the input, and then the loss if there are labels.
+    pub fn forward(&self, layers: Range<usize>, input: PassInput, settings: PassSettings) -> Result<Pass> {
+        let OnDevice { input: mut output, leaves, labels, uploads } = OnDevice::of(input, self.device())?;
+        let deferred = Deferred::new(self.saved_bytes.clone());
+        let context = |layer, host_labels| Context {
+            settings,
+            selection: input.selection,
+            layer,
+            shard: self,
+            deferred: &deferred,
+            host_labels,
+            uploads: &uploads,
         };
-        let mut output = Activations::from(tensors);
-        for (&index, layer) in self.layers.range(layers.clone()) {
-            output = catching(|| layer.run(output, &context(index, None)))
-                .and_then(fitting)
-                .map_err(|cause| within(format_args!("layer {index}"), cause))?;
-            if !site.training {
-                // candle always records a graph. Cutting it after each layer frees it.
-                output = output.detach();
-            }
+        let scoring_layer = (labels.is_some() && self.model.last_layer_has_loss()).then(|| layers.end - 1);
+        for (&index, layer) in self.layers.range(layers.start..scoring_layer.unwrap_or(layers.end)) {
+            output = self.run_layer(&**layer, output, &context(index, None))?;
         }
-        let loss = device_labels
-            .map(|on_device| catching(|| self.model.loss(&output, &on_device, &context(layers.end, labels))))
-            .transpose()
-            .map_err(|cause| within("the loss", cause))?;
-        Ok(Pass { leaves, output, loss, deferred })
+        let Some(labels) = labels else { return Ok(Pass { leaves, output, loss: None, deferred }) };
+        let loss = catching(|| match scoring_layer {
+            Some(index) => self.layers[&index].run_with_loss(output, &labels, &context(index, input.labels)),
+            None => self.model.loss(&output, &labels, &context(layers.end, input.labels)),
+        });
+        let loss = loss.map_err(|cause| within("the loss", cause))?;
+        Ok(Pass { leaves, output: Activations::default(), loss: Some(loss), deferred })
+    }
+
+    fn run_layer(&self, layer: &dyn Layer, input: Activations, context: &Context) -> Result<Activations> {
+        let run = || {
+            let output = layer.run(input, context)?;
+            output.iter().try_for_each(|tensor| check_size("its output", tensor.dims(), self.device()))?;
+            // candle always records a graph. Cutting it after each layer frees it.
+            Ok(if context.is_training() { output } else { output.detach() })
+        };
+        catching(run).map_err(|cause| within(format_args!("layer {}", context.layer), cause))
     }
 
     /// Runs the backward pass from the loss, or else from the `gradients` of the output, and returns the gradients of

@@ -1,20 +1,14 @@
 //! How long each action took, by the device's own clock.
 
-use std::collections::HashMap;
-
 use girandole_comm::{Communicator, Mark};
-use girandole_schedules::{Action, ActionKind, Microbatch, Rank, StageId, Timeline, Transfer};
-use serde::{Deserialize, Serialize};
+use girandole_schedules::{Action, Timeline};
 
 use crate::Result;
-use crate::interpreter::Seat;
-use crate::sharing::gather;
+use crate::gather::gather;
+use crate::trace::{Span, timeline};
 
 /// The most spans that a rank keeps for a trace. Later steps are left out.
 const TRACE_LIMIT: usize = 50_000;
-
-const KINDS: [ActionKind; 4] =
-    [ActionKind::Forward, ActionKind::Backward, ActionKind::InputGrad, ActionKind::WeightGrad];
 
 /// One action of this rank, and when it ran.
 #[derive(Clone, Copy, Debug)]
@@ -34,16 +28,19 @@ pub(crate) enum Work {
     Optimizer,
 }
 
-/// A traced piece of work, as ranks send it to each other.
-#[derive(Serialize, Deserialize)]
-struct Span(Option<(usize, usize, usize)>, u64, f64, f64);
+/// Work whose marks can be read only once the device has passed them.
+struct Pending {
+    work: Work,
+    batch: u64,
+    start: Mark,
+    end: Mark,
+}
 
 pub(crate) struct Timer {
     origin: Mark,
     /// Counts the batches, since each has actions of the same names.
     batch: u64,
-    /// Marks can be read only once the device has passed them.
-    pending: Vec<(Work, u64, Mark, Mark)>,
+    pending: Vec<Pending>,
     busy: f64,
     elapsed: f64,
     trace: Option<Vec<Span>>,
@@ -58,7 +55,7 @@ impl Timer {
     }
 
     pub fn add(&mut self, work: Work, start: Mark, end: Mark) {
-        self.pending.push((work, self.batch, start, end));
+        self.pending.push(Pending { work, batch: self.batch, start, end });
     }
 
     pub fn next_batch(&mut self) {
@@ -70,22 +67,17 @@ impl Timer {
         self.elapsed += seconds;
     }
 
-    /// Reads the marks. The device must have been synchronized.
-    pub fn settle(&mut self) -> Result<Vec<TimedAction>> {
+    /// Reads the marks, and returns the actions among them. The device must have been synchronized.
+    pub fn read_marks(&mut self) -> Result<Vec<TimedAction>> {
         let mut actions = Vec::new();
         let mut trace = self.trace.as_mut().filter(|trace| trace.len() < TRACE_LIMIT);
-        for (work, batch, start, end) in self.pending.drain(..) {
+        for Pending { work, batch, start, end } in self.pending.drain(..) {
             let (start, seconds) = (start.seconds_since(&self.origin)?, end.seconds_since(&start)?);
             self.busy += seconds;
-            let code = match work {
-                Work::Action(action) => {
-                    actions.push(TimedAction { action, start, seconds });
-                    KINDS.iter().position(|&kind| kind == action.kind).map(|k| (k, action.stage.0, action.microbatch.0))
-                }
-                Work::Optimizer => None,
-            };
+            let action = if let Work::Action(action) = work { Some(action) } else { None };
+            actions.extend(action.map(|action| TimedAction { action, start, seconds }));
             if let Some(trace) = &mut trace {
-                trace.push(Span(code, batch, start, start + seconds));
+                trace.push(Span::new(action, batch, start, start + seconds));
             }
         }
         Ok(actions)
@@ -93,41 +85,14 @@ impl Timer {
 
     pub fn idle_shares(&mut self, comm: &Communicator) -> Result<Vec<f64>> {
         comm.synchronize()?;
-        self.settle()?;
+        self.read_marks()?;
         gather(comm, &if self.elapsed > 0.0 { (1.0 - self.busy / self.elapsed).max(0.0) } else { 0.0 })
     }
 
-    pub fn timeline(&mut self, comm: &Communicator, seat: Seat) -> Result<Timeline> {
+    /// All ranks' traces, where each replica has `depth` ranks.
+    pub fn timeline(&mut self, comm: &Communicator, depth: usize) -> Result<Timeline> {
         comm.synchronize()?;
-        self.settle()?;
-        let ranks: Vec<Option<Vec<Span>>> = gather(comm, &self.trace)?;
-        let mut timeline = Timeline::new(ranks.len());
-        let mut actions = Vec::new();
-        for (rank, spans) in ranks.iter().enumerate() {
-            for &Span(code, batch, start, end) in spans.iter().flatten() {
-                let Some((kind, stage, microbatch)) = code else {
-                    timeline.add_span(Rank(rank), "optimizer", start, end);
-                    continue;
-                };
-                let action = Action::new(KINDS[kind], StageId(stage), Microbatch(microbatch));
-                timeline.add_action(Rank(rank), action, start, end);
-                if action.kind != ActionKind::WeightGrad {
-                    let flow = (batch, rank / seat.depth, microbatch, action.kind == ActionKind::Forward);
-                    actions.push((flow, Rank(rank), action, start, end));
-                }
-            }
-        }
-        // A transfer lasts from the end of its producer until its consumer takes it.
-        let starts: HashMap<_, _> = actions
-            .iter()
-            .map(|&(flow, rank, action, start, _)| ((flow, action.stage.0), (rank, action, start)))
-            .collect();
-        for &(flow, from, producer, _, sent) in &actions {
-            let next = producer.stage.0.wrapping_add_signed(if producer.kind == ActionKind::Forward { 1 } else { -1 });
-            if let Some(&(to, consumer, taken)) = starts.get(&(flow, next)).filter(|(to, ..)| *to != from) {
-                timeline.add_transfer(Transfer { from, to, producer, consumer }, sent, taken.max(sent));
-            }
-        }
-        Ok(timeline)
+        self.read_marks()?;
+        Ok(timeline(&gather(comm, &self.trace.as_deref().unwrap_or_default())?, depth))
     }
 }

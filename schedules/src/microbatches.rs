@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::error::{Error, Result, quote, refuse};
 use crate::limits;
 
-/// How a batch is cut. Parses from a count, `4`, or from sizes, `3,1,3`.
+/// How a batch is cut. Parses from `auto`, a count such as `4`, or sizes such as `3,1,3`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Microbatches {
@@ -14,13 +14,20 @@ pub enum Microbatches {
     Count(usize),
     /// These sizes, which a shorter batch fills in order.
     Sizes(Vec<usize>),
+    /// Rows that have costs are grouped into microbatches of equal cost, across replicas too, and the count is chosen
+    /// for the pipeline. Other rows are cut as by a count of [`DEFAULT_COUNT`](Self::DEFAULT_COUNT).
+    Auto,
 }
 
 impl Microbatches {
+    /// What [`Auto`](Self::Auto) cuts rows into when it knows nothing of them.
+    pub const DEFAULT_COUNT: usize = 8;
+
     /// The size of each microbatch of a batch of `rows` rows. None is empty.
     pub fn split(&self, rows: usize) -> Result<Vec<usize>> {
         self.check()?;
         match self {
+            Self::Auto => Self::Count(Self::DEFAULT_COUNT).split(rows),
             Self::Count(count) => Ok(even_parts(rows, rows.min(*count)).collect()),
             Self::Sizes(sizes) => {
                 let mut left = rows;
@@ -51,6 +58,7 @@ impl Microbatches {
 
     fn check(&self) -> Result<()> {
         let (count, sizes) = match self {
+            Self::Auto => return Ok(()),
             Self::Count(count) => (*count, &[][..]),
             Self::Sizes(sizes) => (sizes.len(), &sizes[..]),
         };
@@ -79,7 +87,8 @@ impl FromStr for Microbatches {
         let microbatches = match parse_list(text) {
             Some(numbers) if numbers.len() == 1 => Self::Count(numbers[0]),
             Some(sizes) => Self::Sizes(sizes),
-            None => refuse!("microbatches", "{} is neither a count such as 4 nor sizes such as 3,1,3", quote(text)),
+            None if text == "auto" => Self::Auto,
+            None => refuse!("microbatches", "{} is not auto, a count such as 4, or sizes such as 3,1,3", quote(text)),
         };
         microbatches.check()?;
         Ok(microbatches)
@@ -89,6 +98,7 @@ impl FromStr for Microbatches {
 impl fmt::Display for Microbatches {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Auto => f.pad("auto"),
             Self::Count(count) => count.fmt(f),
             Self::Sizes(sizes) => f.pad(&comma_separated(sizes)),
         }

@@ -15,13 +15,18 @@ pub(super) struct Document {
 }
 
 impl Document {
+    /// The positions that have a next token. A row with none has one position of padding.
+    fn inputs(&self) -> usize {
+        self.tokens.len().max(2) - 1
+    }
+
     pub fn label(&self, at: usize) -> i64 {
         self.labels.as_ref().map_or(self.tokens[at].into(), |labels| labels[at].into())
     }
 }
 
-/// Rows of tokens. Each document of a packed row is a row of its own here, and each microbatch is padded only to its
-/// own longest row.
+/// Rows of tokens. Each document of a packed row is a row of its own here, and has no padding in a
+/// [`LanguageModel`](crate::LanguageModel). For other models, each microbatch is padded to its own longest row.
 #[derive(Clone, Debug)]
 pub struct TokenBatch(pub(super) Vec<Document>);
 
@@ -44,7 +49,7 @@ impl TokenBatch {
         value: impl Fn(&Document, usize) -> T,
     ) -> candle_core::Result<Activations> {
         let rows = &self.0[rows];
-        let length = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0).max(2) - 1;
+        let length = rows.iter().map(Document::inputs).max().unwrap_or(1);
         let cell = |row: &Document, at: usize| if at + 1 < row.tokens.len() { value(row, at) } else { padding };
         let values: Vec<T> = rows.iter().flat_map(|row| (0..length).map(move |at| cell(row, at))).collect();
         Ok(Tensor::from_vec(values, (rows.len(), length), &Device::Cpu)?.into())
@@ -62,5 +67,9 @@ impl Batch for TokenBatch {
 
     fn labels(&self, rows: Range<usize>) -> candle_core::Result<Activations> {
         self.table(rows, IGNORED, |row, at| row.label(at + 1))
+    }
+
+    fn row_length(&self, row: usize) -> Option<usize> {
+        self.0.get(row).map(Document::inputs)
     }
 }

@@ -1,11 +1,10 @@
 //! The cross-entropy loss over scored positions.
 
-use candle_core::{D, DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
+use girandole_kernels::{Buffer, NONE};
 use girandole_runtime::{Context, Loss};
-use rayon::prelude::*;
 
-use super::forms::{can_fuse, extent, on_cpu, place, widen};
-use crate::kernels::{rows_per_task, softmax, vectorized, with_values};
+use super::operation::Call;
 
 /// The label of a position that is not scored.
 pub const IGNORED: i64 = -100;
@@ -17,12 +16,12 @@ pub struct CrossEntropy {
 }
 
 impl CrossEntropy {
-    /// The loss, in its fastest form.
+    /// The loss, on the fastest kernels.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Runs the composed form even where the fused one could run.
+    /// Runs it as candle operations, even where there are faster kernels.
     #[must_use]
     pub fn force_composed(self, composed: bool) -> Self {
         Self { composed }
@@ -32,57 +31,39 @@ impl CrossEntropy {
     ///
     /// The labels are read on the host, which on a GPU waits for the device unless they are the batch's own.
     pub fn apply(&self, logits: &Tensor, labels: &Tensor, context: &Context) -> Result<Loss> {
-        let (_, length, classes) = extent(logits)?;
-        if labels.dims() != &logits.dims()[..logits.rank() - 1] {
-            bail!("labels of {:?} do not fit logits of {:?}", labels.dims(), logits.dims());
-        }
-        let class = |(at, label): (usize, i64)| match usize::try_from(label) {
-            Ok(class) if class < classes => Ok(Some(class)),
-            _ if label == IGNORED => Ok(None),
-            _ => bail!(
-                "the label {label} is neither one of the {classes} classes nor {IGNORED}, {}",
-                place(at, length, context)
-            ),
-        };
-        let labels = context.to_host(labels)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-        let targets = labels.into_iter().enumerate().map(class).collect::<Result<Vec<_>>>()?;
-        let sum = match self.composed || !can_fuse(logits) {
-            true => composed(&logits.reshape((targets.len(), classes))?, &targets)?,
-            false => fused(logits, &targets, classes, context)?,
-        };
-        Loss::new(sum, targets.iter().flatten().count() as f64)
+        let (call, values) = (Call::on(logits, self.composed, context)?, Buffer::of(logits)?);
+        let targets = read_targets(labels, logits, values.width(), &call)?;
+        let (sum, slopes) = call.kernels.cross_entropy(values, &targets)?;
+        let (slopes, shape) = (context.save(slopes), logits.shape().clone());
+        let sum = context.attach(logits, scalar(&sum)?, false, move |factor, _| {
+            let slopes = slopes.into_buffer().into_tensor(shape)?;
+            let is_one = factor.device().is_cpu() && factor.to_dtype(DType::F64)?.to_scalar::<f64>()? == 1.0;
+            if is_one { Ok(slopes) } else { slopes.broadcast_mul(&factor.to_dtype(slopes.dtype())?) }.map(Some)
+        })?;
+        Loss::new(sum, targets.iter().filter(|&&target| target != NONE).count() as f64)
     }
 }
 
-fn fused(logits: &Tensor, targets: &[Option<usize>], classes: usize, context: &Context) -> Result<Tensor> {
-    let (mut slopes, task) = (with_values(logits, <[f32]>::to_vec)?, rows_per_task(classes));
-    let of_task = |(vectors, targets): (&mut [f32], &[Option<usize>])| {
-        let mut loss = 0.0;
-        vectorized!(for (vector, target) in vectors.chunks_exact_mut(classes).zip(targets) {
-            let Some(target) = *target else {
-                vector.fill(0.0);
-                continue;
-            };
-            let chosen = vector[target];
-            let (shift, total) = softmax(vector, 1.0);
-            loss += f64::from(shift - chosen + total.ln());
-            vector[target] -= 1.0;
-        });
-        loss
+/// The class of each vector of `input`, or `NONE`.
+pub(super) fn read_targets(labels: &Tensor, input: &Tensor, classes: usize, call: &Call) -> Result<Vec<u32>> {
+    let tokens = &input.dims()[..input.rank() - 1];
+    if labels.dims() != tokens {
+        bail!("labels of {:?} do not fit logits of {:?}", labels.dims(), [tokens, &[classes]].concat());
+    }
+    let target = |(token, label): (usize, i64)| match u32::try_from(label) {
+        Ok(class) if (class as usize) < classes => Ok(class),
+        _ if label == IGNORED => Ok(NONE),
+        _ => bail!(
+            "the label {label} is neither one of the {classes} classes nor {IGNORED}, {}",
+            call.describe_token(token)
+        ),
     };
-    let losses: Vec<f64> = slopes.par_chunks_mut(task * classes).zip(targets.par_chunks(task)).map(of_task).collect();
-    let shape = logits.shape().clone();
-    context.attach(logits, on_cpu(vec![losses.iter().sum::<f64>() as f32], ()), false, move |gradient, _| {
-        let (slopes, factor) = (Tensor::from_vec(slopes, shape, &Device::Cpu)?, gradient.to_scalar::<f32>()?);
-        if factor == 1.0 { Ok(slopes) } else { slopes * f64::from(factor) }.map(Some)
-    })
+    let labels = call.context.to_host(labels)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+    labels.into_iter().enumerate().map(target).collect()
 }
 
-fn composed(logits: &Tensor, targets: &[Option<usize>]) -> Result<Tensor> {
-    let (logits, device) = (widen(logits)?, logits.device());
-    let classes = Tensor::from_iter(targets.iter().map(|target| target.unwrap_or(0) as u32), device)?;
-    let scored = Tensor::from_iter(targets.iter().map(|target| u8::from(target.is_some())), device)?;
-    let shifted = logits.broadcast_sub(&logits.detach().max_keepdim(D::Minus1)?)?;
-    let losses = (shifted.exp()?.sum(1)?.log()? - shifted.gather(&classes.unsqueeze(1)?, 1)?.squeeze(1)?)?;
-    scored.where_cond(&losses, &losses.zeros_like()?)?.sum_all()
+/// A loss, as `Context::attach` takes it.
+pub(super) fn scalar(sum: &Tensor) -> Result<(Storage, Shape)> {
+    let (storage, layout) = sum.storage_and_layout();
+    Ok((storage.try_clone(layout)?, Shape::from(())))
 }

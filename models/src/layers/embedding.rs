@@ -1,10 +1,10 @@
 //! Token and position embeddings.
 
 use candle_core::{DType, Result, Tensor, bail};
+use girandole_kernels::{Buffer, NONE};
 use girandole_runtime::Context;
 
-use super::forms::{can_fuse, on_cpu, place, refuse_derived, widen};
-use crate::kernels::{add, with_values};
+use super::operation::{Call, refuse_derived};
 
 /// Looks up a vector for each token, and adds one for its position if there is a table of those.
 pub struct Embedding {
@@ -31,83 +31,57 @@ impl Embedding {
         Self { padding: token.into(), ..self }
     }
 
-    /// Runs the composed form even where the fused one could run.
+    /// Runs it as candle operations, even where there are faster kernels.
     #[must_use]
     pub fn force_composed(self, composed: bool) -> Self {
         Self { composed, ..self }
     }
 
-    /// Turns token ids of `[rows, length]` into vectors of `[rows, length, width]`.
+    /// Turns token ids of `[rows, length]` into vectors of `[rows, length, width]`, or unpadded ones of `[tokens]`
+    /// into `[tokens, width]`.
     ///
     /// The ids are checked on the host. On a GPU, that waits for the device unless they are an input of the batch.
     pub fn apply(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
-        let ((rows, length), (vocabulary, width)) = (ids.dims2()?, self.tokens.dims2()?);
-        if let Some(positions) = self.positions.as_ref().map(|table| table.dims()[0]).filter(|&most| length > most) {
-            bail!("a row has {length} tokens, but the model has only {positions} positions");
+        if context.unpadded_rows().is_none() {
+            ids.dims2()?;
         }
-        // Checked on the host, since a GPU's own check names no token and ruins the device for the process.
-        let tokens = context.to_host(ids)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-        if let Some(at) = tokens.iter().position(|id| !(0..vocabulary as i64).contains(id)) {
-            bail!("the token {} is outside the vocabulary of {vocabulary}, {}", tokens[at], place(at, length, context));
-        }
-        context.check_size("the embedding's output", &[rows, length, width])?;
-        match self.composed || !can_fuse(&self.tokens) {
-            true => self.composed(ids, context),
-            false => self.fused(ids, &tokens, context),
-        }
-    }
+        let call = Call::new(ids.dims(), self.tokens.dtype(), self.composed, context)?;
+        let (kernels, shape) = (call.kernels, [ids.dims(), &self.tokens.dims()[1..]].concat());
+        context.check_size("the embedding's output", &shape)?;
 
-    fn fused(&self, ids: &Tensor, tokens: &[i64], context: &Context) -> Result<Tensor> {
-        let ((rows, length), (_, width)) = (ids.dims2()?, self.tokens.dims2()?);
-        let mut lookups = vec![(&self.tokens, tokens.iter().map(|&id| id as usize).collect::<Vec<_>>())];
-        lookups.extend(self.positions.iter().map(|table| (table, (0..rows * length).map(|i| i % length).collect())));
-
-        let (mut output, mut sums) = (vec![0.0; rows * length * width], Vec::new());
-        for ((table, entries), padding) in lookups.into_iter().zip([self.padding.map(|token| token as usize), None]) {
-            with_values(table, |table| {
-                output.chunks_exact_mut(width).zip(&entries).for_each(|(out, entry)| add(out, &table[entry * width..]));
-            })?;
-            sums.extend(context.gradient(table).map(|sum| (sum, entries, padding)));
+        let tokens = self.read_tokens(ids, &call)?;
+        let mut output = kernels.gather(&Buffer::of(&self.tokens)?, &tokens)?;
+        let trained = || tokens.iter().map(|&token| if Some(token) == self.padding { NONE } else { token }).collect();
+        // Each trained table's sum, and the row of it that each token adds to.
+        let mut sums: Vec<(_, Vec<u32>)> =
+            context.gradient(&self.tokens).map(|sum| (sum, trained())).into_iter().collect();
+        if let Some(table) = &self.positions {
+            let (length, most) = (call.rows.longest(), table.dims()[0]);
+            if length > most {
+                bail!("a row has {length} tokens, but the model has only {most} positions");
+            }
+            let positions: Vec<u32> = call.rows.positions().collect();
+            output = kernels.add(output, &kernels.gather(&Buffer::of(table)?, &positions)?)?;
+            sums.extend(context.gradient(table).map(|sum| (sum, positions)));
         }
-        context.attach(ids, on_cpu(output, (rows, length, width)), !sums.is_empty(), move |gradient, deferred| {
-            let gradient = with_values(gradient, <[f32]>::to_vec)?;
+        context.attach(ids, (output.into_storage()?, shape.into()), !sums.is_empty(), move |gradient, deferred| {
+            let gradient = deferred.save(Buffer::of(gradient)?);
             deferred.push(move || {
-                sums.iter().try_for_each(|(sum, entries, padding)| {
-                    let pairs =
-                        gradient.chunks_exact(width).zip(entries).filter(|(_, entry)| Some(**entry) != *padding);
-                    sum.add_in_place(|sum| pairs.for_each(|(dy, entry)| add(&mut sum[entry * width..], dy)))
-                })
+                sums.iter()
+                    .try_for_each(|(sum, rows)| sum.update(|sum| kernels.add_to_rows(gradient.buffer(), rows, sum)))
             })?;
             Ok(None)
         })
     }
 
-    fn composed(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
-        let ((rows, length), (vocabulary, width)) = (ids.dims2()?, self.tokens.dims2()?);
-        let flat = ids.flatten_all()?.contiguous()?;
-        let mut output = self.tokens.detach().index_select(&flat, 0)?.reshape((rows, length, width))?;
-        if let Some(positions) = &self.positions {
-            output = output.broadcast_add(&positions.detach().narrow(0, 0, length)?)?;
-        }
-        let (token_sum, padding) = (context.gradient(&self.tokens), self.padding);
-        let position_sum = self.positions.as_ref().and_then(|table| Some((context.gradient(table)?, table.dims()[0])));
-        let (storage, layout) = output.storage_and_layout();
-        let output = (storage.try_clone(layout)?, layout.shape().clone());
-        context.attach(ids, output, token_sum.is_some() || position_sum.is_some(), move |gradient, deferred| {
-            let gradient = gradient.clone();
-            deferred.push(move || {
-                let dy = widen(&gradient)?.contiguous()?;
-                if let Some(sum) = token_sum {
-                    let table = Tensor::zeros((vocabulary, width), dy.dtype(), dy.device())?;
-                    let mut dy = dy.flatten_to(1)?;
-                    if let Some(padding) = padding {
-                        dy = dy.broadcast_mul(&flat.ne(padding)?.to_dtype(dy.dtype())?.unsqueeze(1)?)?;
-                    }
-                    sum.add(&table.index_add(&flat, &dy, 0)?)?;
-                }
-                position_sum.map_or(Ok(()), |(sum, most)| sum.add(&dy.sum(0)?.pad_with_zeros(0, 0, most - length)?))
-            })?;
-            Ok(None)
-        })
+    /// Checked on the host, since a GPU's own check names no token and ruins the device for the process.
+    fn read_tokens(&self, ids: &Tensor, call: &Call) -> Result<Vec<u32>> {
+        let vocabulary = self.tokens.dims()[0];
+        let check = |(at, id): (usize, i64)| match u32::try_from(id) {
+            Ok(token) if (token as usize) < vocabulary => Ok(token),
+            _ => bail!("the token {id} is outside the vocabulary of {vocabulary}, {}", call.describe_token(at)),
+        };
+        let ids = call.context.to_host(ids)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+        ids.into_iter().enumerate().map(check).collect()
     }
 }

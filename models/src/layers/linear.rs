@@ -2,19 +2,16 @@
 
 use std::ops::Range;
 
-use candle_core::backend::BackendStorage;
-use candle_core::{D, Result, Shape, Storage, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
-use girandole_runtime::{Context, Gradient};
-use rayon::prelude::*;
+use girandole_kernels::{Affine, Buffer, Kernels};
+use girandole_runtime::{Deferred, Gradient, Saved};
 
-use super::forms::{Forms, Hidden, Pullback, extent, refuse_derived, widen, with_width};
-use crate::kernels::{Matrix, add, add_product, rows_per_task, vectorized, with_values, zeros};
+use super::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes, refuse_derived};
 
 /// `x Wᵀ + b`.
 pub struct Linear(Vec<Map>);
 
-#[derive(Clone)]
 struct Map {
     weight: Tensor,
     bias: Option<Tensor>,
@@ -61,122 +58,96 @@ impl Linear {
         self
     }
 
-    fn outputs(&self) -> usize {
+    pub(super) fn outputs(&self) -> usize {
         self.0.last().map_or(0, |map| map.columns.end)
+    }
+
+    /// Checks that it can take `input`, and finds where its gradients go.
+    pub(super) fn bind(&self, input: &Buffer, call: &Call) -> Result<Bound> {
+        let mut bound = Bound { kernels: call.kernels, maps: Vec::new(), sums: Vec::new() };
+        for Map { weight, bias, inputs_first, inputs, columns } in &self.0 {
+            if (input.dtype(), input.width()) != (weight.dtype(), *inputs) {
+                let (dtype, given, width) = (weight.dtype(), input.dtype(), input.width());
+                bail!("a linear layer takes {dtype:?} vectors of width {inputs}, but got {given:?} of width {width}");
+            }
+            let bias_sum = bias.as_ref().and_then(|bias| call.context.gradient(bias));
+            bound.sums.push(Sums { weight: call.context.gradient(weight), bias: bias_sum });
+            let (weight, bias) = (Buffer::of(weight)?, bias.as_ref().map(Buffer::of).transpose()?);
+            bound.maps.push(Affine { weight, bias, inputs_first: *inputs_first, columns: columns.clone() });
+        }
+        Ok(bound)
     }
 }
 
-impl Forms for Linear {
-    fn fused(&self, input: Hidden, context: &Context) -> Result<(Hidden, Pullback)> {
-        let (inputs, outputs) = (input.width, self.outputs());
-        let mut output = input.zeros(outputs);
-        for map in &self.0 {
-            input.expect_width(map.inputs, "a linear layer")?;
-            let out = &mut output.values[map.columns.start..];
-            map.with_matrix(|weight| add_product(out, outputs, Matrix::new(&input.values, inputs), weight))?;
-            let Some(bias) = &map.bias else { continue };
-            with_values(bias, |bias| {
-                out.par_chunks_mut(rows_per_task(outputs) * outputs).for_each(|rows| {
-                    vectorized!(for row in rows.chunks_mut(outputs) {
-                        add(row, bias);
-                    });
-                });
-            })?;
-        }
+/// A linear layer in one call.
+pub(super) struct Bound {
+    kernels: &'static dyn Kernels,
+    maps: Vec<Affine>,
+    sums: Vec<Sums>,
+}
 
-        let maps: Vec<_> = self.0.iter().map(|map| (map.clone(), map.sums(context))).collect();
-        let pullback: Pullback = Box::new(move |gradient, deferred| {
-            let mut input_gradient = zeros(input.values.len());
-            for (map, _) in &maps {
-                let gradient = Matrix::new(&gradient, outputs).columns(map.columns.clone());
-                map.with_matrix(|weight| add_product(&mut input_gradient, inputs, gradient, weight.t()))?;
-            }
-            deferred.push(move || {
-                maps.iter().try_for_each(|(map, sums)| map.add_fused_gradients(sums, &input.values, &gradient, outputs))
-            })?;
-            Ok(input_gradient)
-        });
-        Ok((output, pullback))
+/// Where a map's gradients go. What is not being trained has none.
+struct Sums {
+    weight: Option<Gradient>,
+    bias: Option<Gradient>,
+}
+
+impl Bound {
+    pub fn forward(&self, input: &Buffer) -> Result<Buffer> {
+        self.kernels.linear(input, &self.maps)
     }
 
-    fn composed(&self, input: &Tensor, context: &Context) -> Result<Tensor> {
-        let (rows, length, width) = extent(input)?;
-        context.check_size("a linear layer's output", &[rows, length, self.outputs()])?;
-        let flat = input.reshape((rows * length, width))?;
-        let outputs = self.0.iter().map(|map| map.composed(&flat, context)).collect::<Result<Vec<_>>>()?;
-        Tensor::cat(&outputs, D::Minus1)?.reshape(with_width(input, self.outputs()))
+    pub fn input_gradient(&self, gradient: &Buffer) -> Result<Buffer> {
+        self.kernels.linear_backward(gradient, &self.maps)
+    }
+
+    /// `input` is needed only if a weight is trained.
+    pub fn add_weight_gradients(&self, input: Option<&Buffer>, gradient: &Buffer) -> Result<()> {
+        for (map, sums) in self.maps.iter().zip(&self.sums) {
+            if let Some((sum, input)) = sums.weight.as_ref().zip(input) {
+                sum.update(|sum| self.kernels.add_weight_gradient(input, gradient, map, sum))?;
+            }
+            if let Some(sum) = &sums.bias {
+                sum.update(|sum| self.kernels.add_column_sums(gradient, map.columns.clone(), sum))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn queue_weight_gradients(self, input: Option<Saved>, gradient: Buffer, deferred: &Deferred) -> Result<()> {
+        if input.is_none() && self.sums.iter().all(|sums| sums.bias.is_none()) {
+            return Ok(());
+        }
+        let gradient = deferred.save(gradient);
+        deferred.push(move || self.add_weight_gradients(input.as_ref().map(Saved::buffer), gradient.buffer()))
+    }
+}
+
+impl Passes for Linear {
+    fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        let (origin, input) = (input.origin.clone(), input.into_values(call)?);
+        let bound = self.bind(&input, call)?;
+        let output = bound.forward(&input)?;
+        let (saved, is_rebuilt) = match origin {
+            _ if bound.sums.iter().all(|sums| sums.weight.is_none()) => (None, false),
+            Origin::Unsaved => (Some(call.context.save(input)), false),
+            Origin::Saved(saved) => (Some(saved), false),
+            Origin::Rebuilt => (None, true),
+        };
+        let backward: Backward = Box::new(move |HiddenGradient { values: gradient, .. }, deferred| {
+            let mut input_gradient = HiddenGradient::from(bound.input_gradient(&gradient)?);
+            if is_rebuilt {
+                input_gradient.waiting =
+                    Some(Box::new(|input, deferred| bound.queue_weight_gradients(Some(input), gradient, deferred)));
+            } else {
+                bound.queue_weight_gradients(saved, gradient, deferred)?;
+            }
+            Ok(input_gradient)
+        });
+        Ok((Hidden::new(output, Origin::Unsaved), backward))
     }
 
     fn is_trainable(&self) -> bool {
         self.0.iter().any(|map| map.weight.is_variable() || map.bias.as_ref().is_some_and(Tensor::is_variable))
     }
-}
-
-/// Where the gradients of the weight and the bias go, if they are trained.
-type Sums = (Option<Gradient>, Option<Gradient>);
-
-impl Map {
-    fn sums(&self, context: &Context) -> Sums {
-        (context.gradient(&self.weight), self.bias.as_ref().and_then(|bias| context.gradient(bias)))
-    }
-
-    /// Calls `f` with the weight as `[inputs, outputs]`.
-    fn with_matrix(&self, f: impl FnOnce(Matrix)) -> Result<()> {
-        with_values(&self.weight, |values| match self.inputs_first {
-            true => f(Matrix::new(values, self.columns.len())),
-            false => f(Matrix::new(values, self.inputs).t()),
-        })
-    }
-
-    fn add_fused_gradients(&self, (weight, bias): &Sums, input: &[f32], gradient: &[f32], width: usize) -> Result<()> {
-        if let Some(weight) = weight {
-            let (x, dy) = (Matrix::new(input, self.inputs), Matrix::new(gradient, width).columns(self.columns.clone()));
-            weight.add_in_place(|sum| match self.inputs_first {
-                true => add_product(sum, self.columns.len(), x.t(), dy),
-                false => add_product(sum, self.inputs, dy.t(), x),
-            })?;
-        }
-        let Some(bias) = bias else { return Ok(()) };
-        bias.add_in_place(|sum| {
-            vectorized!(for row in gradient.chunks_exact(width) {
-                add(sum, &row[self.columns.clone()]);
-            });
-        })
-    }
-
-    /// candle's own product computes both of its gradients at once, so this one is attached by hand.
-    fn composed(&self, input: &Tensor, context: &Context) -> Result<Tensor> {
-        let weight = if self.inputs_first { self.weight.detach() } else { self.weight.detach().t()? };
-        let (x, inputs_first, wanted) = (input.detach(), self.inputs_first, input.track_op());
-        let (weight_sum, bias_sum) = self.sums(context);
-        let has_weights = weight_sum.is_some() || bias_sum.is_some();
-        let output = context.attach(input, product(&x, &weight)?, has_weights, move |gradient, deferred| {
-            let dy = gradient.contiguous()?;
-            let input_gradient = wanted.then(|| dy.matmul(&weight.t()?)).transpose()?;
-            deferred.push(move || {
-                if let Some(sum) = weight_sum {
-                    sum.add(&if inputs_first { x.t()?.matmul(&dy) } else { dy.t()?.matmul(&x) }?)?;
-                }
-                bias_sum.map_or(Ok(()), |sum| sum.add(&widen(&dy)?.sum(0)?))
-            })?;
-            Ok(input_gradient)
-        })?;
-        self.bias.as_ref().map_or(Ok(output.clone()), |bias| output.broadcast_add(&bias.detach()))
-    }
-}
-
-/// `a × b` as storage that no tensor owns, so that attaching it needs no copy.
-fn product(a: &Tensor, b: &Tensor) -> Result<(Storage, Shape)> {
-    let ((m, k), (depth, n)) = (a.dims2()?, b.dims2()?);
-    if k != depth || a.dtype() != b.dtype() {
-        bail!("a linear layer takes {:?} vectors of width {depth}, but got {:?} of width {k}", b.dtype(), a.dtype());
-    }
-    let ((a, a_layout), (b, b_layout)) = (a.storage_and_layout(), b.storage_and_layout());
-    let storage = match (&*a, &*b) {
-        (Storage::Cpu(a), Storage::Cpu(b)) => Storage::Cpu(a.matmul(b, (1, m, n, k), a_layout, b_layout)?),
-        (Storage::Cuda(a), Storage::Cuda(b)) => Storage::Cuda(a.matmul(b, (1, m, n, k), a_layout, b_layout)?),
-        (Storage::Metal(a), Storage::Metal(b)) => Storage::Metal(a.matmul(b, (1, m, n, k), a_layout, b_layout)?),
-        _ => bail!("a linear layer's input is not on its weight's device"),
-    };
-    Ok((storage, (m, n).into()))
 }

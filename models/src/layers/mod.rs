@@ -13,26 +13,29 @@
 //! }
 //! ```
 //!
-//! Each has two forms. The *fused* one runs f32 on the CPU, in vectorised loops. The *composed* one is made of candle
-//! operations, and runs every other device and dtype. In both, the gradients of [`Linear`] and [`Embedding`] weights
-//! are computed apart from the input's, so that zero-bubble schedules can put them off.
+//! Each is written once, on kernels that have a backend for each device: vectorised loops for f32 and bf16 on the CPU,
+//! and *composed* candle operations for the rest. The gradients of [`Linear`] and [`Embedding`] weights are computed
+//! apart from the input's, so that zero-bubble schedules can put them off.
 
 mod activation;
 mod attention;
 mod cross_entropy;
 mod dropout;
 mod embedding;
-mod forms;
+mod head;
 mod linear;
 mod norm;
+mod operation;
 mod rotary;
 mod sequence;
 
+pub(crate) use self::activation::Activate;
 pub use self::activation::{Gelu, SwiGlu};
 pub use self::attention::CausalAttention;
 pub use self::cross_entropy::{CrossEntropy, IGNORED};
 pub use self::dropout::Dropout;
 pub use self::embedding::Embedding;
+pub(crate) use self::head::Head;
 pub use self::linear::Linear;
 pub use self::norm::Norm;
 pub use self::rotary::Rotary;
@@ -40,6 +43,6 @@ pub use self::sequence::Sequence;
 
 /// What a [`Sequence`] chains. It is implemented only by this module's types; wrap anything else around
 /// [`Sequence::apply`] in a `Layer` of your own.
-pub trait Operation: forms::Forms + 'static {}
+pub trait Operation: operation::Passes + 'static {}
 
-impl<T: forms::Forms + 'static> Operation for T {}
+impl<T: operation::Passes + 'static> Operation for T {}

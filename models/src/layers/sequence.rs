@@ -1,19 +1,19 @@
 //! A chain of operations that is one node of candle's graph.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
+use girandole_kernels::Buffer;
 use girandole_runtime::{Activations, Context, Layer};
 
-use super::Operation;
-use super::forms::{Forms, Hidden, Pullback, can_fuse, extent, on_cpu, with_width};
-use crate::kernels::{add, copy, in_parallel, vectorized, with_values};
+use super::operation::{Backward, Call, Hidden, Origin, Passes};
+use super::{Norm, Operation};
 
 /// Operations run one after another, on a tensor of `[rows, .., width]`. It is a `Layer`, and can be nested.
 ///
-/// Fused, the whole chain is one node of candle's graph, and its operations reuse each other's buffers.
+/// The whole chain is one node of candle's graph, and its operations reuse each other's buffers.
 #[derive(Default)]
 #[must_use]
 pub struct Sequence {
-    operations: Vec<Box<dyn Forms>>,
+    operations: Vec<Box<dyn Passes>>,
     residual: bool,
     composed: bool,
 }
@@ -35,26 +35,83 @@ impl Sequence {
         self
     }
 
-    /// Runs the composed forms even where the fused ones could run, as a GPU would. Set it on the outermost chain.
+    /// Runs the chain as candle operations, even where there are faster kernels. Set it on the outermost chain.
     pub fn force_composed(self, composed: bool) -> Self {
         Self { composed, ..self }
     }
 
     /// Runs the chain.
     pub fn apply(&self, input: &Tensor, context: &Context) -> Result<Tensor> {
-        let (rows, length, width) = extent(input)?;
-        if self.composed || !can_fuse(input) {
-            return self.composed(input, context);
-        }
-        let values = with_values(input, copy)?;
-        let (output, pullback) = self.fused(Hidden { values, rows, length, width }, context)?;
-        let input_shape = input.shape().clone();
-        let output = on_cpu(output.values, with_width(input, output.width));
-        context.attach(input, output, self.is_trainable(), move |gradient, deferred| {
-            let gradient = pullback(with_values(gradient, copy)?, deferred)?;
-            Tensor::from_vec(gradient, input_shape, &Device::Cpu).map(Some)
-        })
+        apply(self, input, self.composed, context)
     }
+
+    fn operations(&self) -> impl Iterator<Item = &dyn Passes> {
+        self.operations.iter().map(|operation| &**operation)
+    }
+
+    fn forward_residual(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        let (kernels, skipped) = (call.kernels, input.into_values(call)?);
+        let (output, backward) = chain(self.operations(), Hidden::new(skipped.clone(), Origin::Unsaved), call)?;
+        let backward: Backward = Box::new(move |gradient, deferred| {
+            let skipped = gradient.values.clone();
+            Ok(kernels.add(backward(gradient, deferred)?.values, &skipped)?.into())
+        });
+        Ok((residual_sum(output, skipped, call)?, backward))
+    }
+
+    /// The norm adds up its input if that is a residual sum too, and adds the skipped gradient to its own.
+    fn forward_residual_from(&self, norm: &Norm, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        let (normalised, norm_backward) = norm.normalise(input, call)?;
+        let skipped = norm_backward.input.buffer().clone();
+        let (output, backward) = chain(self.operations().skip(1), normalised, call)?;
+        let backward: Backward = Box::new(move |gradient, deferred| {
+            let skipped = gradient.values.clone();
+            norm_backward.run(backward(gradient, deferred)?, Some(&skipped), deferred)
+        });
+        Ok((residual_sum(output, skipped, call)?, backward))
+    }
+}
+
+fn residual_sum(output: Hidden, skipped: Buffer, call: &Call) -> Result<Hidden> {
+    output.expect_width(skipped.width(), "a residual connection")?;
+    Ok(Hidden::sum(output.into_values(call)?, skipped))
+}
+
+/// Runs an operation on a tensor, as one node of candle's graph.
+pub(super) fn apply(operation: &dyn Passes, input: &Tensor, composed: bool, context: &Context) -> Result<Tensor> {
+    let (call, values) = (Call::on(input, composed, context)?, Buffer::of(input)?);
+    let (output, backward) = operation.forward(Hidden::new(values.clone(), Origin::Unsaved), &call)?;
+    let output = output.into_values(&call)?;
+    if output.is_same(&values) {
+        return Ok(input.clone());
+    }
+    let (input_shape, shape) = (input.shape().clone(), [&input.dims()[..input.rank() - 1], &[output.width()]].concat());
+    context.attach(
+        input,
+        (output.into_storage()?, shape.into()),
+        operation.is_trainable(),
+        move |gradient, deferred| {
+            backward(Buffer::of(gradient)?.into(), deferred)?.values.into_tensor(input_shape).map(Some)
+        },
+    )
+}
+
+/// Runs operations one after another.
+pub(super) fn chain<'a>(
+    operations: impl Iterator<Item = &'a dyn Passes>,
+    mut hidden: Hidden,
+    call: &Call,
+) -> Result<(Hidden, Backward)> {
+    let mut backwards = Vec::new();
+    for operation in operations {
+        let backward;
+        (hidden, backward) = operation.forward(hidden, call)?;
+        backwards.push(backward);
+    }
+    let backward: Backward = Box::new(move |gradient, deferred| {
+        backwards.into_iter().try_rfold(gradient, |gradient, backward| backward(gradient, deferred))
+    });
+    Ok((hidden, backward))
 }
 
 impl Layer for Sequence {
@@ -63,41 +120,16 @@ impl Layer for Sequence {
     }
 }
 
-fn add_skip(values: &mut [f32], skip: &[f32]) {
-    in_parallel(values, skip, |values, skip| vectorized!(add(values, skip)));
-}
-
-impl Forms for Sequence {
-    fn fused(&self, mut hidden: Hidden, context: &Context) -> Result<(Hidden, Pullback)> {
-        let skip = self.residual.then(|| Hidden { values: copy(&hidden.values), ..hidden });
-        let mut pullbacks = Vec::with_capacity(self.operations.len());
-        for operation in &self.operations {
-            let pullback;
-            (hidden, pullback) = operation.fused(hidden, context)?;
-            pullbacks.push(pullback);
+impl Passes for Sequence {
+    fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        match self.operations.first().and_then(|first| first.as_norm()) {
+            _ if !self.residual => chain(self.operations(), input, call),
+            Some(norm) => self.forward_residual_from(norm, input, call),
+            None => self.forward_residual(input, call),
         }
-        if let Some(skip) = skip {
-            hidden.expect_width(skip.width, "a residual connection")?;
-            add_skip(&mut hidden.values, &skip.values);
-        }
-        let residual = self.residual;
-        let pullback: Pullback = Box::new(move |gradient, deferred| {
-            let skip = residual.then(|| copy(&gradient));
-            let mut gradient = pullbacks.into_iter().try_rfold(gradient, |gradient, pull| pull(gradient, deferred))?;
-            if let Some(skip) = skip {
-                add_skip(&mut gradient, &skip);
-            }
-            Ok(gradient)
-        });
-        Ok((hidden, pullback))
-    }
-
-    fn composed(&self, input: &Tensor, context: &Context) -> Result<Tensor> {
-        let output = self.operations.iter().try_fold(input.clone(), |x, operation| operation.composed(&x, context))?;
-        if self.residual { output + input } else { Ok(output) }
     }
 
     fn is_trainable(&self) -> bool {
-        self.operations.iter().any(|operation| operation.is_trainable())
+        self.operations().any(|operation| operation.is_trainable())
     }
 }

@@ -64,12 +64,8 @@ impl LanguageModel {
         // transformers has other defaults for nulls and old spellings, so what we took them for is written out.
         let mut config = self.config.entries.clone();
         config.retain(|key, value| key != "torch_dtype" && (!value.is_null() || key.ends_with("_token_id")));
-        let (class, context) = match config["model_type"] == "gpt2" {
-            true => ("GPT2LMHeadModel", "n_positions"),
-            false => ("LlamaForCausalLM", "max_position_embeddings"),
-        };
-        config.insert("architectures".into(), json!([class]));
-        config.insert(context.into(), json!(self.context()));
+        config.insert("architectures".into(), json!([self.decoder.family.class]));
+        config.insert(self.decoder.family.context_key.into(), json!(self.context()));
         config.insert("dtype".into(), json!("float32"));
 
         let mut files = BTreeMap::from([("config.json".into(), config_text(config).into_bytes())]);

@@ -1,11 +1,13 @@
 //! Causal language models, read from and written to Hugging Face folders.
 
 mod config;
+mod decoder;
 mod export;
 mod gpt2;
 #[cfg(feature = "hub")]
 mod hub;
 mod llama;
+mod rope;
 mod sample;
 mod weights;
 
@@ -20,9 +22,10 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use self::config::Config;
+use self::decoder::Decoder;
 pub use self::sample::Sampling;
 use self::weights::Weights;
-use crate::layers::{CrossEntropy, Dropout, Embedding, Linear, Norm, Sequence};
+use crate::layers::CrossEntropy;
 use crate::{Error, Result, Tokenizer};
 
 const HEAD: &str = "lm_head.weight";
@@ -32,63 +35,31 @@ const TENSOR_LIMIT: usize = 1 << 32;
 /// The shape of each of a model's tensors.
 type Shapes = BTreeMap<String, Vec<usize>>;
 
-#[derive(Clone, Copy, Debug)]
-struct Sizes {
-    vocabulary: usize,
-    context: usize,
-    width: usize,
-    blocks: usize,
-    heads: usize,
-    tied: bool,
-    /// The standard deviation of new weights.
-    spread: f64,
-}
-
-impl Sizes {
-    fn init(&self) -> Init {
-        Init::Randn { mean: 0.0, stdev: self.spread }
-    }
-}
-
-/// What differs between families of models.
-trait Architecture: std::fmt::Debug + Send + Sync {
-    fn sizes(&self) -> &Sizes;
-    /// The name of the token embedding, which a tied head shares.
-    fn token_table(&self) -> &'static str;
-    /// Settings that no tensor's shape shows. Checkpoints hold these, so their spelling must never change.
-    fn notes(&self) -> Vec<(&'static str, String)>;
-    fn set_dropout(&mut self, probability: f64);
-    fn embedding(&self, vb: &VarBuilder) -> candle_core::Result<(Embedding, Dropout)>;
-    fn block(&self, index: usize, vb: &VarBuilder, composed: bool) -> candle_core::Result<Box<dyn Layer>>;
-    fn final_norm(&self, vb: &VarBuilder) -> candle_core::Result<Norm>;
-}
-
-fn architecture(config: &Config) -> Result<Box<dyn Architecture>> {
+fn read_decoder(config: &Config) -> Result<Decoder> {
     config.only("quantization_config", &[])?;
     config.only("pruned_heads", &[json!({})])?;
     config.only("is_causal", &[json!(true)])?;
-    let architecture: Box<dyn Architecture> = match config.find(&["model_type"]).map(|(_, kind)| kind) {
-        Some(kind) if kind == "gpt2" => Box::new(gpt2::Gpt2::new(config)?),
-        Some(kind) if kind == "llama" => Box::new(llama::Llama::new(config)?),
-        Some(kind) => {
-            return Err(config.error(format!("model_type is {kind}, but only gpt2 and llama are implemented")));
-        }
-        None => return Err(config.error("it has no model_type, which must be gpt2 or llama")),
-    };
-    match architecture.sizes().blocks {
-        blocks if blocks > BLOCK_LIMIT => {
-            Err(config.error(format!("it has {blocks} layers, past the limit of {BLOCK_LIMIT}")))
-        }
-        _ => Ok(architecture),
+    let decoder = match config.find(&["model_type"]).map(|(_, kind)| kind) {
+        Some(kind) if kind == "gpt2" => gpt2::read(config),
+        Some(kind) if kind == "llama" => llama::read(config),
+        Some(kind) => Err(config.error(format!("model_type is {kind}, but only gpt2 and llama are implemented"))),
+        None => Err(config.error("it has no model_type, which must be gpt2 or llama")),
+    }?;
+    if decoder.blocks > BLOCK_LIMIT {
+        return Err(config.error(format!("it has {} layers, past the limit of {BLOCK_LIMIT}", decoder.blocks)));
     }
+    Ok(decoder)
 }
 
 /// GPT-2 or Llama. Its layers are the embedding, each block, and the head with its final norm.
 ///
 /// It takes token ids of `[rows, length]`, and labels of the same shape that are already shifted by one: the batches
-/// of a [`Dataset`](crate::Dataset). Opening one reads no weights; each rank later reads its own.
+/// of a [`Dataset`](crate::Dataset), whose rows it takes with no padding. Opening one reads no weights; each rank later
+/// reads its own.
+///
+/// A model of your own that calls this one's `build_layer` gets padded rows between the layers, and logits from the last.
 pub struct LanguageModel {
-    architecture: Box<dyn Architecture>,
+    decoder: Decoder,
     config: Config,
     shapes: Shapes,
     folder: Option<PathBuf>,
@@ -107,7 +78,7 @@ impl LanguageModel {
     pub fn open(folder_or_id: impl AsRef<Path>) -> Result<Self> {
         let (folder, lacks_cached_tokenizer) = locate(folder_or_id.as_ref())?;
         let mut model = Self::new(Config::read(&folder.join("config.json"))?)?;
-        model.weights = Weights::open(&folder, &model.shapes, model.architecture.token_table())?;
+        model.weights = Weights::open(&folder, &model.shapes, model.decoder.family.token_table)?;
         model.tokenizer = match lacks_cached_tokenizer {
             true => {
                 Tokenizer::unusable(Error::file(&folder, "its tokenizer is not in the cache, and the hub is offline"))
@@ -125,9 +96,9 @@ impl LanguageModel {
     }
 
     fn new(config: Config) -> Result<Self> {
-        let (architecture, tokenizer) = (architecture(&config)?, Tokenizer::bytes());
+        let (decoder, tokenizer) = (read_decoder(&config)?, Tokenizer::bytes());
         let model = Self {
-            architecture,
+            decoder,
             end_tokens: config.end_tokens(),
             config,
             shapes: Shapes::new(),
@@ -136,22 +107,22 @@ impl LanguageModel {
             tokenizer,
             composed: false,
         };
-        let survey = Mutex::new(Shapes::new());
+        let shapes = Mutex::new(Shapes::new());
         for index in 0..model.layer_count() {
-            let vb = VarBuilder::from_backend(Box::new(Survey(&survey)), DType::F32, Device::Cpu);
+            let vb = VarBuilder::from_backend(Box::new(ShapeRecorder(&shapes)), DType::F32, Device::Cpu);
             model.build_layer(index, vb).map_err(|error| model.config.error(error))?;
         }
-        Ok(Self { shapes: survey.into_inner(), ..model })
+        Ok(Self { shapes: shapes.into_inner(), ..model })
     }
 
     /// Replaces every dropout probability of the config.
     #[must_use]
     pub fn dropout(mut self, probability: f64) -> Self {
-        self.architecture.set_dropout(probability);
+        self.decoder.set_dropout(probability);
         self
     }
 
-    /// Runs the layers' composed forms on the CPU too, as a GPU does.
+    /// Runs its layers as candle operations, even where there are faster kernels.
     #[must_use]
     pub fn force_composed(self, composed: bool) -> Self {
         Self { composed, ..self }
@@ -159,12 +130,12 @@ impl LanguageModel {
 
     /// The number of different tokens.
     pub fn vocabulary(&self) -> usize {
-        self.architecture.sizes().vocabulary
+        self.decoder.vocabulary
     }
 
     /// The most tokens in a row.
     pub fn context(&self) -> usize {
-        self.architecture.sizes().context
+        self.decoder.context
     }
 
     /// The number of weights, with tied ones counted once.
@@ -195,12 +166,12 @@ impl LanguageModel {
 
     /// Whether `token_type_ids` change its output in transformers. Llama takes no notice of them.
     pub(crate) fn reads_token_types(&self) -> bool {
-        self.config.entries["model_type"] == "gpt2"
+        self.decoder.family.reads_token_types
     }
 
     /// Notes for `Pipeline::save`, of what tensors' shapes do not tell about the model.
     pub fn checkpoint_notes(&self) -> Vec<(&'static str, String)> {
-        [vec![("attention_heads", self.architecture.sizes().heads.to_string())], self.architecture.notes()].concat()
+        self.decoder.notes()
     }
 
     /// Refuses the checkpoint of another model, before a job is started on it.
@@ -228,27 +199,23 @@ fn locate(folder_or_id: &Path) -> Result<(PathBuf, bool)> {
 
 impl Model for LanguageModel {
     fn layer_count(&self) -> usize {
-        self.architecture.sizes().blocks + 2
+        self.decoder.blocks + 2
     }
 
     fn build_layer(&self, index: usize, vb: VarBuilder) -> candle_core::Result<Box<dyn Layer>> {
-        let (architecture, sizes) = (&self.architecture, self.architecture.sizes());
-        if index == 0 {
-            let (embedding, dropout) = architecture.embedding(&vb)?;
-            let rest = Sequence::new().then(dropout).force_composed(self.composed);
-            return Ok(Box::new(Entrance(embedding.force_composed(self.composed), rest)));
-        }
-        if index <= sizes.blocks {
-            return architecture.block(index - 1, &vb, self.composed);
-        }
-        let name = if sizes.tied { architecture.token_table() } else { HEAD };
-        let weight = vb.get_with_hints((sizes.vocabulary, sizes.width), name, sizes.init())?;
-        let sequence = Sequence::new().then(architecture.final_norm(&vb)?).then(Linear::from_weights(weight, None)?);
-        Ok(Box::new(sequence.force_composed(self.composed)))
+        self.decoder.layer(index, &vb, self.composed)
     }
 
     fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> candle_core::Result<Loss> {
         CrossEntropy::new().force_composed(self.composed).apply(output.single()?, labels.single()?, context)
+    }
+
+    fn unpadded_row_cost(&self, length: usize) -> Option<f64> {
+        Some(self.decoder.row_flops(length))
+    }
+
+    fn last_layer_has_loss(&self) -> bool {
+        true
     }
 
     fn initial_value(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
@@ -260,22 +227,14 @@ impl Model for LanguageModel {
     }
 
     fn describe(&self) -> String {
-        format!("{:?}, pretrained: {}", self.architecture, self.is_pretrained())
-    }
-}
-
-struct Entrance(Embedding, Sequence);
-
-impl Layer for Entrance {
-    fn run(&self, input: Activations, context: &Context) -> candle_core::Result<Activations> {
-        Ok(self.1.apply(&self.0.apply(input.single()?, context)?, context)?.into())
+        format!("{:?}, pretrained: {}", self.decoder, self.is_pretrained())
     }
 }
 
 /// Notes what the layers ask for, and gives them tensors that take no memory.
-struct Survey<'a>(&'a Mutex<Shapes>);
+struct ShapeRecorder<'a>(&'a Mutex<Shapes>);
 
-impl SimpleBackend for Survey<'_> {
+impl SimpleBackend for ShapeRecorder<'_> {
     fn get(&self, shape: Shape, name: &str, _: Init, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
         if shape.dims().iter().fold(1usize, |count, &size| count.saturating_mul(size)) > TENSOR_LIMIT {
             return Err(candle_core::Error::Msg(format!("{name} would be {shape:?}, past the limit of 2^32 elements")));

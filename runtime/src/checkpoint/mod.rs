@@ -12,7 +12,7 @@ use candle_core::Tensor;
 
 use self::manifest::{Identity, Manifest, Weight, part_name, state_name};
 pub(crate) use self::retention::Retention;
-pub(crate) use self::save::{Saved, save};
+pub(crate) use self::save::{RunState, save};
 use crate::tensor_file::list;
 use crate::{Error, Result, TensorFile};
 

@@ -9,13 +9,13 @@ use girandole_comm::Communicator;
 use super::manifest::{Manifest, Weight, part_name, state_name};
 use super::retention::{UNFINISHED, clear_unfinished};
 use super::{Retention, folder_name};
+use crate::gather::gather;
 use crate::parameters::Parameter;
-use crate::sharing::gather;
 use crate::tensor_file::{self, publish, sync_folder};
 use crate::{Error, Optimizer, Result, TensorFile};
 
 /// What a checkpoint holds beside tensors.
-pub(crate) struct Saved {
+pub(crate) struct RunState {
     pub step: u64,
     pub seed: u64,
     pub notes: BTreeMap<String, String>,
@@ -25,7 +25,7 @@ pub(crate) struct Saved {
 pub(crate) fn save<'a>(
     comm: &Communicator,
     folder: &Path,
-    saved: Saved,
+    saved: RunState,
     retention: &mut Retention,
     parameters: impl Iterator<Item = (&'a String, &'a Parameter)>,
     optimizer: &dyn Optimizer,
@@ -46,7 +46,7 @@ pub(crate) fn save<'a>(
         for (rank, _) in parts.iter().enumerate().filter(|(_, weights)| !weights.is_empty()) {
             TensorFile::open(&unfinished.join(part_name(rank)))?;
         }
-        let Saved { step, seed, notes } = saved;
+        let RunState { step, seed, notes } = saved;
         let manifest = Manifest { step, seed, notes, weights: parts.into_iter().flatten().collect(), crc32: 0 };
         let identity = manifest.write(&unfinished)?;
         sync_folder(&unfinished)?;

@@ -11,8 +11,8 @@ use serde_json::json;
 
 use self::listing::{Listing, Stamp};
 use self::swap::Swap;
+use crate::gather::gather;
 use crate::parameters::Parameter;
-use crate::sharing::gather;
 use crate::{Error, Result, tensor_file};
 
 const SINGLE: &str = "model.safetensors";

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use candle_core::{Device, Result, Tensor, Var, bail};
-use rayon::prelude::*;
+use girandole_kernels::{AdamWRule, AdamWUpdate, Buffer};
 
 use super::{Optimizer, Update};
-use crate::cpu::{self, CHUNK};
+use crate::device::kernels;
 
 /// AdamW as in PyTorch, except that tensors of fewer than two dimensions do not decay.
 #[derive(Debug)]
@@ -20,23 +20,10 @@ pub struct AdamW {
 
 #[derive(Debug)]
 struct Moments {
-    first: Tensor,
-    second: Tensor,
+    first: Var,
+    second: Var,
     /// Counted per parameter, since an optional one sits some steps out.
     steps: i64,
-}
-
-/// The numbers of one update. The gradient is `scale` times its sum, and
-/// `weight = keep * weight - stride * first / (sqrt(second) * unbias + epsilon)`.
-#[derive(Clone, Copy)]
-struct Rule {
-    beta1: f64,
-    beta2: f64,
-    scale: f64,
-    keep: f64,
-    stride: f64,
-    unbias: f64,
-    epsilon: f64,
 }
 
 impl AdamW {
@@ -62,6 +49,22 @@ impl AdamW {
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
+
+    /// What the kernels need for a parameter whose step has been counted.
+    fn for_kernels<'a>(&'a self, update: &Update<'a>, gradient: &Tensor) -> Result<AdamWUpdate<'a>> {
+        let (Moments { first, second, steps }, (beta1, beta2)) = (&self.moments[update.name], self.betas);
+        let rule = AdamWRule {
+            scale: update.scale,
+            beta1,
+            beta2,
+            keep: if update.weight.rank() < 2 { 1.0 } else { 1.0 - self.rate * self.weight_decay },
+            rate: self.rate / (1.0 - beta1.powf(*steps as f64)),
+            unbias: (1.0 - beta2.powf(*steps as f64)).sqrt().recip(),
+            epsilon: self.epsilon,
+        };
+        let (weight, narrow) = (update.weight, update.narrow);
+        Ok(AdamWUpdate { weight, narrow, gradient: Buffer::of(gradient)?, first, second, rule })
+    }
 }
 
 impl Optimizer for AdamW {
@@ -73,26 +76,26 @@ impl Optimizer for AdamW {
         {
             bail!("AdamW cannot use {}", self.settings().unwrap_or_default());
         }
-        for Update { name, weight, gradient, scale } in updates {
-            let Some(sum) = gradient else { continue };
+        let mut updates: Vec<_> =
+            updates.iter().filter_map(|update| Some((update, update.gradient.as_ref()?))).collect();
+        for (Update { name, weight, .. }, _) in &updates {
             if !self.moments.contains_key(*name) {
-                let moments = Moments { first: weight.zeros_like()?, second: weight.zeros_like()?, steps: 0 };
-                self.moments.insert(name.to_string(), moments);
+                let zeros = || Var::zeros(weight.shape(), weight.dtype(), weight.device());
+                self.moments.insert(name.to_string(), Moments { first: zeros()?, second: zeros()?, steps: 0 });
             }
-            let moments = self.moments.get_mut(*name).expect("it was just inserted");
-            moments.steps += 1;
-            let rule = Rule {
-                beta1,
-                beta2,
-                scale: *scale,
-                keep: if weight.rank() < 2 { 1.0 } else { 1.0 - self.rate * self.weight_decay },
-                stride: self.rate / (1.0 - beta1.powf(moments.steps as f64)),
-                unbias: (1.0 - beta2.powf(moments.steps as f64)).sqrt().recip(),
-                epsilon: self.epsilon,
-            };
-            if cpu::is_plain(sum) { rule.fused(weight, sum, moments) } else { rule.composed(weight, sum, moments) }?;
+            self.moments.get_mut(*name).expect("it was just inserted").steps += 1;
+        }
+        updates.sort_by_key(|(update, _)| update.weight.dtype().as_str());
+        for of_dtype in updates.chunk_by(|(a, _), (b, _)| a.weight.dtype() == b.weight.dtype()) {
+            let Update { weight, composed, .. } = of_dtype[0].0;
+            let all = of_dtype.iter().map(|(update, gradient)| self.for_kernels(update, gradient));
+            kernels(weight.device(), weight.dtype(), *composed).adamw(&all.collect::<Result<Vec<_>>>()?)?;
         }
         Ok(())
+    }
+
+    fn updates_narrow_copies(&self) -> bool {
+        true
     }
 
     fn set_learning_rate(&mut self, rate: f64) {
@@ -106,7 +109,7 @@ impl Optimizer for AdamW {
 
     fn state(&self, name: &str) -> Result<BTreeMap<String, Tensor>> {
         let Some(Moments { first, second, steps }) = self.moments.get(name) else { return Ok(BTreeMap::new()) };
-        let state = [first.clone(), second.clone(), Tensor::new(*steps, &Device::Cpu)?];
+        let state = [first.as_detached_tensor(), second.as_detached_tensor(), Tensor::new(*steps, &Device::Cpu)?];
         Ok(STATE.map(String::from).into_iter().zip(state).collect())
     }
 
@@ -114,7 +117,9 @@ impl Optimizer for AdamW {
         match STATE.map(|key| state.remove(key)) {
             [None, None, None] if state.is_empty() => Ok(()),
             [Some(first), Some(second), Some(steps)] if [first.shape(), second.shape()] == [weight.shape(); 2] => {
-                let place = |moment: Tensor| moment.to_device(weight.device())?.to_dtype(weight.dtype());
+                let place = |moment: Tensor| {
+                    Var::from_tensor(&moment.detach().to_device(weight.device())?.to_dtype(weight.dtype())?)
+                };
                 let moments = Moments { first: place(first)?, second: place(second)?, steps: steps.to_scalar()? };
                 self.moments.insert(name.into(), moments);
                 Ok(())
@@ -127,46 +132,6 @@ impl Optimizer for AdamW {
 /// The names of a parameter's state in checkpoints.
 const STATE: [&str; 3] = ["exp_avg", "exp_avg_sq", "step"];
 
-impl Rule {
-    fn composed(self, weight: &Var, sum: &Tensor, moments: &mut Moments) -> Result<()> {
-        let gradient = (sum * self.scale)?;
-        moments.first = ((&moments.first * self.beta1)? + (&gradient * (1.0 - self.beta1))?)?;
-        moments.second = ((&moments.second * self.beta2)? + (gradient.sqr()? * (1.0 - self.beta2))?)?;
-        let change = ((&moments.first * self.stride)? / moments.second.sqrt()?.affine(self.unbias, self.epsilon)?)?;
-        weight.set(&((weight.as_detached_tensor() * self.keep)? - change)?)
-    }
-
-    fn fused(self, weight: &Var, sum: &Tensor, moments: &Moments) -> Result<()> {
-        let Self { beta1, beta2, scale, keep, stride, unbias, epsilon } = self;
-        let [beta1, gain1, beta2, gain2, scale, keep, stride, unbias, epsilon] =
-            [beta1, 1.0 - beta1, beta2, 1.0 - beta2, scale, keep, stride, unbias, epsilon].map(|x| x as f32);
-        let update = |weights: &mut [f32], firsts: &mut [f32], seconds: &mut [f32], sums: &[f32]| {
-            pulp::Arch::new().dispatch(
-                #[inline(always)]
-                move || {
-                    for (((weight, first), second), sum) in weights.iter_mut().zip(firsts).zip(seconds).zip(sums) {
-                        let gradient = sum * scale;
-                        *first = beta1 * *first + gain1 * gradient;
-                        *second = beta2 * *second + gain2 * gradient * gradient;
-                        *weight = keep * *weight - stride * *first / (second.sqrt() * unbias + epsilon);
-                    }
-                },
-            );
-        };
-        cpu::write(weight, |weights| {
-            cpu::write(&moments.first, |firsts| {
-                cpu::write(&moments.second, |seconds| {
-                    cpu::read(sum, |sums| {
-                        let (firsts, seconds) = (firsts.par_chunks_mut(CHUNK), seconds.par_chunks_mut(CHUNK));
-                        let chunks = (weights.par_chunks_mut(CHUNK), firsts, seconds, sums.par_chunks(CHUNK));
-                        chunks.into_par_iter().for_each(|(w, first, second, sum)| update(w, first, second, sum));
-                    })
-                })?
-            })?
-        })?
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use candle_core::DType;
@@ -174,7 +139,7 @@ mod tests {
 
     use super::*;
 
-    /// f32 takes the fused loop, and f64 the composed form that GPUs run.
+    /// f32 takes the CPU kernels, and f64 the composed ones.
     #[test]
     fn both_forms_agree_with_candles_adamw() -> Result<()> {
         for dtype in [DType::F32, DType::F64] {
@@ -185,7 +150,14 @@ mod tests {
             let mut reference = candle_nn::AdamW::new(vec![theirs.clone()], config)?;
             for _ in 0..5 {
                 let gradient = Some((ours.as_detached_tensor() * 8.0)?);
-                adamw.step(&[Update { name: "w", weight: &ours, gradient, scale: 0.25 }])?;
+                adamw.step(&[Update {
+                    name: "w",
+                    weight: &ours,
+                    gradient,
+                    scale: 0.25,
+                    narrow: None,
+                    composed: false,
+                }])?;
                 reference.backward_step(&theirs.sqr()?.sum_all()?)?;
             }
             let gap = (ours.as_tensor() - theirs.as_tensor())?.abs()?.max_all()?.to_dtype(DType::F64)?;

@@ -23,6 +23,10 @@ pub struct Update<'a> {
     pub gradient: Option<Tensor>,
     /// What to multiply the sum by. It divides by the batch's loss weight, and clips.
     pub scale: f64,
+    /// The copy that layers compute with, if that is narrower than the master.
+    pub(crate) narrow: Option<&'a Var>,
+    /// Whether only the composed kernels may run.
+    pub(crate) composed: bool,
 }
 
 /// Turns gradients into new weights. It must be deterministic, since each copy of a shared weight is updated apart.
@@ -37,6 +41,12 @@ pub trait Optimizer {
     /// of shared weights are compared after the first update instead.
     fn settings(&self) -> Option<String> {
         None
+    }
+
+    /// For Girandole's own optimizer, which writes the layers' bf16 copies in the same pass as the master weights.
+    #[doc(hidden)]
+    fn updates_narrow_copies(&self) -> bool {
+        false
     }
 
     /// What a checkpoint must hold for the named parameter. By default, saving is refused.

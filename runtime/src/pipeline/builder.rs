@@ -7,13 +7,14 @@ use girandole_comm::Communicator;
 use girandole_schedules::{Layout, Microbatches, Partition, Planner, Rank, ScheduleKind};
 
 use super::training::Accumulated;
-use super::{Pipeline, Settings, together};
+use super::{Pipeline, Settings, or_abort};
 use crate::checkpoint::Retention;
+use crate::coordinates::Coordinates;
+use crate::directory::Directory;
 use crate::divergence::Divergence;
-use crate::interpreter::Seat;
 use crate::parameters::Source;
 use crate::shard::Shard;
-use crate::sharing::Directory;
+use crate::splitting::Splitter;
 use crate::timing::Timer;
 use crate::{AdamW, Batch, Checkpoint, Error, FolderLock, LearningRate, Model, Optimizer, Result, profile};
 
@@ -38,7 +39,7 @@ pub struct PipelineBuilder<'m> {
 
 impl<'m> PipelineBuilder<'m> {
     pub(super) fn new(model: &'m dyn Model, comm: Communicator) -> Self {
-        let microbatches = Microbatches::from(8);
+        let microbatches = Microbatches::Auto;
         Self {
             model,
             comm,
@@ -55,6 +56,7 @@ impl<'m> PipelineBuilder<'m> {
                 seed: 0,
                 dtype: DType::F32,
                 recompute: false,
+                composed: false,
             },
             sample: None,
             checkpoint: None,
@@ -84,8 +86,8 @@ impl<'m> PipelineBuilder<'m> {
         Self { partition, ..self }
     }
 
-    /// A count or a `Vec` of sizes, for one replica's share of a batch. The default is 8, or one per row if fewer.
-    /// A shorter batch fills the sizes in order, and for a longer one they repeat.
+    /// A count or a `Vec` of sizes, for one replica's share of a batch. A shorter batch fills the sizes in order, and
+    /// for a longer one they repeat. The default is [`Microbatches::Auto`].
     pub fn microbatches(mut self, microbatches: impl Into<Microbatches>) -> Self {
         self.settings.microbatches = microbatches.into();
         self
@@ -131,6 +133,12 @@ impl<'m> PipelineBuilder<'m> {
         self
     }
 
+    /// Runs Girandole's layers and AdamW as candle operations, in place of its own kernels. Off by default.
+    pub fn force_composed(mut self, composed: bool) -> Self {
+        self.settings.composed = composed;
+        self
+    }
+
     /// A typical batch. The `Auto` schedule and partition need one, to time the layers on.
     pub fn profile_with(self, batch: &'m dyn Batch) -> Self {
         Self { sample: Some(batch), ..self }
@@ -158,12 +166,12 @@ impl<'m> PipelineBuilder<'m> {
 
     /// Builds this rank's layers and connects it. All ranks call this together.
     pub fn build(self) -> Result<Pipeline<'m>> {
-        together(&self.comm.clone(), "building the pipeline", || self.assemble())
+        or_abort(&self.comm.clone(), "building the pipeline", || self.assemble())
     }
 
     fn assemble(mut self) -> Result<Pipeline<'m>> {
         let (comm, model, checkpoint) = (self.comm.clone(), self.model, self.checkpoint);
-        let seat = self.seat()?;
+        let coordinates = self.coordinates()?;
         let steps = checkpoint.map(Checkpoint::step);
         self.settings.seed = checkpoint.map_or(self.settings.seed, Checkpoint::seed);
         comm.agree("model", &format!("{} layers {}", model.layer_count(), model.describe()))?;
@@ -171,22 +179,24 @@ impl<'m> PipelineBuilder<'m> {
         comm.agree("checkpoint", &format!("{:?}", checkpoint.map(Checkpoint::identity)))?;
         comm.agree("optimizer", &self.optimizer.settings().unwrap_or_default())?;
 
-        let Settings { seed, dtype, .. } = self.settings;
-        let source = Source { model, checkpoint, seed, dtype, device: comm.device() };
-        let layout = self.layout(seat, source)?;
+        let Settings { seed, dtype, composed, .. } = self.settings;
+        let source = Source { model, checkpoint, seed, dtype, device: comm.device(), composed };
+        let microbatches = self.settings.microbatches.clone();
+        let splitter = Splitter::new(microbatches, &self.schedule, self.max_held.is_some(), coordinates);
+        let layout = self.layout(coordinates, &splitter, source)?;
         let mut layers: Vec<_> =
-            layout.placement().stages_of(seat.rank).flat_map(|stage| layout.layers(stage)).collect();
+            layout.placement().stages_of(coordinates.rank).flat_map(|stage| layout.layers(stage)).collect();
         layers.sort_unstable();
         let shard = Shard::build(model, layers.into_iter(), source)?;
 
         let directory = Directory::gather(&comm, &shard.parameters)?;
         let mut links = Vec::new();
-        for seat in (0..seat.replicas).map(|replica| Seat { replica, ..seat }) {
-            links.extend(layout.links().into_iter().map(|(from, to)| (seat.peer(from), seat.peer(to))));
+        for coordinates in (0..coordinates.replicas).map(|replica| Coordinates { replica, ..coordinates }) {
+            links.extend(layout.links().into_iter().map(|(from, to)| (coordinates.peer(from), coordinates.peer(to))));
         }
         comm.connect(&links, &directory.groups())?;
         match checkpoint {
-            None => directory.align(&comm, &shard.parameters)?,
+            None => directory.broadcast_weights(&comm, &shard.parameters)?,
             Some(checkpoint) => {
                 checkpoint.check_names(|name| directory.entries.contains_key(name))?;
                 for (name, parameter) in shard.parameters.optimized() {
@@ -197,7 +207,8 @@ impl<'m> PipelineBuilder<'m> {
         Ok(Pipeline {
             timer: Timer::start(&comm, self.trace)?,
             comm,
-            seat,
+            coordinates,
+            splitter,
             layout,
             shard,
             directory,
@@ -212,7 +223,7 @@ impl<'m> PipelineBuilder<'m> {
         })
     }
 
-    fn seat(&self) -> Result<Seat> {
+    fn coordinates(&self) -> Result<Coordinates> {
         let (world, replicas, Settings { clip, dtype, .. }) = (self.comm.world_size(), self.replicas, &self.settings);
         if !world.is_multiple_of(replicas) {
             return Err(Error::Invalid(format!("{world} ranks cannot form {replicas} replicas of equal depth")));
@@ -227,31 +238,32 @@ impl<'m> PipelineBuilder<'m> {
             return Err(Error::Invalid("at least 1 checkpoint must be kept".into()));
         }
         let depth = world / replicas;
-        Ok(Seat { rank: Rank(self.comm.rank() % depth), replica: self.comm.rank() / depth, depth, replicas })
+        Ok(Coordinates { rank: Rank(self.comm.rank() % depth), replica: self.comm.rank() / depth, depth, replicas })
     }
 
-    fn layout(&self, seat: Seat, source: Source) -> Result<Layout> {
-        let planner = Planner::new(self.schedule.clone(), seat.depth, self.model.layer_count())
+    fn layout(&self, coordinates: Coordinates, splitter: &Splitter, source: Source) -> Result<Layout> {
+        let planner = Planner::new(self.schedule.clone(), coordinates.depth, self.model.layer_count())
             .chunks(self.chunks)
             .max_held(self.max_held)
             .partition(self.partition.clone());
         planner.check()?;
         self.comm.agree("plan", &format!("{planner:?}"))?;
+        // Every replica plans for the first one's share, which is the largest.
+        let split = |sample| splitter.of_first_replica().split(self.model, sample, 0);
+        let typical = self.sample.map(split).transpose()?.filter(|split| !split.sizes.is_empty());
         if !planner.needs_profile() {
-            let rows = self.sample.map_or(0, |sample| sample.rows().div_ceil(seat.replicas));
             let mut layout = planner.layout(None, &[])?;
-            layout.note_batch(&self.settings.microbatches.cover(rows)?);
+            layout.note_batch(&typical.map_or_else(|| self.settings.microbatches.cover(0), |split| Ok(split.sizes))?);
             return Ok(layout);
         }
-        let Some(sample) = self.sample.filter(|sample| sample.rows() > 0) else {
+        let Some((sample, typical)) = self.sample.zip(typical) else {
             return Err(Error::Invalid(
                 "an Auto schedule or partition needs a batch to time: call profile_with".into(),
             ));
         };
-        let rows = sample.rows().div_ceil(seat.replicas);
-        let sizes = self.settings.microbatches.cover(rows)?;
-        self.comm.agree("plan", &format!("microbatches {sizes:?}"))?;
-        let profile = profile::measure(&self.comm, seat, source, sample, rows.div_ceil(sizes.len()))?;
-        Ok(planner.layout(Some(&profile), &sizes)?)
+        self.comm.agree("plan", &format!("microbatches {:?}", typical.sizes))?;
+        let profile =
+            profile::measure(&self.comm, coordinates, source, sample, &typical.of_mean_size(self.model, sample))?;
+        Ok(planner.layout(Some(&profile), &typical.sizes)?)
     }
 }

@@ -3,8 +3,8 @@
 use girandole_comm::Group;
 
 use super::Pipeline;
+use crate::gather::gather;
 use crate::interpreter::Goal;
-use crate::sharing::gather;
 use crate::{Activations, Batch, Result};
 
 /// The loss of some batches. Add evaluations with `+` to get that of all their rows.
@@ -35,10 +35,10 @@ impl std::ops::Add for Evaluation {
 impl Pipeline<'_> {
     /// The loss of a batch, on every rank, with layers told that they are not training.
     pub fn evaluate(&mut self, batch: &dyn Batch) -> Result<Evaluation> {
-        self.together("evaluating", |this| {
-            let harvest = this.run(batch, Goal::Evaluate)?;
-            let weight = gather::<f64>(&this.comm, &harvest.weight)?.iter().sum();
-            let [sum] = this.totals([&harvest.losses])?;
+        self.or_abort("evaluating", |this| {
+            let outputs = this.run(batch, Goal::Evaluate)?;
+            let weight = gather::<f64>(&this.comm, &outputs.weight)?.iter().sum();
+            let [sum] = this.totals([&outputs.losses])?;
             Ok(Evaluation { sum, weight })
         })
     }
@@ -54,7 +54,7 @@ impl Pipeline<'_> {
         batch: &dyn Batch,
         select: impl Fn(Activations) -> candle_core::Result<Activations>,
     ) -> Result<Vec<Activations>> {
-        self.together("predicting", |this| {
+        self.or_abort("predicting", |this| {
             let own = this.run(batch, Goal::Predict(&select))?.predictions;
             let (comm, world) = (&this.comm, Group::world(this.comm.world_size()));
             let counts: Vec<Vec<usize>> = gather(comm, &own.iter().map(|output| output.len()).collect::<Vec<_>>())?;

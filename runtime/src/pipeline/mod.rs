@@ -6,7 +6,6 @@ mod saving;
 mod training;
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 
 use candle_core::{DType, Tensor};
 use girandole_comm::{Communicator, Group};
@@ -16,14 +15,15 @@ pub use self::builder::PipelineBuilder;
 pub use self::inference::Evaluation;
 use self::training::Accumulated;
 pub use self::training::{Outcome, StepReport};
-use crate::batch::share;
 use crate::checkpoint::Retention;
-use crate::context::Site;
-use crate::device::{Filling, explain};
+use crate::coordinates::Coordinates;
+use crate::device::{Allocating, explain};
+use crate::directory::Directory;
 use crate::divergence::Divergence;
-use crate::interpreter::{Goal, Harvest, Run, Seat};
+use crate::gather::gather;
+use crate::interpreter::{Goal, Interpreter, Outputs};
 use crate::shard::Shard;
-use crate::sharing::{Directory, gather};
+use crate::splitting::{Split, Splitter};
 use crate::timing::Timer;
 use crate::{Batch, LearningRate, Model, Optimizer, Result};
 
@@ -36,7 +36,8 @@ const CACHED_PLANS: usize = 64;
 /// When one fails part-way, the whole job is stopped, so that no rank waits for it.
 pub struct Pipeline<'m> {
     comm: Communicator,
-    seat: Seat,
+    coordinates: Coordinates,
+    splitter: Splitter,
     layout: Layout,
     shard: Shard<'m>,
     directory: Directory,
@@ -61,6 +62,7 @@ struct Settings {
     seed: u64,
     dtype: DType,
     recompute: bool,
+    composed: bool,
 }
 
 impl<'m> Pipeline<'m> {
@@ -102,49 +104,57 @@ impl<'m> Pipeline<'m> {
 
     /// All ranks' training actions and transfers so far. Empty unless [`PipelineBuilder::trace`] was set.
     pub fn timeline(&mut self) -> Result<Timeline> {
-        self.timer.timeline(&self.comm, self.seat)
+        self.timer.timeline(&self.comm, self.coordinates.depth)
     }
 
     /// Runs work that other ranks wait for, and stops the job if it fails.
-    fn together<T>(&mut self, activity: &str, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    fn or_abort<T>(&mut self, activity: &str, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let comm = self.comm.clone();
-        together(&comm, activity, || work(self))
-    }
-
-    /// The rows of each of this replica's microbatches.
-    fn microbatches(&self, batch: &dyn Batch) -> Result<Vec<Range<usize>>> {
-        let rows = share(batch.rows(), self.seat.replicas, self.seat.replica);
-        let mut end = rows.start;
-        let next = |size| {
-            end += size;
-            end - size..end
-        };
-        Ok(self.settings.microbatches.cover(rows.len())?.into_iter().map(next).collect())
+        or_abort(&comm, activity, || work(self))
     }
 
     /// Runs this replica's share of `batch` through the stages.
-    fn run(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Harvest> {
-        let rows = self.microbatches(batch)?;
-        if rows.is_empty() {
-            return Ok(Harvest::default());
+    fn run(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Outputs> {
+        let Split { selections, sizes } = match goal {
+            Goal::Train { .. } => self.splitter.split(self.shard.model, batch, self.accumulated.rows),
+            Goal::Evaluate => self.splitter.split(self.shard.model, batch, 0),
+            Goal::Predict(_) => self.splitter.in_order(batch.rows(), 0, None),
+        }?;
+        if selections.is_empty() {
+            return Ok(Outputs::default());
         }
         let training = matches!(goal, Goal::Train { .. });
-        let key = (training, rows.iter().map(Range::len).collect::<Vec<_>>());
+        let key = (training, sizes);
         if !self.plans.contains_key(&key) {
             if training {
                 self.layout.note_batch(&key.1);
             }
-            let plan = if training { self.layout.plan(&key.1) } else { self.layout.forward_plan(rows.len()) }?;
+            let plan = if training { self.layout.plan(&key.1) } else { self.layout.forward_plan(key.1.len()) }?;
             if self.plans.len() == CACHED_PLANS {
                 self.plans.clear();
             }
             self.plans.insert(key.clone(), plan);
         }
-        let first_row = if training { self.accumulated.rows } else { 0 };
-        let site = Site { training, seed: self.settings.seed, step: self.steps + 1, first_row };
-        let Self { comm, seat, layout, shard, .. } = self;
-        let run = Run { comm, seat: *seat, layout, shard, batch, rows: &rows, site, goal };
-        run.execute(&self.plans[&key], training.then_some(&mut self.timer))
+        let interpreter = Interpreter {
+            comm: &self.comm,
+            coordinates: self.coordinates,
+            layout: &self.layout,
+            shard: &self.shard,
+            batch,
+            selections: &selections,
+            seed: self.settings.seed,
+            step: self.steps + 1,
+            goal,
+        };
+        interpreter.execute(&self.plans[&key], training.then_some(&mut self.timer))
+    }
+
+    /// The sums of the tensors' squares, as f64 scalars on the device: one for each dtype among them.
+    fn sums_of_squares(&self, tensors: impl Iterator<Item = Tensor>) -> Result<Vec<Tensor>> {
+        let mut tensors: Vec<_> = tensors.collect();
+        tensors.sort_by_key(|tensor| tensor.dtype().as_str());
+        let of_dtype = |tensors: &[Tensor]| self.shard.kernels(tensors[0].dtype()).sum_of_squares(tensors);
+        Ok(tensors.chunk_by(|a, b| a.dtype() == b.dtype()).map(of_dtype).collect::<candle_core::Result<_>>()?)
     }
 
     /// Adds up each list of scalars over all ranks. This is a step's one read from the device.
@@ -163,10 +173,10 @@ impl<'m> Pipeline<'m> {
     }
 }
 
-fn together<T>(comm: &Communicator, activity: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn or_abort<T>(comm: &Communicator, activity: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let _span = tracing::info_span!("pipeline", rank = comm.rank(), activity).entered();
     comm.set_activity(activity.into());
-    let abort = |error: &_| drop(comm.abort(&format!("while {activity}: {}", explain(error, Filling::Weights))));
+    let abort = |error: &_| drop(comm.abort(&format!("while {activity}: {}", explain(error, Allocating::Weights))));
     let result = work().inspect_err(abort);
     comm.set_activity(format!("the program's own code, after {activity}"));
     result

@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use super::Pipeline;
-use crate::checkpoint::{self, Saved};
-use crate::cpu::sum_of_squares;
-use crate::sharing::gather;
+use crate::checkpoint::{self, RunState};
+use crate::gather::gather;
 use crate::{Batch, Error, Export, Result};
 
 impl Pipeline<'_> {
@@ -22,10 +21,10 @@ impl Pipeline<'_> {
         }
         let notes = notes.iter().map(|(key, value)| (key.to_string(), value.clone()));
         let notes = notes.chain(self.divergence.note()).collect();
-        let saved = Saved { step: self.steps, seed: self.settings.seed, notes };
-        self.together("saving a checkpoint", |this| {
+        let saved = RunState { step: self.steps, seed: self.settings.seed, notes };
+        self.or_abort("saving a checkpoint", |this| {
             this.comm.synchronize()?;
-            let led = this.directory.led(this.comm.rank(), &this.shard.parameters);
+            let led = this.directory.led_by(this.comm.rank(), &this.shard.parameters);
             checkpoint::save(&this.comm, folder.as_ref(), saved, &mut this.checkpoints, led, &*this.optimizer)
         })
     }
@@ -38,9 +37,9 @@ impl Pipeline<'_> {
 
     /// [`export`](Self::export), with more files that are replaced together with the weights.
     pub fn export_with(&mut self, export: &Export) -> Result<()> {
-        self.together("exporting the weights", |this| {
+        self.or_abort("exporting the weights", |this| {
             this.comm.synchronize()?;
-            export.write(&this.comm, this.directory.led(this.comm.rank(), &this.shard.parameters))
+            export.write(&this.comm, this.directory.led_by(this.comm.rank(), &this.shard.parameters))
         })
     }
 
@@ -49,21 +48,21 @@ impl Pipeline<'_> {
     pub fn has_diverged(&mut self, batch: &dyn Batch) -> Result<Option<bool>> {
         let Some(loss) = self.evaluate(batch)?.loss() else { return Ok(None) };
         let has_overflowed =
-            self.divergence.is_chance(loss) && self.together("checking the weights", Self::has_huge_weights)?;
-        Ok(Some(self.judge(loss, has_overflowed)))
+            self.divergence.is_chance(loss) && self.or_abort("checking the weights", Self::has_huge_weights)?;
+        Ok(Some(self.check_explosion(loss, has_overflowed)))
     }
 
     /// Whether the root mean square of the trained weights, over the whole job, is 100 or more.
     fn has_huge_weights(&mut self) -> Result<bool> {
         let weights = || self.shard.parameters.optimized().map(|(_, parameter)| parameter.master.as_detached_tensor());
-        let squares = weights().map(|weight| sum_of_squares(&weight)).collect::<candle_core::Result<Vec<_>>>()?;
+        let squares = self.sums_of_squares(weights())?;
         let counts: Vec<f64> = gather(&self.comm, &weights().map(|weight| weight.elem_count()).sum::<usize>())?;
         let [squares] = self.totals([&squares])?;
         Ok(squares.is_nan() || squares > 1e4 * counts.iter().sum::<f64>())
     }
 
     /// Whether the present weights are ruined. If not, their checkpoint is known to be good.
-    pub(super) fn judge(&mut self, loss: f64, has_overflowed: bool) -> bool {
+    pub(super) fn check_explosion(&mut self, loss: f64, has_overflowed: bool) -> bool {
         let exploded = has_overflowed || self.divergence.has_exploded(loss);
         if !exploded {
             self.checkpoints.weights_are_good();

@@ -7,15 +7,14 @@ use candle_core::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::Pipeline;
-use crate::cpu::sum_of_squares;
 use crate::error::catching;
+use crate::gather::gather;
 use crate::interpreter::Goal;
 use crate::parameters::Buffers;
-use crate::sharing::gather;
 use crate::timing::Work;
 use crate::{Batch, Error, Result, TimedAction, Update};
 
-/// What a step did. All ranks get the same, except for `seconds` and `actions`.
+/// What a step did. All ranks get the same, except for `seconds`, `actions` and `saved_bytes`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StepReport {
@@ -38,6 +37,8 @@ pub struct StepReport {
     pub seconds: f64,
     /// This rank's actions, in order.
     pub actions: Vec<TimedAction>,
+    /// The most bytes that Girandole's own layers held at once on this rank for their backward passes.
+    pub saved_bytes: usize,
 }
 
 /// Whether a step was applied. A skipped step is skipped on every rank, and leaves weights, buffers and the
@@ -65,7 +66,7 @@ pub(super) struct Accumulated {
 
 /// What ranks tell each other of a step, host to host.
 #[derive(Serialize, Deserialize)]
-struct Tally {
+struct RankSummary {
     rows: usize,
     weight: f64,
     stop: bool,
@@ -81,16 +82,16 @@ impl Pipeline<'_> {
 
     /// Adds a batch's gradients to those of the next step. Several batches count as one larger batch.
     pub fn accumulate(&mut self, batch: &dyn Batch) -> Result<()> {
-        self.together("running a batch", |this| {
+        self.or_abort("running a batch", |this| {
             let start = Instant::now();
             if this.accumulated.buffers_before.is_none() {
                 this.accumulated.buffers_before = Some(this.shard.parameters.snapshot_buffers()?);
             }
             this.timer.next_batch();
-            let harvest = this.run(batch, Goal::Train { recompute: this.settings.recompute })?;
+            let outputs = this.run(batch, Goal::Train { recompute: this.settings.recompute })?;
             this.accumulated.rows += batch.rows();
-            this.accumulated.losses.extend(harvest.losses);
-            this.accumulated.weight += harvest.weight;
+            this.accumulated.losses.extend(outputs.losses);
+            this.accumulated.weight += outputs.weight;
             this.accumulated.seconds += start.elapsed().as_secs_f64();
             Ok(())
         })
@@ -114,14 +115,14 @@ impl Pipeline<'_> {
     }
 
     fn step_with(&mut self, inspect: impl FnMut(&Update, f64)) -> Result<StepReport> {
-        self.together("finishing a step", |this| {
+        self.or_abort("finishing a step", |this| {
             let start = Instant::now();
             let accumulated = std::mem::take(&mut this.accumulated);
             let mut report = this.reduce(&accumulated)?;
             if report.weight > 0.0 {
                 this.divergence.start_from(report.loss);
                 let has_overflowed = this.divergence.is_chance(report.loss) && !report.grad_norm.is_normal();
-                report.exploded = this.judge(report.loss, has_overflowed);
+                report.exploded = this.check_explosion(report.loss, has_overflowed);
             }
             if report.outcome == Outcome::Applied {
                 this.checkpoints.weights_changed();
@@ -141,31 +142,31 @@ impl Pipeline<'_> {
     fn reduce(&mut self, accumulated: &Accumulated) -> Result<StepReport> {
         let (comm, parameters) = (&self.comm, &self.shard.parameters);
         let without = parameters.optimized().filter(|(_, parameter)| parameter.gradient.is_empty());
-        let own = Tally {
+        let own = RankSummary {
             rows: accumulated.rows,
             weight: accumulated.weight,
             stop: comm.stop_requested(),
             without_gradient: without.map(|(name, _)| name.clone()).collect(),
         };
-        let tallies: Vec<Tally> = gather(comm, &own)?;
-        if let Some(rank) = tallies.iter().position(|tally| tally.rows != tallies[0].rows) {
-            let (odd, rows) = (tallies[rank].rows, tallies[0].rows);
+        let summaries: Vec<RankSummary> = gather(comm, &own)?;
+        if let Some(rank) = summaries.iter().position(|summary| summary.rows != summaries[0].rows) {
+            let (odd, rows) = (summaries[rank].rows, summaries[0].rows);
             return Err(Error::Invalid(format!("rank {rank} was given {odd} rows, but rank 0 was given {rows}")));
         }
-        let weight: f64 = tallies.iter().map(|tally| tally.weight).sum();
+        let weight: f64 = summaries.iter().map(|summary| summary.weight).sum();
 
         let (mut loss, mut grad_norm, mut outcome) = (0.0, 0.0, Outcome::NothingScored);
         if weight > 0.0 {
-            self.directory.sum_gradients(comm, parameters, &self.unused(&tallies)?)?;
-            let led = self.directory.led(comm.rank(), parameters).filter_map(|(_, led)| led.gradient.get());
-            let squares = led.map(|sum| sum_of_squares(&sum)).collect::<candle_core::Result<Vec<_>>>()?;
+            self.directory.sum_gradients(comm, parameters, &self.unused(&summaries)?)?;
+            let led = self.directory.led_by(comm.rank(), parameters).filter_map(|(_, led)| led.gradient.get());
+            let squares = self.sums_of_squares(led)?;
             let [loss_sum, squares] = self.totals([&accumulated.losses, &squares])?;
             (loss, grad_norm) = (loss_sum / weight, squares.sqrt() / weight);
             outcome = if loss.is_finite() && grad_norm.is_finite() { Outcome::Applied } else { Outcome::NotFinite };
         } else {
             comm.synchronize()?;
         }
-        let (step, stop_requested) = (self.steps + 1, tallies.iter().any(|tally| tally.stop));
+        let (step, stop_requested) = (self.steps + 1, summaries.iter().any(|summary| summary.stop));
         Ok(StepReport {
             step,
             outcome,
@@ -175,15 +176,19 @@ impl Pipeline<'_> {
             weight,
             stop_requested,
             seconds: 0.0,
-            actions: self.timer.settle()?,
+            actions: self.timer.read_marks()?,
+            saved_bytes: self.shard.saved_bytes.take_peak(),
         })
     }
 
     /// The sorted names of the optional parameters that got no gradient on any rank. For others, that is an error.
-    fn unused<'a>(&self, tallies: &'a [Tally]) -> Result<Vec<&'a str>> {
+    fn unused<'a>(&self, summaries: &'a [RankSummary]) -> Result<Vec<&'a str>> {
         let entries = &self.directory.entries;
         let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
-        tallies.iter().flat_map(|tally| &tally.without_gradient).for_each(|name| *counts.entry(name).or_default() += 1);
+        summaries
+            .iter()
+            .flat_map(|summary| &summary.without_gradient)
+            .for_each(|name| *counts.entry(name).or_default() += 1);
         counts.retain(|name, count| *count == entries[*name].owners.ranks().len());
         let mut cut: Vec<String> =
             counts.keys().filter(|name| entries[**name].required).map(|&name| name.into()).collect();
@@ -198,14 +203,23 @@ impl Pipeline<'_> {
         let (parameters, scale) = (&self.shard.parameters, clipping / report.weight);
         let updates: Vec<_> = parameters
             .optimized()
-            .map(|(name, held)| Update { name, weight: &held.master, gradient: held.gradient.take(), scale })
+            .map(|(name, held)| Update {
+                name,
+                weight: &held.master,
+                gradient: held.gradient.take(),
+                scale,
+                narrow: held.narrow.as_ref(),
+                composed: self.settings.composed,
+            })
             .collect();
         updates.iter().for_each(|update| inspect(update, report.weight));
         if let Some(schedule) = self.settings.learning_rate {
             self.optimizer.set_learning_rate(schedule.at(report.step));
         }
         catching(|| self.optimizer.step(&updates))?;
-        parameters.optimized().try_for_each(|(_, parameter)| parameter.refresh())?;
+        if !self.optimizer.updates_narrow_copies() {
+            parameters.optimized().try_for_each(|(_, parameter)| parameter.refresh())?;
+        }
         self.timer.add(Work::Optimizer, start, self.comm.mark()?);
         self.directory.average_buffers(&self.comm, parameters)?;
         if std::mem::take(&mut self.optimizer_unchecked) { self.compare_copies() } else { Ok(()) }
@@ -217,7 +231,8 @@ impl Pipeline<'_> {
         let mut own = BTreeMap::new();
         for (name, parameter) in self.shard.parameters.optimized() {
             if self.directory.entries[name].owners.ranks().len() > 1 {
-                own.insert(name, sum_of_squares(&parameter.master.as_detached_tensor())?.to_scalar::<f64>()?.to_bits());
+                let squares = self.sums_of_squares([parameter.master.as_detached_tensor()].into_iter())?;
+                own.insert(name, squares[0].to_scalar::<f64>()?.to_bits());
             }
         }
         let ranks: Vec<BTreeMap<String, u64>> = gather(&self.comm, &own)?;

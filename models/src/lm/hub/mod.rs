@@ -33,7 +33,7 @@ pub(super) fn fetch(id: &str) -> Result<(PathBuf, bool), Failure> {
     }
     repository.set_main(&snapshot)?;
     // Refuse a model that cannot be trained before fetching gigabytes of it.
-    super::architecture(&super::Config::read(&snapshot.folder.join("config.json"))?)?;
+    super::read_decoder(&super::Config::read(&snapshot.folder.join("config.json"))?)?;
 
     // The weights come last, so that a fetch which is cut short never passes for a whole one.
     let had_weights = has_weights(&snapshot);

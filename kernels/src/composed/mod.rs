@@ -1,0 +1,248 @@
+//! Each kernel as candle's operations, on any device and in any dtype. It is written to be read, not to be fast.
+
+mod attention;
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use crate::{
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, Kernels, Mask, NONE, Norm, NormExtras,
+    Rotation, Rows, Sum, check_size,
+};
+
+pub(crate) struct Composed;
+
+/// The buffer in at least f32. Sums and softmaxes lose too much in 16 bits.
+fn wide(buffer: &Buffer) -> Result<Tensor> {
+    buffer.to_tensor()?.to_dtype(if buffer.dtype() == DType::F64 { DType::F64 } else { DType::F32 })
+}
+
+/// A result in the dtype of `like`.
+fn narrow(result: &Tensor, like: &Buffer) -> Result<Buffer> {
+    Buffer::of(&result.to_dtype(like.dtype())?)
+}
+
+fn columns(matrix: &Tensor, range: Range<usize>) -> Result<Tensor> {
+    matrix.narrow(1, range.start, range.len())?.contiguous()
+}
+
+/// The weight as `[inputs, outputs]`.
+fn weight(map: &Affine) -> Result<Tensor> {
+    if map.inputs_first { map.weight.to_tensor() } else { map.weight.to_tensor()?.t() }
+}
+
+/// Each row with a mean square of 1, and what it was divided by.
+fn normalise(input: &Buffer, norm: &Norm) -> Result<(Tensor, Tensor)> {
+    let x = centre(wide(input)?, norm)?;
+    let spread = (x.sqr()?.mean_keepdim(1)? + norm.epsilon)?.sqrt()?;
+    Ok((x.broadcast_div(&spread)?, spread))
+}
+
+fn centre(x: Tensor, norm: &Norm) -> Result<Tensor> {
+    if norm.bias.is_some() { x.broadcast_sub(&x.mean_keepdim(1)?) } else { Ok(x) }
+}
+
+fn scale_and_shift(normal: &Tensor, norm: &Norm) -> Result<Tensor> {
+    let scaled = normal.broadcast_mul(&wide(&norm.weight)?.to_dtype(normal.dtype())?)?;
+    norm.bias.as_ref().map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(&wide(bias)?.to_dtype(normal.dtype())?))
+}
+
+/// The multipliers of `[vectors, channels]` elements, given each vector's factor and offset.
+fn multipliers(mask: Mask, vectors: &[(u32, u32)], channels: &[u32], like: &Tensor) -> Result<Tensor> {
+    // Channels have 31 bits, so nothing overflows an i64, and the cast to u32 takes the remainder.
+    let upload = |values: &mut dyn Iterator<Item = u32>| Tensor::from_iter(values.map(i64::from), like.device());
+    let factors = upload(&mut vectors.iter().map(|vector| vector.0))?.unsqueeze(1)?;
+    let offsets = upload(&mut vectors.iter().map(|vector| vector.1))?.unsqueeze(1)?;
+    let hashes = factors.broadcast_mul(&upload(&mut channels.iter().copied())?)?.broadcast_add(&offsets)?;
+    hashes.to_dtype(DType::U32)?.ge(mask.threshold)?.to_dtype(like.dtype())? * mask.scale
+}
+
+/// The indices with 0 for `NONE`, and a column that is 1 for the others.
+fn split_indices(indices: &[u32], device: &Device) -> Result<(Tensor, Tensor)> {
+    let valid = Tensor::from_iter(indices.iter().map(|&index| u8::from(index != NONE)), device)?.unsqueeze(1)?;
+    Ok((Tensor::from_iter(indices.iter().map(|&index| if index == NONE { 0 } else { index }), device)?, valid))
+}
+
+fn keep_rows(values: &Tensor, valid: &Tensor) -> Result<Tensor> {
+    valid.broadcast_as(values.shape())?.where_cond(values, &values.zeros_like()?)
+}
+
+impl Kernels for Composed {
+    fn add(&self, a: Buffer, b: &Buffer) -> Result<Buffer> {
+        Buffer::of(&(a.to_tensor()? + b.to_tensor()?)?)
+    }
+
+    fn linear(&self, input: &Buffer, maps: &[Affine]) -> Result<Buffer> {
+        let (x, outputs) = (input.to_tensor()?, maps.last().map_or(0, |map| map.columns.end));
+        check_size("a linear layer's output", &[input.rows(), outputs], x.device())?;
+        let apply = |map: &Affine| {
+            let y = x.matmul(&weight(map)?)?;
+            map.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(&bias.to_tensor()?.to_dtype(y.dtype())?))
+        };
+        narrow(&Tensor::cat(&maps.iter().map(apply).collect::<Result<Vec<_>>>()?, 1)?, input)
+    }
+
+    fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
+        let dy = gradient.to_tensor()?;
+        let term = |map: &Affine| columns(&dy, map.columns.clone())?.matmul(&weight(map)?.t()?);
+        narrow(&maps[1..].iter().try_fold(term(&maps[0])?, |sum, map| sum + term(map)?)?, gradient)
+    }
+
+    fn add_weight_gradient(&self, input: &Buffer, gradient: &Buffer, map: &Affine, sum: &mut Sum) -> Result<()> {
+        let (x, dy) = (input.to_tensor()?, columns(&gradient.to_tensor()?, map.columns.clone())?);
+        sum.add(&if map.inputs_first { x.t()?.matmul(&dy) } else { dy.t()?.matmul(&x) }?)
+    }
+
+    fn add_column_sums(&self, values: &Buffer, range: Range<usize>, sum: &mut Sum) -> Result<()> {
+        sum.add(&columns(&wide(values)?, range)?.sum(0)?)
+    }
+
+    fn norm(&self, input: Buffer, addend: Option<&Buffer>, norm: &Norm) -> Result<(Buffer, Buffer)> {
+        let input = if let Some(addend) = addend { self.add(input, addend)? } else { input };
+        let output = narrow(&scale_and_shift(&normalise(&input, norm)?.0, norm)?, &input)?;
+        Ok((input, output))
+    }
+
+    fn norm_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        norm: &Norm,
+        extras: NormExtras,
+    ) -> Result<(Buffer, Option<Buffer>)> {
+        let ((normal, spread), dy) = (normalise(input, norm)?, wide(&gradient)?);
+        extras.weight_sum.map_or(Ok(()), |sum| sum.add(&(&dy * &normal)?.sum(0)?))?;
+        extras.bias_sum.map_or(Ok(()), |sum| sum.add(&dy.sum(0)?))?;
+        let scaled = dy.broadcast_mul(&wide(&norm.weight)?.to_dtype(dy.dtype())?)?;
+        let along = normal.broadcast_mul(&(&scaled * &normal)?.mean_keepdim(1)?)?;
+        let mut dx = (centre(scaled, norm)? - along)?.broadcast_div(&spread)?;
+        if let Some(addend) = extras.addend {
+            dx = (dx + wide(addend)?)?;
+        }
+        let output = extras.rebuild.then(|| narrow(&scale_and_shift(&normal, norm)?, input)).transpose()?;
+        Ok((narrow(&dx, input)?, output))
+    }
+
+    fn activate(&self, input: &Buffer, activation: Activation) -> Result<Buffer> {
+        let (x, half) = (wide(input)?, input.width() / 2);
+        let y = match activation {
+            Activation::Gelu => x.gelu(),
+            Activation::ExactGelu => x.gelu_erf(),
+            Activation::SwiGlu => columns(&x, 0..half)?.silu()? * columns(&x, half..2 * half)?,
+        };
+        narrow(&y?, input)
+    }
+
+    fn activate_backward(&self, input: Buffer, gradient: Buffer, activation: Activation) -> Result<(Buffer, Buffer)> {
+        let (x, dy, half) = (wide(&input)?, wide(&gradient)?, input.width() / 2);
+        let dx = match activation {
+            Activation::Gelu => {
+                let (factor, square) = (FRAC_2_SQRT_PI / SQRT_2, x.sqr()?);
+                let tanh = (&x * square.affine(0.044715 * factor, factor)?)?.tanh()?;
+                let inner_slope = square.affine(3.0 * 0.044715 * factor, factor)?;
+                dy * (tanh.affine(0.5, 0.5)? + ((&x * tanh.sqr()?.affine(-0.5, 0.5)?)? * inner_slope)?)?
+            }
+            Activation::ExactGelu => {
+                let density = ((x.sqr()? * -0.5)?.exp()? * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0))?;
+                dy * ((&x * FRAC_1_SQRT_2)?.erf()?.affine(0.5, 0.5)? + (&x * density)?)?
+            }
+            Activation::SwiGlu => {
+                let (gate, up) = (columns(&x, 0..half)?, columns(&x, half..2 * half)?);
+                let sigmoid = (gate.neg()?.exp()? + 1.0)?.recip()?;
+                let silu = (&gate * &sigmoid)?;
+                let slope = (&sigmoid + (&silu * sigmoid.affine(-1.0, 1.0)?)?)?;
+                Tensor::cat(&[((&dy * up)? * slope)?, (&dy * silu)?], 1)
+            }
+        };
+        Ok((narrow(&dx?, &input)?, self.activate(&input, activation)?))
+    }
+
+    fn rotate(&self, values: Buffer, rotation: &Rotation, rows: &Rows) -> Result<Buffer> {
+        let (x, heads, half) = (wide(&values)?, rotation.heads, rotation.table.width() / 2);
+        let positions = Tensor::from_iter(rows.positions(), x.device())?;
+        let angles = rotation.table.to_tensor()?.index_select(&positions, 0)?.to_dtype(x.dtype())?.unsqueeze(1)?;
+        let (cos, sin) = (angles.narrow(2, 0, half)?, angles.narrow(2, half, half)?);
+        let sin = if rotation.reverse { sin.neg()? } else { sin };
+
+        let turned = heads * 2 * half;
+        let pairs = columns(&x, 0..turned)?.reshape((values.rows(), heads, 2 * half))?;
+        let (first, second) = (pairs.narrow(2, 0, half)?, pairs.narrow(2, half, half)?);
+        let new_first = (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?;
+        let new_second = (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?;
+        let mut parts = vec![Tensor::cat(&[new_first, new_second], 2)?.reshape((values.rows(), turned))?];
+        if turned < values.width() {
+            parts.push(columns(&x, turned..values.width())?);
+        }
+        narrow(&Tensor::cat(&parts, 1)?, &values)
+    }
+
+    fn dropout(&self, values: Buffer, mask: Mask, rows: &Rows) -> Result<Buffer> {
+        let located = (0..rows.tokens()).map(|token| rows.locate(token));
+        let vectors: Vec<_> = located.map(|(place, position)| mask.factor_and_offset(place, 0, position)).collect();
+        let x = wide(&values)?;
+        narrow(&(multipliers(mask, &vectors, &mask.channels(values.width()), &x)? * x)?, &values)
+    }
+
+    fn attention(&self, input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
+        attention::forward(input, attention, rows)
+    }
+
+    fn attention_backward(
+        &self,
+        input: &Buffer,
+        attended: &Attended,
+        gradient: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+    ) -> Result<Buffer> {
+        attention::backward(input, attended, gradient, attention, rows)
+    }
+
+    fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {
+        Buffer::of(&table.to_tensor()?.index_select(&Tensor::new(indices, &table.device())?, 0)?)
+    }
+
+    fn scatter(&self, target: Buffer, indices: &[u32], values: &Buffer) -> Result<Buffer> {
+        Buffer::of(&target.to_tensor()?.index_add(&Tensor::new(indices, &target.device())?, &values.to_tensor()?, 0)?)
+    }
+
+    fn add_to_rows(&self, values: &Buffer, indices: &[u32], sum: &mut Sum) -> Result<()> {
+        let (indices, valid) = split_indices(indices, &values.device())?;
+        let terms = keep_rows(&values.to_tensor()?.to_dtype(sum.like.dtype())?, &valid)?;
+        sum.value = Some(sum.or_zeros()?.index_add(&indices, &terms, 0)?);
+        Ok(())
+    }
+
+    fn cross_entropy(&self, logits: Buffer, targets: &[u32]) -> Result<(Tensor, Buffer)> {
+        let (x, (targets, scored)) = (wide(&logits)?, split_indices(targets, &logits.device())?);
+        let (shifted, targets) = (x.broadcast_sub(&x.max_keepdim(1)?)?, targets.unsqueeze(1)?);
+        let powers = shifted.exp()?;
+        let totals = powers.sum_keepdim(1)?;
+        let losses = (totals.log()? - shifted.gather(&targets, 1)?)?;
+        let gradient = powers.broadcast_div(&totals)?.scatter_add(&targets, &totals.ones_like()?.neg()?, 1)?;
+        Ok((keep_rows(&losses, &scored)?.sum_all()?, narrow(&keep_rows(&gradient, &scored)?, &logits)?))
+    }
+
+    fn adamw(&self, updates: &[AdamWUpdate]) -> Result<()> {
+        for AdamWUpdate { weight, narrow, gradient, first, second, rule } in updates {
+            let AdamWRule { scale, beta1, beta2, keep, rate, unbias, epsilon } = *rule;
+            let gradient = (gradient.clone().into_tensor(weight.shape())? * scale)?;
+            let new_first = ((first.as_detached_tensor() * beta1)? + (&gradient * (1.0 - beta1))?)?;
+            let new_second = ((second.as_detached_tensor() * beta2)? + (gradient.sqr()? * (1.0 - beta2))?)?;
+            let change = ((&new_first * rate)? / new_second.sqrt()?.affine(unbias, epsilon)?)?;
+            let new_weight = ((weight.as_detached_tensor() * keep)? - change)?;
+            first.set(&new_first)?;
+            second.set(&new_second)?;
+            weight.set(&new_weight)?;
+            narrow.map_or(Ok(()), |narrow| narrow.set(&new_weight.to_dtype(narrow.dtype())?))?;
+        }
+        Ok(())
+    }
+
+    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<Tensor> {
+        let sums = tensors.iter().map(|tensor| tensor.sqr()?.sum_all()?.to_dtype(DType::F64));
+        Tensor::stack(&sums.collect::<Result<Vec<_>>>()?, 0)?.sum_all()
+    }
+}

@@ -1,0 +1,99 @@
+//! GELU and SwiGLU.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+
+use candle_core::Result;
+use rayon::prelude::*;
+
+use super::Element;
+use super::element::{from_vec, read, write};
+use super::math::{exp2, rows_per_task, sigmoid, vectorized};
+use crate::{Activation, Buffer};
+
+/// The value and the slope.
+#[inline(always)]
+fn gelu(x: f32) -> (f32, f32) {
+    // (1 + tanh u) / 2 is sigmoid(2u), and 2u is LINEAR * x + CUBIC * x³.
+    const LINEAR: f32 = FRAC_2_SQRT_PI * SQRT_2;
+    const CUBIC: f32 = LINEAR * 0.044715;
+    let square = x * x;
+    let gate = sigmoid(x * square.mul_add(CUBIC, LINEAR));
+    let value = x * gate;
+    (value, (value * (1.0 - gate)).mul_add(square.mul_add(3.0 * CUBIC, LINEAR), gate))
+}
+
+/// The value and the slope, by formula 7.1.26 of Abramowitz and Stegun, which gives erf to 1.5e-7.
+#[inline(always)]
+fn exact_gelu(x: f32) -> (f32, f32) {
+    let (t, bell) = (1.0 / x.abs().mul_add(0.327_591_1 * FRAC_1_SQRT_2, 1.0), exp2(x * x * (-0.5 * LOG2_E)));
+    let mut series = 1.061_405_4f32;
+    for coefficient in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0] {
+        series = series.mul_add(t, coefficient);
+    }
+    let tail = 0.5 * series * bell;
+    let gate = if x < 0.0 { tail } else { 1.0 - tail };
+    (x * gate, gate + x * bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
+}
+
+pub(super) fn forward<T: Element>(input: &Buffer, activation: Activation) -> Result<Buffer> {
+    let (inputs, width) = (input.width(), activation.outputs(input.width()));
+    let (mut output, task) = (T::zeros(input.rows() * width), rows_per_task(inputs));
+    read::<T>(input)?.par_chunks(task * inputs).zip(output.par_chunks_mut(task * width)).for_each(|(xs, ys)| {
+        vectorized!(match activation {
+            Activation::Gelu => {
+                for (x, y) in xs.iter().zip(ys) {
+                    *y = T::narrow(gelu(x.widen()).0);
+                }
+            }
+            Activation::ExactGelu => {
+                for (x, y) in xs.iter().zip(ys) {
+                    *y = T::narrow(exact_gelu(x.widen()).0);
+                }
+            }
+            Activation::SwiGlu => {
+                for (x, y) in xs.chunks_exact(inputs).zip(ys.chunks_exact_mut(width)) {
+                    for ((gate, up), y) in x.iter().zip(&x[width..]).zip(y) {
+                        *y = T::narrow(gate.widen() * sigmoid(gate.widen()) * up.widen());
+                    }
+                }
+            }
+        });
+    });
+    Ok(from_vec(output, input.rows(), width))
+}
+
+#[inline(always)]
+fn backward_elementwise<T: Element>(xs: &mut [T], dys: &mut [T], function: impl Fn(f32) -> (f32, f32)) {
+    for (x, dy) in xs.iter_mut().zip(dys) {
+        let (value, slope) = function(x.widen());
+        (*x, *dy) = (T::narrow(slope * dy.widen()), T::narrow(value));
+    }
+}
+
+/// The input's gradient takes the place of the input, and the output that of its gradient.
+pub(super) fn backward<T: Element>(
+    mut input: Buffer,
+    mut gradient: Buffer,
+    activation: Activation,
+) -> Result<(Buffer, Buffer)> {
+    let (inputs, width, task) = (input.width(), gradient.width(), rows_per_task(input.width()));
+    let (xs, dys) = (write::<T>(&mut input)?, write::<T>(&mut gradient)?);
+    xs.par_chunks_mut(task * inputs).zip(dys.par_chunks_mut(task * width)).for_each(|(xs, dys)| {
+        vectorized!(match activation {
+            Activation::Gelu => backward_elementwise(xs, dys, gelu),
+            Activation::ExactGelu => backward_elementwise(xs, dys, exact_gelu),
+            Activation::SwiGlu => {
+                for (x, dy) in xs.chunks_exact_mut(inputs).zip(dys.chunks_exact_mut(width)) {
+                    let (gates, ups) = x.split_at_mut(width);
+                    for ((gate, up), dy) in gates.iter_mut().zip(ups).zip(dy) {
+                        let (open, up_value, given) = (sigmoid(gate.widen()), up.widen(), dy.widen());
+                        let silu = gate.widen() * open;
+                        *gate = T::narrow(given * up_value * silu.mul_add(1.0 - open, open));
+                        (*up, *dy) = (T::narrow(given * silu), T::narrow(silu * up_value));
+                    }
+                }
+            }
+        });
+    });
+    Ok((input, gradient))
+}

@@ -1,0 +1,209 @@
+//! Matrix products of any size, shared among the rank's threads.
+//!
+//! A block of `b` is packed into f32 panels, which stay in the L2 cache while strips of `a` pass over them. Packing is
+//! repeated on every call: keeping packed weights would save a few percent of the time, but hold two more copies of
+//! the model.
+
+use std::cell::RefCell;
+
+use pulp::Arch;
+
+use super::math::{LANES, convert, vectorized};
+use super::matrix::pieces;
+use super::tiles::{Mode, Output, Panels, Prefetcher, multiply, panel_width, transpose};
+use super::{Element, Matrix};
+
+/// Products smaller than this many multiplications are not worth a second thread.
+const PARALLEL_WORK: usize = 1 << 21;
+/// The depth and width of a packed block of `b`.
+const DEPTH: usize = 256;
+const WIDTH: usize = 256;
+/// The rows in a strip of `a`.
+const STRIP: usize = 96;
+/// The rows of a bf16 output that are summed in f32 at a time.
+const WIDENED_ROWS: usize = 1056;
+
+#[derive(Default)]
+struct Scratch {
+    packed: Vec<f32>,
+    copied: Vec<f32>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+    static WIDENED: RefCell<Vec<f32>> = RefCell::default();
+}
+
+/// `count` floats that start a cache line.
+fn aligned(buffer: &mut Vec<f32>, count: usize) -> &mut [f32] {
+    if buffer.len() < count + LANES {
+        buffer.resize(count + LANES, 0.0);
+    }
+    let skip = buffer.as_ptr().align_offset(4 * LANES).min(LANES);
+    &mut buffer[skip..][..count]
+}
+
+/// `a × b`, summed in f32, where `a` has at least one column.
+///
+/// Each element is summed in the same order however the work is shared, so results do not depend on the thread count.
+pub fn product<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
+    assert!(out.rows() == a.rows && a.columns == b.rows && b.columns == out.columns());
+    share(out, a, b, mode, rayon::current_num_threads());
+}
+
+fn share<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T>, mode: Mode, threads: usize) {
+    if threads < 2 || a.rows * a.columns * b.columns < PARALLEL_WORK {
+        return on_one_thread(Arch::new(), out, a, b, mode);
+    }
+    let (some, others) = (threads / 2, threads - threads / 2);
+    let cut = |length: usize, unit: usize| (length * some / threads).next_multiple_of(unit).min(length);
+    // Each part packs all of its `b`, so cutting the columns repeats less work.
+    if b.columns >= 128 && 2 * b.columns >= a.rows {
+        let cut = cut(b.columns, LANES);
+        let (left, right) = out.split_columns(cut);
+        rayon::join(
+            || share(left, a, b.columns(0..cut), mode, some),
+            || share(right, a, b.columns(cut..b.columns), mode, others),
+        );
+    } else {
+        let cut = cut(a.rows, 2);
+        let (top, bottom) = out.split_rows(cut);
+        rayon::join(
+            || share(top, a.rows(0..cut), b, mode, some),
+            || share(bottom, a.rows(cut..a.rows), b, mode, others),
+        );
+    }
+}
+
+fn on_one_thread<T: Element, O: Element>(arch: Arch, mut out: Output<O>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
+    if let Some(out) = O::as_f32_output(&mut out) {
+        return by_blocks(arch, out, a, b, mode);
+    }
+    WIDENED.with_borrow_mut(|widened| {
+        for rows in pieces(0..a.rows, WIDENED_ROWS) {
+            for columns in pieces(0..b.columns, WIDTH) {
+                let mut out = out.part(rows.clone(), columns.clone());
+                let mut sums = Output::new(aligned(widened, rows.len() * WIDTH), WIDTH);
+                if mode == Mode::Add {
+                    vectorized!(for row in 0..rows.len() {
+                        convert(sums.row(row), out.row(row));
+                    });
+                }
+                let part = sums.part(0..rows.len(), 0..columns.len());
+                by_blocks(arch, part, a.rows(rows.clone()), b.columns(columns), mode);
+                vectorized!(for row in 0..rows.len() {
+                    convert(out.row(row), sums.row(row));
+                });
+            }
+        }
+    });
+}
+
+fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
+    if a.rows == 0 {
+        return;
+    }
+    // Blocks of even depth, since a shallow last one would be slow.
+    let (width, depth) = (panel_width(arch), b.rows.div_ceil(b.rows.div_ceil(DEPTH)).next_multiple_of(8));
+    let of_columns =
+        |columns: std::ops::Range<usize>| pieces(0..b.rows, depth).map(move |rows| (rows, columns.clone()));
+    let mut blocks = pieces(0..b.columns, WIDTH).flat_map(of_columns).peekable();
+    SCRATCH.with_borrow_mut(|Scratch { packed, copied }| {
+        let packed = aligned(packed, DEPTH * WIDTH);
+        while let Some((inner, columns)) = blocks.next() {
+            pack(arch, b.rows(inner.clone()).columns(columns.clone()), packed, copied);
+            // Weights are rarely in the cache.
+            let mut next = blocks.peek().cloned().map_or_else(Prefetcher::default, |(rows, next_columns)| {
+                Prefetcher::new(b.rows(rows).columns(next_columns), a.rows, columns.len().div_ceil(width))
+            });
+            let mode = if inner.start == 0 { mode } else { Mode::Add };
+            for rows in pieces(0..a.rows, STRIP) {
+                let strip = readable(a.rows(rows.clone()).columns(inner.clone()), copied);
+                multiply(arch, out.part(rows, columns.clone()), strip, Panels::Packed(packed), mode, &mut next);
+            }
+        }
+    });
+}
+
+/// The matrix as tiles can read it, copied to `scratch` if it is bf16 or transposed. A transposed one's own stride is
+/// often a power of two, which makes its elements evict each other from the cache.
+fn readable<'a, T: Element>(matrix: Matrix<'a, T>, scratch: &'a mut Vec<f32>) -> Matrix<'a, f32> {
+    let Matrix { values, rows, columns, row_stride, column_stride } = matrix;
+    if let Some(values) = T::as_f32(values).filter(|_| column_stride <= STRIP) {
+        return Matrix { values, rows, columns, row_stride, column_stride };
+    }
+    let lines = if column_stride == 1 { matrix } else { matrix.t() };
+    // An odd number of cache lines.
+    let stride = (lines.columns.div_ceil(LANES) | 1) * LANES;
+    let copy = aligned(scratch, lines.rows * stride);
+    vectorized!(for (line, to) in copy.chunks_exact_mut(stride).enumerate() {
+        convert(to, lines.row(line));
+    });
+    let copy = Matrix::new(copy, stride).columns(0..lines.columns);
+    if column_stride == 1 { copy } else { copy.t() }
+}
+
+/// Lays `block` out as panels. What lies past its last column is left as it is: those lanes are computed but never
+/// stored.
+fn pack<T: Element>(arch: Arch, block: Matrix<T>, packed: &mut [f32], scratch: &mut Vec<f32>) {
+    let (width, depth) = (panel_width(arch), block.rows);
+    if block.column_stride == 1 {
+        return vectorized!(for row in 0..depth {
+            for (panel, from) in block.row(row).chunks(width).enumerate() {
+                convert(&mut packed[(panel * depth + row) * width..], from);
+            }
+        });
+    }
+    for (columns, panel) in pieces(0..block.columns, width).zip(packed.chunks_mut(depth * width)) {
+        transpose(arch, readable(block.columns(columns).t(), scratch), panel, width);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+
+    fn view<T>(values: &[T], rows: usize, columns: usize, transposed: bool) -> Matrix<'_, T> {
+        let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
+        let inner = Matrix::new(values, columns + 3).rows(1..rows + 1).columns(2..columns + 2);
+        if transposed { inner.t() } else { inner }
+    }
+
+    /// Small whole numbers multiply and add exactly, so every path must give the same bits.
+    fn check_products<T: Element, O: Element>() {
+        let values: Vec<T> = (0..400_000u64).map(|i| T::narrow((i * i / 7 % 9) as f32 - 4.0)).collect();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
+        let mut shapes = vec![(1, 1, 1), (100, 270, 530), (301, 515, 17), (7, 8, 64), (97, 31, 129), (1100, 9, 20)];
+        shapes.extend((1..80).map(|n| (1 + n % 13, 1 + n * 7 % 19, n)));
+        for (case, (m, k, n)) in shapes.iter().flat_map(|&shape| (0..8).map(move |case| (case, shape))) {
+            let (a, b) = (view(&values, m, k, case & 1 == 1), view(&values[5..], k, n, case & 2 == 2));
+            let (mode, start) = if case & 4 == 4 { (Mode::Set, 0.0) } else { (Mode::Add, 1.0) };
+            let at = |x: Matrix<T>, i: usize, j: usize| x.values[i * x.row_stride + j * x.column_stride].widen();
+            let mut expected = vec![O::narrow(1.0); m * (n + 2)];
+            for (i, j) in (0..m).flat_map(|i| (0..n).map(move |j| (i, j))) {
+                expected[i * (n + 2) + j] = O::narrow(start + (0..k).map(|p| at(a, i, p) * at(b, p, j)).sum::<f32>());
+            }
+            let check = |run: &dyn Fn(Output<O>)| {
+                let mut out = vec![O::narrow(1.0); m * (n + 2)];
+                run(Output::new(&mut out, n + 2).part(0..m, 0..n));
+                assert!(out == expected, "{m} x {k} x {n}, case {case}");
+            };
+            check(&|out| pool.install(|| product(out, a, b, mode)));
+            let mut sets = vec![Arch::Scalar];
+            #[cfg(target_arch = "x86_64")]
+            sets.extend(pulp::x86::V3::try_new().map(Arch::V3));
+            for set in sets.drain(..) {
+                check(&|out| on_one_thread(set, out, a, b, mode));
+            }
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_type_and_thread_count_gives_the_plain_product() {
+        check_products::<f32, f32>();
+        check_products::<bf16, f32>();
+        check_products::<bf16, bf16>();
+    }
+}

@@ -1,0 +1,173 @@
+//! The weights and settings that kernels take.
+
+use std::ops::Range;
+
+use candle_core::Var;
+
+use crate::{Buffer, Mask, Sum};
+
+/// `x Wᵀ + b`: one of the maps of a linear layer.
+#[derive(Clone, Debug)]
+pub struct Affine {
+    /// `[outputs, inputs]`, or the other way round.
+    pub weight: Buffer,
+    /// Whether the weight is `[inputs, outputs]`.
+    pub inputs_first: bool,
+    /// One row.
+    pub bias: Option<Buffer>,
+    /// Its place in the layer's output, which follows that of the map before it.
+    pub columns: Range<usize>,
+}
+
+impl Affine {
+    /// The width of its input.
+    pub fn inputs(&self) -> usize {
+        if self.inputs_first { self.weight.rows() } else { self.weight.width() }
+    }
+}
+
+/// Layer norm, which has a bias and subtracts the mean, or RMS norm, which does neither.
+#[derive(Clone, Debug)]
+pub struct Norm {
+    /// One row.
+    pub weight: Buffer,
+    /// One row.
+    pub bias: Option<Buffer>,
+    /// Added to the variance.
+    pub epsilon: f64,
+}
+
+/// What a norm's backward pass does in the same pass over memory.
+#[derive(Default)]
+pub struct NormExtras<'a> {
+    /// Added to the input's gradient: the gradient of a residual connection around the norm.
+    pub addend: Option<&'a Buffer>,
+    /// Where the weight's gradient goes.
+    pub weight_sum: Option<&'a mut Sum>,
+    /// Where the bias's gradient goes.
+    pub bias_sum: Option<&'a mut Sum>,
+    /// Whether to compute the output again.
+    pub rebuild: bool,
+}
+
+/// A non-linearity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// GELU in its tanh approximation.
+    Gelu,
+    /// GELU by the error function.
+    ExactGelu,
+    /// `silu(gate) * up`, where each row is `gate` and then `up`.
+    SwiGlu,
+}
+
+impl Activation {
+    /// The width of its output.
+    pub fn outputs(self, inputs: usize) -> usize {
+        if self == Self::SwiGlu { inputs / 2 } else { inputs }
+    }
+}
+
+/// A rotation of the leading heads of each row. Element `i` of a head is paired with element `i + half`.
+#[derive(Clone, Debug)]
+pub struct Rotation {
+    /// How many heads turn.
+    pub heads: usize,
+    /// For each position, the cosines and then the sines, in f32. It is as wide as a head.
+    pub table: Buffer,
+    /// Whether they turn the other way.
+    pub reverse: bool,
+}
+
+/// Attention over rows that hold the query heads, then the key heads, then the value heads.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    /// The query heads.
+    pub heads: usize,
+    /// Each key and value head serves an equal run of query heads.
+    pub key_heads: usize,
+    /// The elements of a head.
+    pub head_width: usize,
+    /// How many keys a query sees at most, its own included.
+    pub window: Option<usize>,
+    /// Dropout of the probabilities.
+    pub mask: Option<Mask>,
+}
+
+impl Attention {
+    /// The width of its input.
+    pub fn inputs(&self) -> usize {
+        (self.heads + 2 * self.key_heads) * self.head_width
+    }
+
+    /// The width of its output.
+    pub fn outputs(&self) -> usize {
+        self.heads * self.head_width
+    }
+
+    /// The query heads that share a key head.
+    pub(crate) fn group(&self) -> usize {
+        self.heads / self.key_heads
+    }
+
+    pub(crate) fn scale(&self) -> f64 {
+        (self.head_width as f64).sqrt().recip()
+    }
+
+    /// The window, cut to the length of a row so that sums with it cannot overflow.
+    pub(crate) fn reach(&self, length: usize) -> usize {
+        self.window.map_or(length, |window| window.min(length))
+    }
+}
+
+/// What attention's forward pass gives, and its backward pass needs.
+#[derive(Clone, Debug)]
+pub struct Attended {
+    /// A vector for each query head.
+    pub output: Buffer,
+    /// For each query head, the base-2 logarithm of its softmax's denominator, in at least f32.
+    pub log_sums: Buffer,
+}
+
+/// One tensor's AdamW step.
+pub struct AdamWUpdate<'a> {
+    /// The master weight.
+    pub weight: &'a Var,
+    /// A bf16 copy of the weight, to keep up to date.
+    pub narrow: Option<&'a Var>,
+    /// The sum of the gradients.
+    pub gradient: Buffer,
+    /// The first moment.
+    pub first: &'a Var,
+    /// The second moment.
+    pub second: &'a Var,
+    /// The numbers of this step.
+    pub rule: AdamWRule,
+}
+
+/// `weight = keep * weight - rate * first / (sqrt(second) * unbias + epsilon)`, after the moments have moved.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamWRule {
+    /// What the sum of the gradients is multiplied by.
+    pub scale: f64,
+    /// The decay of the first moment.
+    pub beta1: f64,
+    /// The decay of the second moment.
+    pub beta2: f64,
+    /// What weight decay leaves of the weight.
+    pub keep: f64,
+    /// The learning rate, with the first moment's bias correction.
+    pub rate: f64,
+    /// The second moment's bias correction.
+    pub unbias: f64,
+    /// Added to the denominator.
+    pub epsilon: f64,
+}
+
+impl AdamWRule {
+    /// `scale`, `beta1`, `1 - beta1`, `beta2`, `1 - beta2`, `keep`, `rate`, `unbias` and `epsilon`.
+    pub(crate) fn to_f32(self) -> [f32; 9] {
+        let Self { scale, beta1, beta2, keep, rate, unbias, epsilon } = self;
+        [scale, beta1, 1.0 - beta1, beta2, 1.0 - beta2, keep, rate, unbias, epsilon].map(|number| number as f32)
+    }
+}

@@ -1,0 +1,55 @@
+//! Which tokens of a microbatch belong to which row of the batch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+/// The rows of a microbatch, whose tokens lie end to end.
+#[derive(Clone, Debug)]
+pub struct Rows(Arc<Table>);
+
+#[derive(Debug)]
+struct Table {
+    /// Each row's first token, and then the number of tokens.
+    starts: Vec<usize>,
+    /// Each row's place among all the rows of the step, which keys its dropout.
+    places: Vec<usize>,
+}
+
+impl Rows {
+    /// From each row's place in the step, and its length.
+    pub fn new(rows: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        let mut table = Table { starts: vec![0], places: Vec::new() };
+        for (place, length) in rows {
+            table.starts.push(table.starts[table.places.len()] + length);
+            table.places.push(place);
+        }
+        Self(Arc::new(table))
+    }
+
+    /// The tokens of all rows.
+    pub fn tokens(&self) -> usize {
+        self.0.starts[self.0.places.len()]
+    }
+
+    /// The tokens of the longest row.
+    pub fn longest(&self) -> usize {
+        self.spans().map(|(_, tokens)| tokens.len()).max().unwrap_or(0)
+    }
+
+    /// Each row's place in the step, and its tokens.
+    pub fn spans(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.0.places.iter().zip(self.0.starts.windows(2)).map(|(&place, ends)| (place, ends[0]..ends[1]))
+    }
+
+    /// Each token's position in its row.
+    pub fn positions(&self) -> impl Iterator<Item = u32> {
+        self.spans().flat_map(|(_, tokens)| 0..tokens.len() as u32)
+    }
+
+    /// The place of a token's row, and the token's position in it.
+    #[inline]
+    pub fn locate(&self, token: usize) -> (usize, usize) {
+        let row = self.0.starts.partition_point(|&start| start <= token) - 1;
+        (self.0.places[row], token - self.0.starts[row])
+    }
+}

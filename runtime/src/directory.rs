@@ -1,0 +1,86 @@
+//! Which ranks hold which tensors.
+
+use std::collections::BTreeMap;
+
+use girandole_comm::{Communicator, Group};
+use serde::{Deserialize, Serialize};
+
+use crate::gather::gather;
+use crate::parameters::{Parameter, Parameters};
+use crate::{Error, Result, Role};
+
+#[derive(Serialize, Deserialize)]
+struct Declaration {
+    name: String,
+    /// Shape, dtype and role.
+    form: String,
+    layer: usize,
+    required: bool,
+}
+
+/// One named tensor of the whole model.
+pub(crate) struct Entry {
+    pub owners: Group,
+    /// The owner whose layer asked first. It gives the first value, counts it in the norm, and saves it.
+    pub leader: usize,
+    /// Whether a step must give it a gradient.
+    pub required: bool,
+    /// The first layer to ask for it.
+    pub layer: usize,
+}
+
+/// Who holds what. It is the same on every rank.
+pub(crate) struct Directory {
+    pub entries: BTreeMap<String, Entry>,
+    /// This rank's shared tensors. All ranks go through groups and names in this one order, so none waits in a cycle.
+    pub shared: BTreeMap<Group, Vec<String>>,
+}
+
+impl Directory {
+    pub fn gather(comm: &Communicator, parameters: &Parameters) -> Result<Self> {
+        let declare = |(name, parameter): (&String, &Parameter)| Declaration {
+            name: name.clone(),
+            form: format!("{:?} {:?} {:?}", parameter.role, parameter.master.dtype(), parameter.master.dims()),
+            layer: parameter.layer,
+            required: parameter.role == Role::Trainable,
+        };
+        let all: Vec<Vec<Declaration>> = gather(comm, &parameters.by_name.iter().map(declare).collect::<Vec<_>>())?;
+        let mut holders: BTreeMap<&str, Vec<(usize, &Declaration)>> = BTreeMap::new();
+        for (rank, declarations) in all.iter().enumerate() {
+            declarations.iter().for_each(|declared| holders.entry(&declared.name).or_default().push((rank, declared)));
+        }
+
+        let mut directory = Self { entries: BTreeMap::new(), shared: BTreeMap::new() };
+        for (name, mut holders) in holders {
+            holders.sort_by_key(|&(rank, declared)| (declared.layer, rank));
+            let (leader, first) = holders[0];
+            if let Some((rank, odd)) = holders.iter().find(|(_, declared)| declared.form != first.form) {
+                let (one, other) = (&first.form, &odd.form);
+                return Err(Error::Invalid(format!("{name} is {one} on rank {leader}, but {other} on rank {rank}")));
+            }
+            let owners = Group::new(holders.iter().map(|&(rank, _)| rank));
+            if holders.len() > 1 && owners.contains(comm.rank()) {
+                directory.shared.entry(owners.clone()).or_default().push(name.into());
+            }
+            directory
+                .entries
+                .insert(name.into(), Entry { owners, leader, required: first.required, layer: first.layer });
+        }
+        Ok(directory)
+    }
+
+    /// Every set of owners in the job.
+    pub fn groups(&self) -> Vec<Group> {
+        let owners = self.entries.values().map(|entry| &entry.owners).filter(|group| group.ranks().len() > 1);
+        owners.collect::<std::collections::BTreeSet<_>>().into_iter().cloned().collect()
+    }
+
+    /// The tensors whose leader is `rank`.
+    pub fn led_by<'a>(
+        &'a self,
+        rank: usize,
+        held: &'a Parameters,
+    ) -> impl Iterator<Item = (&'a String, &'a Parameter)> {
+        held.by_name.iter().filter(move |(name, _)| self.entries[*name].leader == rank)
+    }
+}
