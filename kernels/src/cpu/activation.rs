@@ -62,14 +62,6 @@ pub(super) fn forward<T: Element>(input: &Buffer, activation: Activation) -> Res
     Ok(from_vec(output, input.rows(), width))
 }
 
-#[inline(always)]
-fn backward_elementwise<T: Element>(xs: &mut [T], dys: &mut [T], function: impl Fn(f32) -> (f32, f32)) {
-    for (x, dy) in xs.iter_mut().zip(dys) {
-        let (value, slope) = function(x.widen());
-        (*x, *dy) = (T::narrow(slope * dy.widen()), T::narrow(value));
-    }
-}
-
 /// The input's gradient takes the place of the input, and the output that of its gradient.
 pub(super) fn backward<T: Element>(
     mut input: Buffer,
@@ -80,8 +72,18 @@ pub(super) fn backward<T: Element>(
     let (xs, dys) = (write::<T>(&mut input)?, write::<T>(&mut gradient)?);
     xs.par_chunks_mut(task * inputs).zip(dys.par_chunks_mut(task * width)).for_each(|(xs, dys)| {
         vectorized!(match activation {
-            Activation::Gelu => backward_elementwise(xs, dys, gelu),
-            Activation::ExactGelu => backward_elementwise(xs, dys, exact_gelu),
+            Activation::Gelu => {
+                for (x, dy) in xs.iter_mut().zip(dys) {
+                    let (value, slope) = gelu(x.widen());
+                    (*x, *dy) = (T::narrow(slope * dy.widen()), T::narrow(value));
+                }
+            }
+            Activation::ExactGelu => {
+                for (x, dy) in xs.iter_mut().zip(dys) {
+                    let (value, slope) = exact_gelu(x.widen());
+                    (*x, *dy) = (T::narrow(slope * dy.widen()), T::narrow(value));
+                }
+            }
             Activation::SwiGlu => {
                 for (x, dy) in xs.chunks_exact_mut(inputs).zip(dys.chunks_exact_mut(width)) {
                     let (gates, ups) = x.split_at_mut(width);

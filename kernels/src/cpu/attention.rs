@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use super::element::{from_vec, read};
 use super::math::{LANES, add, convert, dot, exp2, larger, rows_per_task, vectorized};
 use super::matrix::pieces;
-use super::tiles::{Mode, Output, Panels, Prefetcher, multiply, transpose};
+use super::tiles::{Mode, Output, Panels, multiply, transpose};
 use super::{Element, Matrix};
 use crate::{Attended, Attention, Buffer, Mask, Rows};
 
@@ -58,7 +58,7 @@ impl Vectors {
     fn add_weighted(&mut self, rows: Range<usize>, weights: Matrix<f32>, source: &Self, first: usize) {
         let mut all = Output::new(&mut self.values, self.stride);
         let source = Panels::Rows(&source.values[first * source.stride..], source.stride);
-        multiply(Arch::new(), all.part(rows, 0..self.stride), weights, source, Mode::Add, &mut Prefetcher::default());
+        multiply(Arch::new(), all.part(rows, 0..self.stride), weights, source, Mode::Add, &mut []);
     }
 
     /// Puts these rows, times `factor`, into the lanes of `to`.
@@ -75,7 +75,7 @@ impl Vectors {
     fn dot_into(&self, rows: Range<usize>, others: &[Lanes], lanes: usize, tile: &mut [Lanes]) {
         let mut out = Output::new(tile.as_flattened_mut(), QUERIES);
         let (out, others) = (out.part(0..rows.len(), 0..lanes), Panels::Rows(others.as_flattened(), QUERIES));
-        multiply(Arch::new(), out, self.matrix(rows), others, Mode::Set, &mut Prefetcher::default());
+        multiply(Arch::new(), out, self.matrix(rows), others, Mode::Set, &mut []);
     }
 }
 

@@ -11,13 +11,19 @@ pub(super) const LANES: usize = 16;
 /// `#[inline(always)]` to share in that.
 macro_rules! vectorized {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::cpu::math::dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
 pub(super) use vectorized;
+
+/// Taking `FnOnce` makes the closure one. Any other would be called through a shim, which may not be inlined.
+#[inline(always)]
+pub(super) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
+}
 
 /// The rows of `width` elements in one parallel task. It does not depend on the thread count, so results do not.
 pub(super) fn rows_per_task(width: usize) -> usize {

@@ -5,7 +5,7 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::element::{change_in_place, read};
-use super::math::{convert, vectorized};
+use super::math::{convert, dispatch, vectorized};
 use crate::{AdamWUpdate, Buffer};
 
 /// Elements in one parallel task. It is fixed so that sums do not depend on the thread count.
@@ -14,7 +14,7 @@ const TASK: usize = 1 << 15;
 pub(super) fn adamw(AdamWUpdate { weight, narrow, gradient, first, second, rule }: &AdamWUpdate) -> Result<()> {
     let [scale, beta1, gain1, beta2, gain2, keep, rate, unbias, epsilon] = rule.to_f32();
     let update = |(weights, firsts, seconds, sums): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
-        pulp::Arch::new().dispatch(
+        dispatch(
             #[inline(always)]
             move || {
                 for (((weight, first), second), sum) in weights.iter_mut().zip(firsts).zip(seconds).zip(sums) {

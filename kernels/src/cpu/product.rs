@@ -1,10 +1,11 @@
 //! Matrix products of any size, shared among the rank's threads.
 //!
-//! A block of `b` is packed into f32 panels, which stay in the L2 cache while strips of `a` pass over them. Packing is
+//! A block of `b` is packed into f32 panels, which stay in the cache while strips of `a` pass over them. Packing is
 //! repeated on every call: keeping packed weights would save a few percent of the time, but hold two more copies of
 //! the model.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use pulp::Arch;
 
@@ -17,9 +18,9 @@ use super::{Element, Matrix};
 const PARALLEL_WORK: usize = 1 << 21;
 /// The depth and width of a packed block of `b`.
 const DEPTH: usize = 256;
-const WIDTH: usize = 256;
+const WIDTH: usize = 512;
 /// The rows in a strip of `a`.
-const STRIP: usize = 96;
+const STRIP: usize = 48;
 /// The rows of a bf16 output that are summed in f32 at a time.
 const WIDENED_ROWS: usize = 1056;
 
@@ -99,26 +100,34 @@ fn on_one_thread<T: Element, O: Element>(arch: Arch, mut out: Output<O>, a: Matr
     });
 }
 
+/// `0..length` in pieces of at most `most`, and about equal, since a short last one would be slow.
+fn even_pieces(length: usize, most: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
+    pieces(0..length, length.div_ceil(length.div_ceil(most)).next_multiple_of(unit))
+}
+
 fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
-    if a.rows == 0 {
+    if a.rows == 0 || b.columns == 0 {
         return;
     }
-    // Blocks of even depth, since a shallow last one would be slow.
-    let (width, depth) = (panel_width(arch), b.rows.div_ceil(b.rows.div_ceil(DEPTH)).next_multiple_of(8));
-    let of_columns =
-        |columns: std::ops::Range<usize>| pieces(0..b.rows, depth).map(move |rows| (rows, columns.clone()));
-    let mut blocks = pieces(0..b.columns, WIDTH).flat_map(of_columns).peekable();
+    let width = panel_width(arch);
+    let of_columns = |columns: Range<usize>| even_pieces(b.rows, DEPTH, 8).map(move |rows| (rows, columns.clone()));
+    let mut blocks = even_pieces(b.columns, WIDTH, width).flat_map(of_columns).peekable();
     SCRATCH.with_borrow_mut(|Scratch { packed, copied }| {
-        let packed = aligned(packed, DEPTH * WIDTH);
         while let Some((inner, columns)) = blocks.next() {
+            let (a, panels) = (a.columns(inner.clone()), columns.len().div_ceil(width));
+            let packed = aligned(packed, inner.len() * panels * width);
             pack(arch, b.rows(inner.clone()).columns(columns.clone()), packed, copied);
-            // Weights are rarely in the cache.
-            let mut next = blocks.peek().cloned().map_or_else(Prefetcher::default, |(rows, next_columns)| {
-                Prefetcher::new(b.rows(rows).columns(next_columns), a.rows, columns.len().div_ceil(width))
-            });
+            // The next block of `b`, and the next strip of `a`.
+            let mut next = [Prefetcher::default(), Prefetcher::default()];
+            if let Some((rows, columns)) = blocks.peek().cloned() {
+                next[0] = Prefetcher::new(b.rows(rows).columns(columns), a.rows, panels);
+            }
             let mode = if inner.start == 0 { mode } else { Mode::Add };
             for rows in pieces(0..a.rows, STRIP) {
-                let strip = readable(a.rows(rows.clone()).columns(inner.clone()), copied);
+                if rows.end < a.rows {
+                    next[1] = Prefetcher::new(a.rows(rows.end..a.rows.min(rows.end + STRIP)), STRIP, panels);
+                }
+                let strip = readable(a.rows(rows.clone()), copied);
                 multiply(arch, out.part(rows, columns.clone()), strip, Panels::Packed(packed), mode, &mut next);
             }
         }

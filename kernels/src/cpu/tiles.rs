@@ -126,7 +126,7 @@ impl Prefetcher {
     pub fn new<T>(block: Matrix<T>, rows: usize, panels: usize) -> Self {
         let block = if block.column_stride == 1 { block } else { block.t() };
         let (stride, row_bytes) = (block.row_stride * size_of::<T>(), block.columns * size_of::<T>());
-        let rows_per_tile = block.rows.div_ceil(rows.div_ceil(TILE_ROWS) * panels).min(4);
+        let rows_per_tile = block.rows.div_ceil(rows.div_ceil(TILE_ROWS) * panels).min(8);
         Self { address: block.values.as_ptr() as usize, stride, row_bytes, rows: block.rows, rows_per_tile }
     }
 
@@ -152,7 +152,7 @@ fn prefetch(address: usize, bytes: usize) {
 }
 
 /// `a × b`, for operands that fit in the cache.
-pub(super) fn multiply(arch: Arch, out: Output<f32>, a: Matrix<f32>, b: Panels, mode: Mode, next: &mut Prefetcher) {
+pub(super) fn multiply(arch: Arch, out: Output<f32>, a: Matrix<f32>, b: Panels, mode: Mode, next: &mut [Prefetcher]) {
     assert!(out.rows == a.rows && a.columns > 0);
     if out.rows > 0 && out.columns > 0 {
         assert!((a.rows - 1) * a.row_stride + (a.columns - 1) * a.column_stride < a.values.len());
@@ -166,7 +166,7 @@ struct Multiply<'a> {
     a: Matrix<'a, f32>,
     b: Panels<'a>,
     mode: Mode,
-    next: &'a mut Prefetcher,
+    next: &'a mut [Prefetcher],
 }
 
 impl WithSimd for Multiply<'_> {
@@ -187,7 +187,9 @@ impl WithSimd for Multiply<'_> {
                 let start = out.start.wrapping_add(row * out.stride + column);
                 let out = Output { start, rows: a.rows, columns: width.min(out.columns - column), ..out };
                 let panel = values.as_ptr().wrapping_add(index * panel_stride);
-                next.fetch_some();
+                for prefetcher in next.iter_mut() {
+                    prefetcher.fetch_some();
+                }
                 macro_rules! by_size {
                     ($(($rows:literal, $vectors:literal))*) => {
                         match (a.rows.next_multiple_of(2), out.columns.div_ceil(S::F32_LANES)) {
@@ -240,21 +242,32 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
             }
             (factors, panel) = (factors.wrapping_add(a.column_stride), panel.wrapping_add(panel_stride));
         }
-        for row in 0..ROWS {
-            if row + 1 == ROWS && a.rows < ROWS {
-                break;
-            }
-            for vector in 0..VECTORS {
-                let (to, sum) = (out.start.add(row * out.stride + vector * lanes), sums[row][vector]);
-                if vector + 1 < VECTORS || out.columns == VECTORS * lanes {
-                    let to = to.cast::<S::f32s>();
-                    to.write_unaligned(if mode == Mode::Add { simd.add_f32s(to.read_unaligned(), sum) } else { sum });
-                } else {
-                    let to = std::slice::from_raw_parts_mut(to, out.columns - vector * lanes);
-                    let sum = if mode == Mode::Add { simd.add_f32s(simd.partial_load_f32s(to), sum) } else { sum };
-                    simd.partial_store_f32s(to, sum);
+        if a.rows < ROWS || out.columns < VECTORS * lanes {
+            // `black_box` makes this a copy. Indexing the sums themselves would keep them out of registers.
+            return store_part(simd, out, std::hint::black_box(sums).as_flattened(), VECTORS, mode);
+        }
+        let vectors = |row: usize| out.start.add(row * out.stride).cast::<[S::f32s; VECTORS]>();
+        if mode == Mode::Add {
+            for row in 0..ROWS {
+                let before = vectors(row).read_unaligned();
+                for vector in 0..VECTORS {
+                    sums[row][vector] = simd.add_f32s(before[vector], sums[row][vector]);
                 }
             }
+        }
+        for row in 0..ROWS {
+            vectors(row).write_unaligned(sums[row]);
+        }
+    }
+}
+
+/// Stores the part of a tile that lies within the output. `sums` has `vectors` for each row.
+#[inline(always)]
+fn store_part<S: Simd>(simd: S, mut out: Output<f32>, sums: &[S::f32s], vectors: usize, mode: Mode) {
+    for row in 0..out.rows {
+        for (to, &sum) in out.row(row).chunks_mut(S::F32_LANES).zip(&sums[row * vectors..]) {
+            let sum = if mode == Mode::Add { simd.add_f32s(simd.partial_load_f32s(to), sum) } else { sum };
+            simd.partial_store_f32s(to, sum);
         }
     }
 }
