@@ -7,13 +7,13 @@ use std::mem::MaybeUninit;
 use candle_core::{CpuStorage, DType, Layout, Storage, Tensor, op::BackpropOp};
 use socket2::SockRef;
 
-use crate::error::Attempt;
-use crate::header::Outline;
+use crate::error::TryingTo;
+use crate::header::TensorMeta;
 use crate::{Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors travel as little-endian memory");
 
-/// Passes the dtypes that can be sent to a macro. Each is plain bits: no padding, and every pattern is a value.
+/// Passes the dtypes that can be sent to a macro. None has padding, and every bit pattern is a valid value.
 macro_rules! for_dtypes {
     ($apply:ident) => {
         $apply!(U8, U32, I16, I32, I64, BF16, F16, F32, F64, F8E4M3)
@@ -68,10 +68,10 @@ impl Unfilled<'_> {
 }
 
 /// Makes a tensor without zeroing it first, by calling `fill` until no part is unfilled.
-pub(crate) fn build(outline: &Outline, mut fill: impl FnMut(&mut Unfilled<'_>) -> Result<()>) -> Result<Tensor> {
-    fn filled<T>(outline: &Outline, fill: &mut dyn FnMut(&mut Unfilled<'_>) -> Result<()>) -> Result<Vec<T>> {
-        let (mut values, count) = (Vec::<T>::new(), outline.elements());
-        values.try_reserve_exact(count).to(format_args!("allocate a tensor of {outline}"))?;
+pub(crate) fn build(meta: &TensorMeta, mut fill: impl FnMut(&mut Unfilled<'_>) -> Result<()>) -> Result<Tensor> {
+    fn filled<T>(meta: &TensorMeta, fill: &mut dyn FnMut(&mut Unfilled<'_>) -> Result<()>) -> Result<Vec<T>> {
+        let (mut values, count) = (Vec::<T>::new(), meta.elements());
+        values.try_reserve_exact(count).trying_to(format_args!("allocate a tensor of {meta}"))?;
         let spare = &mut values.spare_capacity_mut()[..count];
         // SAFETY: the range is that of `spare`, and uninitialised bytes need no alignment and no valid value.
         let mut rest =
@@ -85,12 +85,12 @@ pub(crate) fn build(outline: &Outline, mut fill: impl FnMut(&mut Unfilled<'_>) -
     }
     macro_rules! fill_each {
         ($($dtype:ident),*) => {
-            match outline.dtype {
-                $(DType::$dtype => CpuStorage::$dtype(filled(outline, &mut fill)?),)*
+            match meta.dtype {
+                $(DType::$dtype => CpuStorage::$dtype(filled(meta, &mut fill)?),)*
                 _ => return Err(unsendable()),
             }
         };
     }
     let storage = Storage::Cpu(for_dtypes!(fill_each));
-    Ok(Tensor::from_storage(storage, outline.dims.as_slice(), BackpropOp::none(), false))
+    Ok(Tensor::from_storage(storage, meta.dims.as_slice(), BackpropOp::none(), false))
 }

@@ -1,9 +1,9 @@
-//! Collectives in host memory, made of messages on the lane that transfers do not use.
+//! Collectives in CPU memory, built from point-to-point messages on routes of their own.
 
 use candle_core::{Device, Tensor};
 
-use crate::header::Outline;
-use crate::host::{Host, Sent};
+use crate::endpoint::{Endpoint, SendCompletion};
+use crate::header::TensorMeta;
 use crate::message::Route;
 use crate::report::shorten;
 use crate::{Group, Message, Result};
@@ -12,13 +12,13 @@ use crate::{Group, Message, Result};
 const SLICE_BYTES: usize = 16 << 10;
 
 /// One call of a collective.
-pub(crate) struct Round<'a> {
-    host: &'a Host,
+pub(crate) struct CpuCollective<'a> {
+    endpoint: &'a Endpoint,
     group: &'a Group,
     name: &'a str,
     /// Differs by group and by name, so ranks that call different collectives never take each other's messages.
     tag: u64,
-    sends: Vec<(usize, Sent)>,
+    sends: Vec<(usize, SendCompletion)>,
 }
 
 /// FNV-1a, which unlike the standard hasher is the same in every build.
@@ -26,43 +26,43 @@ pub(crate) fn fingerprint(words: impl Iterator<Item = usize>) -> u64 {
     words.fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ word as u64).wrapping_mul(0x0100_0000_01b3))
 }
 
-impl<'a> Round<'a> {
-    pub fn new(host: &'a Host, group: &'a Group, name: &'a str) -> Self {
+impl<'a> CpuCollective<'a> {
+    pub fn new(endpoint: &'a Endpoint, group: &'a Group, name: &'a str) -> Self {
         let tag = fingerprint(name.bytes().map(usize::from).chain(group.ranks().iter().copied()));
-        Self { host, group, name, tag, sends: Vec::new() }
+        Self { endpoint, group, name, tag, sends: Vec::new() }
     }
 
     fn others(&self) -> impl Iterator<Item = usize> + use<'a> {
-        self.group.without(self.host.job.rank)
+        self.group.without(self.endpoint.monitor.rank)
     }
 
     fn send(&mut self, peer: usize, message: Message) -> Result<()> {
-        self.sends.push((peer, self.host.send(Route::collectives(peer), self.tag, message)?));
+        self.sends.push((peer, self.endpoint.send(Route::collectives(peer), self.tag, message)?));
         Ok(())
     }
 
     fn receive(&self, peer: usize) -> Result<Message> {
-        self.host.wait(&self.host.post(Route::collectives(peer), self.tag)?, || self.name.into())
+        self.endpoint.wait(&self.endpoint.post(Route::collectives(peer), self.tag)?, || self.name.into())
     }
 
-    /// Waits until the caller's tensors are its own again.
+    /// Waits until all sends are done, after which the caller may change its tensors.
     fn end<T>(self, result: T) -> Result<T> {
-        for (peer, sent) in &self.sends {
-            sent.wait(&self.host.job, *peer, || self.name.into())?;
+        for (peer, completion) in &self.sends {
+            completion.wait(&self.endpoint.monitor, *peer, || self.name.into())?;
         }
         Ok(result)
     }
 
-    /// A tensor that its receiver may change in place.
+    /// Copies the tensor if ranks share memory, so that its receiver may change it in place.
     fn own_copy(&self, tensor: &Tensor) -> candle_core::Result<Tensor> {
-        if self.host.wire.shares_memory() { tensor.force_contiguous() } else { Ok(tensor.clone()) }
+        if self.endpoint.backend.shares_memory() { tensor.force_contiguous() } else { Ok(tensor.clone()) }
     }
 
-    /// The first member collects everyone's bytes and hands them out.
+    /// The first member receives every member's bytes, and sends them all to each.
     pub fn all_gather(mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let first = self.group.ranks()[0];
         let mut all = Message::of(Tensor::from_slice(bytes, bytes.len(), &Device::Cpu)?);
-        if self.host.job.rank == first {
+        if self.endpoint.monitor.rank == first {
             for peer in self.others() {
                 all.tensors.append(&mut self.receive(peer)?.tensors);
             }
@@ -76,25 +76,26 @@ impl<'a> Round<'a> {
 
     /// Fails the job if a member's value differs from that of most, or on a tie from the first member's.
     pub fn agree(self, field: &str, value: &str) -> Result<()> {
-        let (job, ranks) = (&self.host.job, self.group.ranks());
+        let (monitor, ranks) = (&self.endpoint.monitor, self.group.ranks());
         let values = self.all_gather(value.as_bytes())?;
-        let Some(odd) = values.iter().position(|value| *value != values[0]) else { return Ok(()) };
+        let Some(outlier) = values.iter().position(|value| *value != values[0]) else { return Ok(()) };
         let votes = |index: usize| values.iter().filter(|&value| *value == values[index]).count();
-        let (odd, usual) = if votes(odd) > votes(0) { (0, odd) } else { (odd, 0) };
-        // Long values are quoted from shortly before they part.
-        let from = values[odd].iter().zip(&values[usual]).take_while(|(a, b)| a == b).count().saturating_sub(100);
+        let (outlier, majority) = if votes(outlier) > votes(0) { (0, outlier) } else { (outlier, 0) };
+        // Long values are quoted from shortly before their first difference.
+        let from =
+            values[outlier].iter().zip(&values[majority]).take_while(|(a, b)| a == b).count().saturating_sub(100);
         let quote = |index: usize| shorten(&String::from_utf8_lossy(&values[index][from..]), 200);
         let cause = format!(
             "its {field} differs: it has `{}` where rank {} has `{}`; \
              start all ranks with the same program and settings",
-            quote(odd),
-            ranks[usual],
-            quote(usual)
+            quote(outlier),
+            ranks[majority],
+            quote(majority)
         );
-        Err(job.blame(ranks[odd], &cause))
+        Err(monitor.blame(ranks[outlier], &cause))
     }
 
-    /// Hands out the message of `root`, which alone passes one.
+    /// Returns the message of `root` on every member. Only `root` passes one.
     pub fn broadcast(mut self, message: Option<Message>, root: usize) -> Result<Message> {
         let Some(message) = message else { return self.receive(root) };
         for peer in self.others() {
@@ -103,29 +104,29 @@ impl<'a> Round<'a> {
         self.end(message)
     }
 
-    /// Each slice has one owner, who adds it up in rank order and hands out the sum. So all members get the same bits,
-    /// and each sends and receives under twice the tensor's size, or a few slices' worth if that is more.
+    /// Each slice has one owner, which sums it in rank order and sends the sum to all. So all members get the same
+    /// bits, and each sends and receives under twice the tensor's size, or a few slices if that is more.
     pub fn all_reduce(mut self, tensor: &Tensor) -> Result<Tensor> {
-        let (outline, flat) = (Outline::of(tensor), tensor.flatten_all()?);
-        let (rank, members) = (self.host.job.rank, self.group.ranks());
-        let owners = &members[..(outline.bytes() / SLICE_BYTES).clamp(1, members.len())];
-        let edge = |index: usize| outline.elements() * index / owners.len();
+        let (meta, flat) = (TensorMeta::of(tensor), tensor.flatten_all()?);
+        let (rank, members) = (self.endpoint.monitor.rank, self.group.ranks());
+        let owners = &members[..(meta.bytes() / SLICE_BYTES).clamp(1, members.len())];
+        let slice_start = |index: usize| meta.elements() * index / owners.len();
         let mut my_slice = None;
         for (index, &owner) in owners.iter().enumerate() {
-            let slice = flat.narrow(0, edge(index), edge(index + 1) - edge(index))?;
+            let slice = flat.narrow(0, slice_start(index), slice_start(index + 1) - slice_start(index))?;
             if owner == rank {
                 my_slice = Some(slice);
             } else {
-                self.send(owner, Message::of(slice).with_note(outline.to_string()))?;
+                self.send(owner, Message::of(slice).with_note(meta.to_string()))?;
             }
         }
-        let my_sum = my_slice.map(|slice| self.add_up(&slice, &outline)).transpose()?;
+        let my_sum = my_slice.map(|slice| self.sum_slice(&slice, &meta)).transpose()?;
         if let Some(sum) = &my_sum {
             self.others().try_for_each(|peer| self.send(peer, Message::of(sum.clone())))?;
         }
         let sums = owners.iter().map(|&owner| match &my_sum {
             Some(sum) if owner == rank => Ok(sum.clone()),
-            _ => self.receive(owner)?.into_only(),
+            _ => self.receive(owner)?.into_tensor(),
         });
         let whole = match &sums.collect::<Result<Vec<_>>>()?[..] {
             [only] => self.own_copy(only)?,
@@ -134,23 +135,23 @@ impl<'a> Round<'a> {
         self.end(whole.reshape(tensor.shape())?)
     }
 
-    fn add_up(&self, mine: &Tensor, outline: &Outline) -> Result<Tensor> {
+    fn sum_slice(&self, mine: &Tensor, meta: &TensorMeta) -> Result<Tensor> {
         let term = |member: usize| {
-            if member == self.host.job.rank {
+            if member == self.endpoint.monitor.rank {
                 return Ok(mine.clone());
             }
-            self.receive_alike(member, outline)?.into_only()
+            self.receive_matching(member, meta)?.into_tensor()
         };
         let members = self.group.ranks();
         members[1..].iter().try_fold(term(members[0])?, |sum, &member| Ok(sum.add(&term(member)?)?))
     }
 
-    fn receive_alike(&self, peer: usize, outline: &Outline) -> Result<Message> {
-        let (job, message) = (&self.host.job, self.receive(peer)?);
+    fn receive_matching(&self, peer: usize, meta: &TensorMeta) -> Result<Message> {
+        let (monitor, message) = (&self.endpoint.monitor, self.receive(peer)?);
         let theirs = String::from_utf8_lossy(&message.note);
-        if theirs != outline.to_string() {
-            let cause = format!("it brought {theirs} to an all-reduce to which rank {} brought {outline}", job.rank);
-            return Err(job.blame(peer, &cause));
+        if theirs != meta.to_string() {
+            let cause = format!("it brought {theirs} to an all-reduce to which rank {} brought {meta}", monitor.rank);
+            return Err(monitor.blame(peer, &cause));
         }
         Ok(message)
     }
@@ -158,11 +159,11 @@ impl<'a> Round<'a> {
     /// Has the first member compare everyone's dtype and shape, as NCCL never does. On a mismatch it stays out of the
     /// collective, which therefore cannot complete.
     #[cfg(feature = "cuda")]
-    pub fn compare(mut self, outline: &Outline) -> Result<()> {
+    pub fn check_shapes(mut self, meta: &TensorMeta) -> Result<()> {
         let first = self.group.ranks()[0];
-        if self.host.job.rank != first {
-            return self.send(first, Message::default().with_note(outline.to_string()));
+        if self.endpoint.monitor.rank != first {
+            return self.send(first, Message::default().with_note(meta.to_string()));
         }
-        self.others().try_for_each(|member| self.receive_alike(member, outline).map(drop))
+        self.others().try_for_each(|member| self.receive_matching(member, meta).map(drop))
     }
 }

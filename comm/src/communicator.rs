@@ -1,4 +1,4 @@
-//! A rank's handle on the job. It checks each call, then passes it to the host or to the GPU.
+//! A rank's handle on the job. It checks each call, then passes it to the CPU backend or to NCCL.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Device, Tensor};
 use parking_lot::RwLock;
 
-use crate::collectives::Round;
+use crate::collectives::CpuCollective;
+use crate::endpoint::Endpoint;
 use crate::error::require;
-use crate::handle::{Label, Moment, Receiving};
+use crate::handle::{Label, ReceiveSource, Timestamp};
 use crate::header::Header;
-use crate::host::Host;
 use crate::message::Route;
 use crate::{Error, Group, Mark, Message, RecvHandle, Result, SendHandle, os};
 
@@ -24,7 +24,7 @@ use crate::{Error, Group, Mark, Message, RecvHandle, Result, SendHandle, os};
 pub struct Communicator(Arc<Inner>);
 
 struct Inner {
-    host: Arc<Host>,
+    endpoint: Arc<Endpoint>,
     device: Device,
     world: Group,
     links: RwLock<BTreeSet<(usize, usize)>>,
@@ -50,10 +50,10 @@ impl std::fmt::Debug for Communicator {
 }
 
 impl Inner {
-    fn on_cpu(host: Host) -> Self {
-        let world = Group::world(host.job.settings.world_size);
+    fn on_cpu(endpoint: Endpoint) -> Self {
+        let world = Group::world(endpoint.monitor.settings.world_size);
         Self {
-            host: Arc::new(host),
+            endpoint: Arc::new(endpoint),
             device: Device::Cpu,
             links: RwLock::default(),
             groups: RwLock::new([world.clone()].into()),
@@ -65,20 +65,20 @@ impl Inner {
 }
 
 impl Communicator {
-    pub(crate) fn on_cpu(host: Host) -> Self {
-        Self(Arc::new(Inner::on_cpu(host)))
+    pub(crate) fn on_cpu(endpoint: Endpoint) -> Self {
+        Self(Arc::new(Inner::on_cpu(endpoint)))
     }
 
     #[cfg(feature = "cuda")]
-    pub(crate) fn on_gpu(host: Host, local_rank: usize, max_ctas: usize) -> Result<Self> {
-        let inner = Inner::on_cpu(host);
-        let gpu = crate::nccl::Gpu::start(&inner.host, local_rank, max_ctas)?;
+    pub(crate) fn on_gpu(endpoint: Endpoint, local_rank: usize, max_ctas: usize) -> Result<Self> {
+        let inner = Inner::on_cpu(endpoint);
+        let gpu = crate::nccl::Gpu::start(&inner.endpoint, local_rank, max_ctas)?;
         Ok(Self(Arc::new(Inner { device: gpu.device(), gpu: Some(gpu), ..inner })))
     }
 
     /// This rank, counted from 0.
     pub fn rank(&self) -> usize {
-        self.0.host.job.rank
+        self.0.endpoint.monitor.rank
     }
 
     /// The number of ranks in the job.
@@ -93,7 +93,7 @@ impl Communicator {
 
     /// The deadline of every wait.
     pub fn timeout(&self) -> Duration {
-        self.0.host.job.settings.timeout
+        self.0.endpoint.monitor.settings.timeout
     }
 
     /// Sets up directed links, each `(from, to)`, and groups, adding to those that exist. All ranks call this together,
@@ -112,7 +112,7 @@ impl Communicator {
         links.retain(|link| !self.0.links.read().contains(link));
         groups.retain(|group| group.ranks().len() > 1 && !self.0.groups.read().contains(group));
         for &(_, to) in links.iter().filter(|(from, _)| *from == self.rank()) {
-            self.0.host.wire.open(Route::transfers(to))?;
+            self.0.endpoint.backend.open(Route::transfers(to))?;
         }
         #[cfg(feature = "cuda")]
         if let Some(gpu) = &self.0.gpu {
@@ -135,18 +135,22 @@ impl Communicator {
             true => tensor.detach().force_contiguous(),
             false => Ok(tensor.detach()),
         })?;
-        let handle = |sent| SendHandle { host: self.0.host.clone(), label: Label { peer, tag, what: None }, sent };
+        let handle = |completion| SendHandle {
+            endpoint: self.0.endpoint.clone(),
+            label: Label { peer, tag, what: None },
+            completion,
+        };
         on_gpu!(self, gpu => gpu.send(peer, &header, message).map(handle));
-        self.0.host.wire.send(Route::transfers(peer), header, message).map(handle)
+        self.0.endpoint.backend.send(Route::transfers(peer), header, message).map(handle)
     }
 
     /// Posts a receive for the next message from `peer` with this tag, and never blocks.
     pub fn irecv(&self, peer: usize, tag: u64) -> Result<RecvHandle> {
         self.check_link(peer, self.rank())?;
         let label = Label { peer, tag, what: None };
-        let handle = |receiving| RecvHandle { host: self.0.host.clone(), label, receiving };
-        on_gpu!(self, gpu => Ok(handle(Receiving::Device(gpu.receive(peer, tag)))));
-        Ok(handle(Receiving::Host(self.0.host.post(Route::transfers(peer), tag)?)))
+        let handle = |source| RecvHandle { endpoint: self.0.endpoint.clone(), label, source };
+        on_gpu!(self, gpu => Ok(handle(ReceiveSource::Gpu(gpu.receive(peer, tag)))));
+        Ok(handle(ReceiveSource::Cpu(self.0.endpoint.post(Route::transfers(peer), tag)?)))
     }
 
     /// The sum of the members' tensors, as a new tensor with the same bits on all of them and in every run. On CUDA the
@@ -161,9 +165,9 @@ impl Communicator {
         if group.ranks().len() == 1 {
             return Ok(tensor.force_contiguous()?);
         }
-        let round = Round::new(&self.0.host, group, "an all-reduce");
-        on_gpu!(self, gpu => gpu.all_reduce(round, &tensor, group));
-        round.all_reduce(&tensor)
+        let collective = CpuCollective::new(&self.0.endpoint, group, "an all-reduce");
+        on_gpu!(self, gpu => gpu.all_reduce(collective, &tensor, group));
+        collective.all_reduce(&tensor)
     }
 
     /// The tensor of `root`, on every member. Only the root passes one; the others learn its dtype and shape.
@@ -175,22 +179,22 @@ impl Communicator {
         tensor.map_or(Ok(()), |tensor| self.check_tensor(tensor))?;
         let message = tensor.map(|tensor| Message::of(tensor.detach()));
         let name = format!("the broadcast of rank {root}");
-        let round = Round::new(&self.0.host, group, &name);
+        let collective = CpuCollective::new(&self.0.endpoint, group, &name);
         #[cfg(feature = "cuda")]
         if let Some(gpu) = self.0.gpu.as_ref().filter(|_| group.ranks().len() > 1) {
-            return gpu.broadcast(round, message, root, group);
+            return gpu.broadcast(collective, message, root, group);
         }
-        round.broadcast(message, root)?.into_only()
+        collective.broadcast(message, root)?.into_tensor()
     }
 
     /// Every rank's bytes, in rank order. It never touches the device.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.world_round("an all-gather")?.all_gather(bytes)
+        self.world_collective("an all-gather")?.all_gather(bytes)
     }
 
     /// Returns once every rank has called it, and its device has done the work queued before.
     pub fn barrier(&self) -> Result<()> {
-        self.world_round("a barrier")?.all_gather(&[])?;
+        self.world_collective("a barrier")?.all_gather(&[])?;
         // NCCL drops a collective of no elements.
         on_gpu!(self, gpu => {
             self.all_reduce(&Tensor::zeros(1, DType::F32, self.device())?, &self.0.world)?;
@@ -199,9 +203,9 @@ impl Communicator {
         Ok(())
     }
 
-    /// Fails the job unless all ranks pass the same value. The report names the odd rank and the field.
+    /// Fails the job unless all ranks pass the same value. The report names the field and a rank that differs.
     pub fn agree(&self, field: &str, value: &str) -> Result<()> {
-        self.world_round(&format!("the comparison of the {field}"))?.agree(field, value)
+        self.world_collective(&format!("the comparison of the {field}"))?.agree(field, value)
     }
 
     /// Waits until the device has done its queued work. Call it before reading from the device: a read has no deadline.
@@ -212,44 +216,44 @@ impl Communicator {
 
     /// The point on the device's timeline after the work queued so far.
     pub fn mark(&self) -> Result<Mark> {
-        on_gpu!(self, gpu => Ok(Mark(Moment::Device(gpu.mark()?))));
-        Ok(Mark(Moment::Host(Instant::now())))
+        on_gpu!(self, gpu => Ok(Mark(Timestamp::Device(gpu.mark()?))));
+        Ok(Mark(Timestamp::Host(Instant::now())))
     }
 
-    /// Tells the flight recorder what this rank is doing, as in "the forward of microbatch 5 on stage 2".
+    /// Sets what a failure report says this rank is doing, as in "the forward of microbatch 5 on stage 2".
     pub fn set_activity(&self, text: String) {
-        self.0.host.job.set_activity(text);
+        self.0.endpoint.monitor.set_activity(text);
     }
 
     /// An error once the job has failed.
     pub fn check(&self) -> Result<()> {
-        self.0.host.job.check()
+        self.0.endpoint.monitor.check()
     }
 
-    /// Fails the job on every rank, with this rank at fault. If it has failed already, that failure stands and is
-    /// returned.
+    /// Fails the job on every rank, with this rank at fault. If it has failed already, the earlier failure is kept
+    /// and returned.
     pub fn abort(&self, cause: &str) -> Error {
-        self.0.host.job.abort(cause)
+        self.0.endpoint.monitor.abort(cause)
     }
 
     /// Whether this process got SIGTERM or Ctrl-C under [`LaunchOptions::graceful_stop`](crate::LaunchOptions).
     /// Ranks see it at different moments, so they must agree on when to stop.
     pub fn stop_requested(&self) -> bool {
-        self.0.host.job.settings.graceful_stop && os::stop_signals() > 0
+        self.0.endpoint.monitor.settings.graceful_stop && os::stop_signals() > 0
     }
 
     /// Keeps this rank, and so its unfinished sends, alive until every rank is done.
     pub(crate) fn finish(&self) -> Result<()> {
         self.synchronize()?;
-        self.0.host.job.set_finished();
-        self.world_round("the end of the job")?.all_gather(&[])?;
+        self.0.endpoint.monitor.set_finished();
+        self.world_collective("the end of the job")?.all_gather(&[])?;
         on_gpu!(self, gpu => gpu.shut_down());
         Ok(())
     }
 
-    fn world_round<'a>(&'a self, name: &'a str) -> Result<Round<'a>> {
+    fn world_collective<'a>(&'a self, name: &'a str) -> Result<CpuCollective<'a>> {
         self.check()?;
-        Ok(Round::new(&self.0.host, &self.0.world, name))
+        Ok(CpuCollective::new(&self.0.endpoint, &self.0.world, name))
     }
 
     fn check_link(&self, from: usize, to: usize) -> Result<()> {

@@ -13,20 +13,20 @@ pub enum Error {
     Failed {
         /// The rank at fault.
         rank: usize,
-        /// In one process of the job, the whole account, starting with `rank N failed`. In the others, a short line.
+        /// In one process of the job, the full report, starting with `rank N failed`. In the others, a short line.
         report: String,
     },
     /// A bad option or environment variable.
     #[error("{0}")]
     Usage(String),
-    /// A call that cannot be served, such as a send on a link that was not connected.
+    /// An invalid call, such as a send on a link that was not connected.
     #[error("{0}")]
     Invalid(String),
     /// A signal ended the job.
     #[error("the job was ended by a signal{}", report.as_ref().map_or(String::new(), |report| format!("\n{report}")))]
     #[non_exhaustive]
     Interrupted {
-        /// The account of a failure while the job was stopping, such as a save that did not succeed.
+        /// The report of a failure while the job was stopping, such as a save that did not succeed.
         report: Option<String>,
     },
     /// The operating system, the CUDA driver or NCCL refused something.
@@ -35,7 +35,7 @@ pub enum Error {
     System {
         /// What was tried.
         action: String,
-        /// The answer.
+        /// Why it was refused.
         reason: String,
     },
     /// A tensor operation failed.
@@ -65,13 +65,13 @@ impl Error {
     }
 }
 
-/// Turns a foreign error into an [`Error::System`] that says what was tried.
-pub(crate) trait Attempt<T> {
-    fn to(self, action: impl std::fmt::Display) -> Result<T>;
+/// Turns another library's error into an [`Error::System`] that says what was tried.
+pub(crate) trait TryingTo<T> {
+    fn trying_to(self, action: impl std::fmt::Display) -> Result<T>;
 }
 
-impl<T, E: std::fmt::Display> Attempt<T> for Result<T, E> {
-    fn to(self, action: impl std::fmt::Display) -> Result<T> {
+impl<T, E: std::fmt::Display> TryingTo<T> for Result<T, E> {
+    fn trying_to(self, action: impl std::fmt::Display) -> Result<T> {
         self.map_err(|reason| Error::System { action: action.to_string(), reason: reason.to_string() })
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::host::{Host, Posted, Sent};
+use crate::endpoint::{Endpoint, PostedReceive, SendCompletion};
 use crate::{Message, Result};
 
 /// Which transfer a handle stands for, in reports.
@@ -21,9 +21,9 @@ impl Label {
 
 /// A send under way. Dropping the handle does not cancel it.
 pub struct SendHandle {
-    pub(crate) host: Arc<Host>,
+    pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) label: Label,
-    pub(crate) sent: Sent,
+    pub(crate) completion: SendCompletion,
 }
 
 impl SendHandle {
@@ -36,27 +36,27 @@ impl SendHandle {
 
     /// Whether the send is over, so that [`SendHandle::wait`] would return at once.
     pub fn is_done(&self) -> bool {
-        self.sent.is_over(Duration::ZERO)
+        self.completion.is_done(Duration::ZERO)
     }
 
     /// Waits until the message has left, which may take until its receive is posted.
     pub fn wait(self) -> Result<()> {
-        self.sent.wait(&self.host.job, self.label.peer, || self.label.text())
+        self.completion.wait(&self.endpoint.monitor, self.label.peer, || self.label.text())
     }
 }
 
-pub(crate) enum Receiving {
-    Host(Posted),
+pub(crate) enum ReceiveSource {
+    Cpu(PostedReceive),
     #[cfg(feature = "cuda")]
-    Device(crate::nccl::Promise),
+    Gpu(crate::nccl::PendingMessage),
 }
 
 /// A posted receive. If the handle is dropped, its message is discarded.
 #[must_use]
 pub struct RecvHandle {
-    pub(crate) host: Arc<Host>,
+    pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) label: Label,
-    pub(crate) receiving: Receiving,
+    pub(crate) source: ReceiveSource,
 }
 
 impl RecvHandle {
@@ -68,12 +68,12 @@ impl RecvHandle {
 
     /// Waits for the message. On CUDA the host waits only for the header, and the device's stream for the tensors.
     pub fn wait(self) -> Result<Message> {
-        match self.receiving {
-            Receiving::Host(posted) => self.host.wait(&posted, || self.label.text()),
+        match self.source {
+            ReceiveSource::Cpu(posted) => self.endpoint.wait(&posted, || self.label.text()),
             #[cfg(feature = "cuda")]
-            Receiving::Device(promise) => {
+            ReceiveSource::Gpu(pending) => {
                 let peer = self.label.peer;
-                promise.redeem(&self.host.job, Some(peer), || format!("{} from rank {peer}", self.label.text()))
+                pending.wait(&self.endpoint.monitor, Some(peer), || format!("{} from rank {peer}", self.label.text()))
             }
         }
     }
@@ -81,10 +81,10 @@ impl RecvHandle {
 
 /// A point on a device's timeline: a reading of the clock on the CPU, an event on CUDA.
 #[derive(Clone, Debug)]
-pub struct Mark(pub(crate) Moment);
+pub struct Mark(pub(crate) Timestamp);
 
 #[derive(Clone, Debug)]
-pub(crate) enum Moment {
+pub(crate) enum Timestamp {
     Host(Instant),
     #[cfg(feature = "cuda")]
     Device(Arc<crate::nccl::CudaEvent>),
@@ -95,8 +95,8 @@ impl Mark {
     /// [`Communicator::synchronize`](crate::Communicator::synchronize).
     pub fn seconds_since(&self, earlier: &Mark) -> Result<f64> {
         match (&earlier.0, &self.0) {
-            (Moment::Host(start), Moment::Host(end)) if start <= end => Ok((*end - *start).as_secs_f64()),
-            (Moment::Host(start), Moment::Host(end)) => Ok(-(*start - *end).as_secs_f64()),
+            (Timestamp::Host(start), Timestamp::Host(end)) if start <= end => Ok((*end - *start).as_secs_f64()),
+            (Timestamp::Host(start), Timestamp::Host(end)) => Ok(-(*start - *end).as_secs_f64()),
             #[cfg(feature = "cuda")]
             (start, end) => crate::nccl::seconds_between(start, end),
         }

@@ -21,14 +21,14 @@ const DTYPES: [DType; 10] = {
     [U8, U32, I16, I32, I64, BF16, F16, F32, F64, F8E4M3]
 };
 
-/// A tensor without its values.
+/// A tensor's dtype and shape.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Outline {
+pub(crate) struct TensorMeta {
     pub dtype: DType,
     pub dims: Vec<usize>,
 }
 
-impl Outline {
+impl TensorMeta {
     pub fn of(tensor: &Tensor) -> Self {
         Self { dtype: tensor.dtype(), dims: tensor.dims().to_vec() }
     }
@@ -42,7 +42,7 @@ impl Outline {
     }
 }
 
-impl std::fmt::Display for Outline {
+impl std::fmt::Display for TensorMeta {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} {:?}", self.dtype.as_str(), self.dims)
     }
@@ -53,43 +53,44 @@ impl std::fmt::Display for Outline {
 pub(crate) struct Header {
     pub tag: u64,
     pub note: Vec<u8>,
-    pub outlines: Vec<Option<Outline>>,
+    pub metas: Vec<Option<TensorMeta>>,
 }
 
 impl Header {
     pub fn of(tag: u64, message: &Message) -> Result<Self> {
-        let outlines = message.tensors.iter().map(|tensor| tensor.as_ref().map(Outline::of)).collect();
-        Self { tag, note: message.note.clone(), outlines }.checked()
+        let metas = message.tensors.iter().map(|tensor| tensor.as_ref().map(TensorMeta::of)).collect();
+        Self { tag, note: message.note.clone(), metas }.checked()
     }
 
     fn checked(self) -> Result<Self> {
-        let (note, count) = (self.note.len(), self.outlines.len());
+        let (note, count) = (self.note.len(), self.metas.len());
         require!(note <= MAX_NOTE_BYTES, "a note of {note} bytes is past the limit of 64 KiB; send a tensor");
         require!(count <= MAX_TENSORS, "a message of {count} tensors is past the limit of {MAX_TENSORS}");
         let mut total = 0usize;
-        for outline @ Outline { dtype, dims } in self.outlines.iter().flatten() {
+        for meta @ TensorMeta { dtype, dims } in self.metas.iter().flatten() {
             require!(DTYPES.contains(dtype), "a tensor of dtype {} cannot be sent", dtype.as_str());
             require!(dims.len() <= MAX_DIMENSIONS, "a tensor of {} dimensions is past the limit of 32", dims.len());
             // An empty tensor's other dimensions count too, since its strides are their products.
             let span = dims.iter().fold(dtype.size_in_bytes(), |span, &dim| span.saturating_mul(dim.max(1)));
             total = total.saturating_add(span);
-            require!(total <= MAX_MESSAGE_BYTES, "a tensor of {outline} takes its message past the limit of 16 GiB");
+            require!(total <= MAX_MESSAGE_BYTES, "a tensor of {meta} takes its message past the limit of 16 GiB");
         }
         Ok(self)
     }
 
     pub fn payload_bytes(&self) -> usize {
-        self.outlines.iter().flatten().map(Outline::bytes).sum()
+        self.metas.iter().flatten().map(TensorMeta::bytes).sum()
     }
 
-    /// The memory that the message takes while it waits for its receive. No message is free.
+    /// The memory that the message takes while it waits for its receive. An overhead is added, so that empty
+    /// messages count towards the stash limit too.
     pub fn footprint(&self) -> usize {
-        self.payload_bytes() + self.note.len() + 128 * (1 + self.outlines.len())
+        self.payload_bytes() + self.note.len() + 128 * (1 + self.metas.len())
     }
 
     /// The message, with each tensor made by `make`.
-    pub fn into_message(self, mut make: impl FnMut(&Outline) -> Result<Tensor>) -> Result<Message> {
-        let tensors = self.outlines.iter().map(|outline| outline.as_ref().map(&mut make).transpose());
+    pub fn into_message(self, mut make: impl FnMut(&TensorMeta) -> Result<Tensor>) -> Result<Message> {
+        let tensors = self.metas.iter().map(|meta| meta.as_ref().map(&mut make).transpose());
         Ok(Message::new(tensors.collect::<Result<_>>()?).with_note(self.note))
     }
 
@@ -97,9 +98,9 @@ impl Header {
         out.extend(self.tag.to_le_bytes());
         out.extend((self.note.len() as u32).to_le_bytes());
         out.extend(&self.note);
-        out.extend((self.outlines.len() as u32).to_le_bytes());
-        for outline in &self.outlines {
-            let Some(Outline { dtype, dims }) = outline else {
+        out.extend((self.metas.len() as u32).to_le_bytes());
+        for meta in &self.metas {
+            let Some(TensorMeta { dtype, dims }) = meta else {
                 out.push(0);
                 continue;
             };
@@ -121,14 +122,14 @@ impl Header {
         let note_length = u32::from_le_bytes(take(bytes)?) as usize;
         let note = bytes.split_off(..note_length)?.to_vec();
         let count = Some(u32::from_le_bytes(take(bytes)?) as usize).filter(|&count| count <= MAX_TENSORS)?;
-        let outline = |_| {
+        let meta = |_| {
             let [code] = take(bytes)?;
             let Some(index) = code.checked_sub(1) else { return Some(None) };
             let [dimensions] = take(bytes)?;
             let dims = (0..dimensions).map(|_| usize::try_from(u64::from_le_bytes(take(bytes)?)).ok());
-            Some(Some(Outline { dtype: *DTYPES.get(usize::from(index))?, dims: dims.collect::<Option<_>>()? }))
+            Some(Some(TensorMeta { dtype: *DTYPES.get(usize::from(index))?, dims: dims.collect::<Option<_>>()? }))
         };
-        let outlines = (0..count).map(outline).collect::<Option<_>>()?;
-        bytes.is_empty().then_some(Self { tag, note, outlines })
+        let metas = (0..count).map(meta).collect::<Option<_>>()?;
+        bytes.is_empty().then_some(Self { tag, note, metas })
     }
 }

@@ -1,4 +1,6 @@
-//! Matches messages to receives by peer and tag, first in, first out. Every backend uses this one copy of the rule.
+//! Matches messages to receives by peer and tag, first in, first out. All backends use it.
+//!
+//! A message that arrives before its receive is posted waits in the *stash*.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -7,8 +9,8 @@ use parking_lot::Mutex;
 
 use crate::Result;
 use crate::header::Header;
-use crate::job::Job;
-use crate::message::{Lane, Route};
+use crate::message::{Route, Traffic};
+use crate::monitor::Monitor;
 
 pub(crate) struct Inbox<T> {
     /// The most bytes that one route may hold for receives that are not posted yet.
@@ -19,7 +21,9 @@ pub(crate) struct Inbox<T> {
 }
 
 struct Queues<T> {
+    /// Each waiting receive's tag and slot.
     posted: VecDeque<(u64, Sender<T>)>,
+    /// Each early message's tag, its size in bytes, and the message.
     stash: VecDeque<(u64, usize, T)>,
     stashed_bytes: usize,
 }
@@ -56,18 +60,18 @@ impl<T> Inbox<T> {
 
     /// Whether the message at the head of a link may be taken off it now.
     ///
-    /// A sender that runs ahead of a full stash is only held back. But if a receive waits behind a message that has no
-    /// room, nothing can ever move, and `job` fails.
-    pub fn admits(&self, job: &Job, route: Route, header: &Header) -> Result<bool> {
+    /// When the stash is full, the message stays on the link and its sender waits. But if a posted receive needs a
+    /// later message of that link, it could never get it, so the job fails.
+    pub fn admits(&self, monitor: &Monitor, route: Route, header: &Header) -> Result<bool> {
         let (expecting, wanted, fits) = self.with(route, |queues| {
             let wanted = queues.posted.iter().any(|(tag, _)| *tag == header.tag);
             (!queues.posted.is_empty(), wanted, queues.stashed_bytes + header.footprint() <= self.stash_limit)
         });
         if !expecting {
-            return Ok(fits && !(self.unbuffered && route.lane == Lane::Transfers));
+            return Ok(fits && !(self.unbuffered && route.traffic == Traffic::Transfers));
         }
         if !wanted && !fits {
-            return Err(job.abort(&format!(
+            return Err(monitor.abort(&format!(
                 "it waits for a message from rank {} that lies behind more than {} bytes with other tags; \
                  receive in the order of sending, or raise the stash limit",
                 route.peer, self.stash_limit

@@ -12,22 +12,22 @@
 //! # Ok::<(), girandole_comm::Error>(())
 //! ```
 //!
-//! From the top down: [`launch()`] starts the ranks and gives each a [`Communicator`]. Its messages pass through
-//! `host`, which matches tags in an `inbox` and leaves the moving of bytes to a wire, `threads` or `tcp`. On GPUs only
-//! headers go that way, and `nccl` moves the tensors. Every wait is a `job` wait, so it has a deadline, ends when any
-//! rank fails, and shows in the `report`.
+//! From the top down: [`launch()`] starts the ranks and gives each a [`Communicator`]. Its messages pass through the
+//! rank's `endpoint`, which matches tags in an `inbox` and has a backend, `threads` or `tcp`, move the bytes. On GPUs
+//! only headers go that way, and `nccl` moves the tensors. Every wait goes through the rank's `monitor`, so it has a
+//! deadline, ends when any rank fails, and shows in the `report`.
 
 mod bytes;
 mod collectives;
 mod communicator;
+mod endpoint;
 mod error;
 mod handle;
 mod header;
-mod host;
 mod inbox;
-mod job;
 mod launch;
 mod message;
+mod monitor;
 #[cfg(feature = "cuda")]
 mod nccl;
 mod os;

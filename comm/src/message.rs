@@ -32,7 +32,7 @@ impl Message {
         Self::new(vec![Some(tensor)])
     }
 
-    pub(crate) fn into_only(mut self) -> crate::Result<Tensor> {
+    pub(crate) fn into_tensor(mut self) -> crate::Result<Tensor> {
         let tensor = self.tensors.pop().flatten();
         tensor.ok_or_else(|| crate::Error::Invalid("the ranks of a group called different collectives".into()))
     }
@@ -82,9 +82,9 @@ impl Group {
     }
 }
 
-/// Transfers and collectives take separate lanes to a peer, so that neither queues behind the other.
+/// What a route carries. Transfers and collectives have separate routes, so that neither queues behind the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Lane {
+pub(crate) enum Traffic {
     Transfers,
     Collectives,
 }
@@ -93,15 +93,15 @@ pub(crate) enum Lane {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Route {
     pub peer: usize,
-    pub lane: Lane,
+    pub traffic: Traffic,
 }
 
 impl Route {
     pub fn transfers(peer: usize) -> Self {
-        Self { peer, lane: Lane::Transfers }
+        Self { peer, traffic: Traffic::Transfers }
     }
 
     pub fn collectives(peer: usize) -> Self {
-        Self { peer, lane: Lane::Collectives }
+        Self { peer, traffic: Traffic::Collectives }
     }
 }

@@ -8,24 +8,24 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-/// Waits up to `patience` until a read of `socket` would not block.
-pub(crate) fn readable(socket: impl AsFd, patience: Duration) -> bool {
-    poll(socket, libc::POLLIN, patience)
+/// Waits up to `max_wait` until a read of `socket` would not block.
+pub(crate) fn readable(socket: impl AsFd, max_wait: Duration) -> bool {
+    poll(socket, libc::POLLIN, max_wait)
 }
 
-/// Waits up to `patience` until a write to `socket` would not block.
-pub(crate) fn writable(socket: impl AsFd, patience: Duration) -> bool {
-    poll(socket, libc::POLLOUT, patience)
+/// Waits up to `max_wait` until a write to `socket` would not block.
+pub(crate) fn writable(socket: impl AsFd, max_wait: Duration) -> bool {
+    poll(socket, libc::POLLOUT, max_wait)
 }
 
-fn poll(socket: impl AsFd, events: libc::c_short, patience: Duration) -> bool {
+fn poll(socket: impl AsFd, events: libc::c_short, max_wait: Duration) -> bool {
     let mut entry = libc::pollfd { fd: socket.as_fd().as_raw_fd(), events, revents: 0 };
     // SAFETY: `entry` is the one entry that the count promises.
-    unsafe { libc::poll(&mut entry, 1, patience.as_micros().div_ceil(1000) as libc::c_int) > 0 }
+    unsafe { libc::poll(&mut entry, 1, max_wait.as_micros().div_ceil(1000) as libc::c_int) > 0 }
 }
 
-/// Sets variables that candle, CUDA or NCCL read, since they have no other way in. Returns false, with nothing set, if
-/// another thread could be reading the environment.
+/// Sets variables that candle, CUDA or NCCL read, since they cannot be configured otherwise. Returns false, with
+/// nothing set, if another thread could be reading the environment.
 pub(crate) fn set_variables(variables: &[(&str, String)]) -> bool {
     if variables.is_empty() {
         return true;
@@ -46,8 +46,8 @@ pub(crate) fn set_variables(variables: &[(&str, String)]) -> bool {
 }
 
 /// Ends the process without its exit handlers, which could wait for the very thread or device that is stuck.
-pub(crate) fn exit_now(last_words: impl std::fmt::Display) -> ! {
-    let text = format!("{last_words}\n");
+pub(crate) fn exit_now(message: impl std::fmt::Display) -> ! {
+    let text = format!("{message}\n");
     // SAFETY: the pointer and length are those of `text`. Writing directly avoids a lock that a stuck rank may hold.
     unsafe {
         libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len());
@@ -80,38 +80,38 @@ pub(crate) fn signal_group(worker: &Child, signal: libc::c_int) {
 
 const STOP_SIGNALS: [libc::c_int; 2] = [libc::SIGINT, libc::SIGTERM];
 static SIGNALS_SEEN: AtomicUsize = AtomicUsize::new(0);
-/// How many traps are set, and the handlers that they share.
-static TRAPS: Mutex<(usize, Vec<Handler>)> = Mutex::new((0, Vec::new()));
+/// How many [`StopHandler`]s exist, and the signal actions that they share.
+static STOP_HANDLERS: Mutex<(usize, Vec<Handler>)> = Mutex::new((0, Vec::new()));
 
-/// How many times SIGTERM or Ctrl-C came while the trap was set.
+/// How many times SIGTERM or Ctrl-C came while a [`StopHandler`] existed.
 pub(crate) fn stop_signals() -> usize {
     SIGNALS_SEEN.load(Ordering::Relaxed)
 }
 
 /// Counts SIGTERM and Ctrl-C while it lives. Unlike signal-hook, it then gives the program its own handling back.
-pub(crate) struct SignalTrap(());
+pub(crate) struct StopHandler(());
 
-impl SignalTrap {
-    pub fn set() -> Self {
+impl StopHandler {
+    pub fn install() -> Self {
         extern "C" fn count(_signal: libc::c_int) {
             SIGNALS_SEEN.fetch_add(1, Ordering::Relaxed);
         }
-        let mut traps = TRAPS.lock();
-        if traps.0 == 0 {
+        let mut handlers = STOP_HANDLERS.lock();
+        if handlers.0 == 0 {
             SIGNALS_SEEN.store(0, Ordering::Relaxed);
-            traps.1 = STOP_SIGNALS.map(|signal| Handler::install(signal, count)).into();
+            handlers.1 = STOP_SIGNALS.map(|signal| Handler::install(signal, count)).into();
         }
-        traps.0 += 1;
+        handlers.0 += 1;
         Self(())
     }
 }
 
-impl Drop for SignalTrap {
+impl Drop for StopHandler {
     fn drop(&mut self) {
-        let mut traps = TRAPS.lock();
-        traps.0 -= 1;
-        if traps.0 == 0 {
-            traps.1.clear();
+        let mut handlers = STOP_HANDLERS.lock();
+        handlers.0 -= 1;
+        if handlers.0 == 0 {
+            handlers.1.clear();
         }
     }
 }
@@ -119,12 +119,12 @@ impl Drop for SignalTrap {
 static SUSPEND_SEEN: AtomicBool = AtomicBool::new(false);
 
 /// Notes Ctrl-Z while it lives, so that a launcher can suspend its workers before itself.
-pub(crate) struct SuspendTrap {
+pub(crate) struct SuspendHandler {
     _handler: Handler,
 }
 
-impl SuspendTrap {
-    pub fn set() -> Self {
+impl SuspendHandler {
+    pub fn install() -> Self {
         extern "C" fn note(_signal: libc::c_int) {
             SUSPEND_SEEN.store(true, Ordering::Relaxed);
         }

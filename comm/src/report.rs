@@ -1,4 +1,4 @@
-//! The flight recorder's report: from what each rank was doing, who is at fault and why.
+//! The failure report: finds the rank at fault, and the cause, from what each rank was doing.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,10 +9,11 @@ const LISTED_RANKS: usize = 64;
 
 /// A wait that has not ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Wait {
-    /// The rank itself if only its GPU is behind, and unknown if a collective may be what holds the GPU up.
+pub(crate) struct WaitSnapshot {
+    /// The rank that is waited for. It is the waiting rank itself if its own GPU is behind, and `None` if the GPU may
+    /// be waiting for any member of a collective.
     pub peer: Option<usize>,
-    /// Completes "waited for", and names the peer.
+    /// The text after "waited for" in a report. It names the peer.
     pub what: String,
     pub seconds: f64,
 }
@@ -21,11 +22,11 @@ pub(crate) struct Wait {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Status {
     pub activity: String,
-    pub wait: Option<Wait>,
+    pub wait: Option<WaitSnapshot>,
     pub finished: bool,
 }
 
-/// The first sign that the job cannot go on.
+/// A rank's notice that the job cannot go on. The first one is diagnosed, which gives the [`JobFailure`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Alarm {
     Fault {
@@ -35,31 +36,32 @@ pub(crate) enum Alarm {
     /// The rank that timed out is seldom the one at fault.
     Timeout {
         rank: usize,
-        wait: Wait,
+        wait: WaitSnapshot,
     },
 }
 
-/// The one account of a failure that all ranks share.
+/// Which rank made the job fail, and why. All ranks get the same one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Verdict {
+pub(crate) struct JobFailure {
     pub rank: usize,
     pub cause: String,
-    /// A line for each rank.
-    pub account: String,
-    /// The rank whose process tells the whole story, so that it is told once.
+    /// A line for each rank, saying what it was doing.
+    #[serde(rename = "account")]
+    pub rank_lines: String,
+    /// The rank whose process prints the full report, so that it is printed once.
     pub reporter: usize,
 }
 
-impl Verdict {
-    /// A verdict without an account, for when the ranks cannot be asked.
-    pub fn bare(rank: usize, cause: &str) -> Self {
-        // Indented, no later line of the cause can pass for the start of a report.
+impl JobFailure {
+    /// A failure without the ranks' statuses, for when they cannot be asked.
+    pub fn new(rank: usize, cause: &str) -> Self {
+        // Later lines of the cause are indented, so that none looks like the first line of a report.
         let cause = shorten(cause.trim_end(), 4096).replace('\n', "\n    ");
-        Self { rank, cause, account: String::new(), reporter: usize::from(rank == 0) }
+        Self { rank, cause, rank_lines: String::new(), reporter: usize::from(rank == 0) }
     }
 
     /// Decides who is at fault. `statuses` has `None` for each rank that did not answer.
-    pub fn reach(alarm: Alarm, mut statuses: Vec<Option<Status>>) -> Self {
+    pub fn diagnose(alarm: Alarm, mut statuses: Vec<Option<Status>>) -> Self {
         let (rank, cause) = match alarm {
             Alarm::Fault { rank, cause } => (rank, cause),
             Alarm::Timeout { rank, wait } => {
@@ -73,32 +75,33 @@ impl Verdict {
         };
         let listed = statuses.iter().map(Option::as_ref).enumerate();
         let listed = listed.filter(|&(other, _)| other < LISTED_RANKS || other == rank);
-        Self { reporter: 0, ..Self::bare(rank, &cause) }.with_account(listed)
+        Self { reporter: 0, ..Self::new(rank, &cause) }.with_statuses(listed)
     }
 
-    pub fn with_account<'a>(self, statuses: impl Iterator<Item = (usize, Option<&'a Status>)>) -> Self {
+    pub fn with_statuses<'a>(self, statuses: impl Iterator<Item = (usize, Option<&'a Status>)>) -> Self {
         Self {
-            account: statuses.map(|(rank, status)| format!("\n  rank {rank} {}", describe(status))).collect(),
+            rank_lines: statuses.map(|(rank, status)| format!("\n  rank {rank} {}", describe(status))).collect(),
             ..self
         }
     }
 
-    /// The whole report.
-    pub fn in_full(&self) -> Error {
-        self.told_as(format!("rank {} failed: {}{}", self.rank, self.cause, self.account))
+    /// The error with the full report.
+    pub fn full_error(&self) -> Error {
+        self.error_with(format!("rank {} failed: {}{}", self.rank, self.cause, self.rank_lines))
     }
 
-    /// What a process says that leaves the report to another.
-    pub fn in_brief(&self, speaker: &str) -> Error {
-        self.told_as(format!("{speaker} stopped because of rank {}: {}", self.rank, self.cause))
+    /// The short error of a process that does not print the report.
+    pub fn brief_error(&self, this_process: &str) -> Error {
+        self.error_with(format!("{this_process} stopped because of rank {}: {}", self.rank, self.cause))
     }
 
-    pub fn told_as(&self, report: String) -> Error {
+    pub fn error_with(&self, report: String) -> Error {
         Error::Failed { rank: self.rank, report }
     }
 }
 
-/// Walks from a rank that timed out to the first rank that waits for nobody.
+/// Follows the waits from a rank that timed out to the first rank that waits for nobody. Returns that rank, and why it
+/// is at fault.
 fn follow_waits(start: usize, statuses: &[Option<Status>]) -> (usize, String) {
     let status_of = |rank: usize| statuses.get(rank).and_then(Option::as_ref);
     let mut path = Vec::new();
@@ -118,8 +121,9 @@ fn follow_waits(start: usize, statuses: &[Option<Status>]) -> (usize, String) {
         };
         path.push(rank);
         // A device can be held up by any rank that shares a collective with it.
-        let astray = || (0..statuses.len()).find(|&other| status_of(other).is_none_or(|other| other.wait.is_none()));
-        match wait.peer.or_else(astray) {
+        let first_not_waiting =
+            || (0..statuses.len()).find(|&other| status_of(other).is_none_or(|other| other.wait.is_none()));
+        match wait.peer.or_else(first_not_waiting) {
             Some(peer) if peer != rank => rank = peer,
             _ => return (rank, "its GPU does not finish its work".into()),
         }
@@ -154,12 +158,12 @@ mod tests {
 
     #[test]
     fn a_rank_that_left_early_is_blamed_whichever_rank_times_out_first() {
-        let wait = |peer| Wait { peer: Some(peer), what: String::new(), seconds: 1.0 };
+        let wait = |peer| WaitSnapshot { peer: Some(peer), what: String::new(), seconds: 1.0 };
         let status = |peer, finished| Some(Status { wait: Some(wait(peer)), finished, ..Status::default() });
         for (rank, peer) in [(0, 2), (1, 0), (2, 0)] {
             let statuses = vec![status(2, false), status(0, false), status(0, true)];
-            let verdict = Verdict::reach(Alarm::Timeout { rank, wait: wait(peer) }, statuses);
-            assert!(verdict.rank == 2 && verdict.cause.starts_with("it finished while"), "{verdict:?}");
+            let failure = JobFailure::diagnose(Alarm::Timeout { rank, wait: wait(peer) }, statuses);
+            assert!(failure.rank == 2 && failure.cause.starts_with("it finished while"), "{failure:?}");
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Jobs of real processes: who reports, with which exit code, and that nothing is left running.
 //!
-//! Each test runs this executable again as a program that calls `launch`, in the role that `SCENE` names.
+//! Each test runs this executable again as a program that calls `launch`, in the role that `SCENARIO` names.
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -13,11 +13,11 @@ const RANKS: usize = 3;
 #[test]
 #[ignore = "the program that the other tests start"]
 fn program() {
-    let Ok(scene) = std::env::var("SCENE") else { return };
-    let has = |word| scene.split(' ').any(|other| other == word);
+    let Ok(scenario) = std::env::var("SCENARIO") else { return };
+    let has = |word| scenario.split(' ').any(|other| other == word);
     let options = LaunchOptions::new(RANKS)
-        .transport(scene.split(' ').next().unwrap().parse().unwrap())
-        .timeout(Duration::from_secs(if has("impatient") { 2 } else { 100 }))
+        .transport(scenario.split(' ').next().unwrap().parse().unwrap())
+        .timeout(Duration::from_secs(if has("short-timeout") { 2 } else { 100 }))
         .graceful_stop(has("graceful"));
     let outcome = launch(&options, |comm| {
         comm.barrier()?;
@@ -54,9 +54,9 @@ struct Job {
 
 impl Job {
     /// Returns once every rank runs.
-    fn start(scene: &str) -> Self {
+    fn start(scenario: &str) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", "program", "--ignored", "--nocapture"]).env("SCENE", scene);
+        command.args(["--exact", "program", "--ignored", "--nocapture"]).env("SCENARIO", scenario);
         let mut parent = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut job = Self { output: BufReader::new(parent.stdout.take().unwrap()), parent, ranks: [0; RANKS] };
         for _ in 0..RANKS {
@@ -99,8 +99,8 @@ fn a_program_starts_its_own_processes() {
 
 #[test]
 fn an_error_is_reported_once() {
-    for scene in ["threads error", "tcp error"] {
-        Job::start(scene).assert_blames(1, "out of cheese");
+    for scenario in ["threads error", "tcp error"] {
+        Job::start(scenario).assert_blames(1, "out of cheese");
     }
 }
 
@@ -115,7 +115,7 @@ fn a_killed_rank_is_named() {
 
 #[test]
 fn a_stopped_rank_is_named() {
-    let jobs = [0, 2].map(|rank| (rank, Job::start("tcp impatient")));
+    let jobs = [0, 2].map(|rank| (rank, Job::start("tcp short-timeout")));
     jobs.iter().for_each(|(rank, job)| signal("STOP", job.ranks[*rank]));
     for (rank, job) in jobs {
         job.assert_blames(rank, "stopped or cut off");
@@ -124,7 +124,7 @@ fn a_stopped_rank_is_named() {
 
 #[test]
 fn a_rank_that_is_stuck_for_ever_does_not_keep_the_job_alive() {
-    for job in ["threads impatient stuck", "tcp impatient stuck"].map(Job::start) {
+    for job in ["threads short-timeout stuck", "tcp short-timeout stuck"].map(Job::start) {
         job.assert_blames(1, "it is stuck");
     }
 }
@@ -146,8 +146,8 @@ fn a_signal_to_the_launcher_leaves_no_process() {
 
 #[test]
 fn the_first_signal_only_asks_for_a_graceful_stop() {
-    for (scene, name) in [("threads graceful", "INT"), ("tcp graceful", "TERM")] {
-        let job = Job::start(scene);
+    for (scenario, name) in [("threads graceful", "INT"), ("tcp graceful", "TERM")] {
+        let job = Job::start(scenario);
         signal(name, job.parent.id());
         assert_eq!(job.end(), (Some(0), String::new()));
     }
@@ -162,8 +162,8 @@ fn a_failure_during_a_graceful_stop_is_still_reported() {
 
 #[test]
 fn the_second_signal_ends_the_job() {
-    for scene in ["threads graceful slow", "tcp graceful slow"] {
-        let mut job = Job::start(scene);
+    for scenario in ["threads graceful slow", "tcp graceful slow"] {
+        let mut job = Job::start(scenario);
         signal("INT", job.parent.id());
         job.line_after("stopping");
         std::thread::sleep(Duration::from_millis(300));

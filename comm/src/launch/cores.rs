@@ -1,4 +1,4 @@
-//! How many cores fall to each rank of a host.
+//! How many cores each rank of a host gets.
 
 use super::environment::variable;
 
@@ -16,8 +16,8 @@ impl Cores {
         Self { own, on_host: own }
     }
 
-    /// When a launcher started this process. If it has bound it to fewer cores than its own, the other ranks have the
-    /// rest.
+    /// When a launcher started this process. If this process is bound to fewer cores than the launcher, the host's
+    /// ranks together have the launcher's cores.
     pub fn of_worker() -> Self {
         let cores = Self::of_process();
         match (allowed_cores(std::process::id()), allowed_cores(std::os::unix::process::parent_id())) {

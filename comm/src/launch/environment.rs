@@ -1,65 +1,66 @@
-//! A process's place in a job, from the variables that launchers set.
+//! Reads a process's rank, and where to reach rank 0, from the variables that launchers set.
 
 use std::net::IpAddr;
 
 use super::options::MAX_RANKS;
 use crate::collectives::fingerprint;
-use crate::tcp::Venue;
+use crate::tcp::Rendezvous;
 use crate::{Error, Result};
 
 pub(super) const TOKEN: &str = "GIRANDOLE_TOKEN";
 const MAX_TOKEN_BYTES: usize = 256;
 
 /// The names that one launcher gives to its variables.
-struct Dialect {
+struct VariableNames {
     rank: &'static str,
     world_size: &'static str,
     local_rank: &'static str,
     local_size: &'static str,
     /// Together they tell this job from others on the host.
-    job: &'static [&'static str],
+    job_id: &'static [&'static str],
 }
 
 /// Innermost first: torchrun and `mpirun` are often started by `srun`, and inherit its variables.
-const DIALECTS: [Dialect; 4] = [
-    Dialect {
+const LAUNCHERS: [VariableNames; 4] = [
+    VariableNames {
         rank: "RANK",
         world_size: "WORLD_SIZE",
         local_rank: "LOCAL_RANK",
         local_size: "LOCAL_WORLD_SIZE",
-        job: &["TORCHELASTIC_RUN_ID"],
+        job_id: &["TORCHELASTIC_RUN_ID"],
     },
-    Dialect {
+    VariableNames {
         rank: "OMPI_COMM_WORLD_RANK",
         world_size: "OMPI_COMM_WORLD_SIZE",
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
-        job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+        job_id: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
     },
-    Dialect {
+    VariableNames {
         rank: "SLURM_PROCID",
         world_size: "SLURM_STEP_NUM_TASKS",
         local_rank: "SLURM_LOCALID",
         local_size: "SLURM_STEP_TASKS_PER_NODE",
-        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+        job_id: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
-    Dialect {
+    VariableNames {
         rank: "PMI_RANK",
         world_size: "PMI_SIZE",
         local_rank: "MPI_LOCALRANKID",
         local_size: "MPI_LOCALNRANKS",
-        job: &["SLURM_JOB_ID"],
+        job_id: &["SLURM_JOB_ID"],
     },
 ];
 
+/// What a launcher has assigned to this process.
 #[derive(Debug)]
-pub(super) struct Placement {
+pub(super) struct Assignment {
     pub rank: usize,
     pub world_size: usize,
     pub local_rank: usize,
     /// The ranks on this host, which share its cores.
     pub local_size: usize,
-    pub venue: Venue,
+    pub rendezvous: Rendezvous,
 }
 
 /// Looks a variable up. An empty one counts as not set.
@@ -73,15 +74,15 @@ impl Variables<'_> {
     /// Whether MPICH started this process. In an allocation it starts a proxy on each host with `srun`, whose variables
     /// its ranks inherit. `srun --mpi=pmi2` sets `PMI_RANK` too, but to Slurm's own rank.
     fn is_mpich(&self) -> bool {
-        let place = |names: [&str; 2]| names.map(|name| self.text(name));
+        let values = |names: [&str; 2]| names.map(|name| self.text(name));
         self.text("PMI_RANK").is_some()
             && (self.text("MPI_LOCALNRANKS").is_some()
-                || place(["PMI_RANK", "PMI_SIZE"]) != place(["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"]))
+                || values(["PMI_RANK", "PMI_SIZE"]) != values(["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"]))
     }
 
     fn number(&self, name: &str, range: std::ops::RangeInclusive<usize>) -> Result<Option<usize>> {
         let Some(text) = self.text(name) else { return Ok(None) };
-        // Slurm lists tasks per node as in `4(x2),3`, and fills the first node most.
+        // Slurm lists tasks per node as in `4(x2),3`, with the largest count first.
         let digits = if name.ends_with("PER_NODE") { text.split(['(', ',']).next().unwrap_or("") } else { &text };
         let (low, high) = (range.start(), range.end());
         let bad = || Error::Usage(format!("{name} is `{text}`, but must be a whole number from {low} to {high}"));
@@ -101,37 +102,34 @@ pub(super) fn missing_token() -> Error {
     Error::Usage(format!("a job across hosts needs a token: set {TOKEN} to the same secret on every host"))
 }
 
-impl Placement {
+impl Assignment {
     pub fn from_environment() -> Result<Option<Self>> {
         Self::read(&variable)
     }
 
     fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let variables = Variables(lookup);
-        for dialect in &DIALECTS {
-            let world_size = variables.number(dialect.world_size, 1..=MAX_RANKS)?;
+        for names in &LAUNCHERS {
+            let world_size = variables.number(names.world_size, 1..=MAX_RANKS)?;
             // A batch script, or a shell from `srun --pty`, is one task that is free to start its own ranks.
-            if dialect.rank == "SLURM_PROCID" && (world_size.is_none_or(|tasks| tasks == 1) || variables.is_mpich()) {
+            if names.rank == "SLURM_PROCID" && (world_size.is_none_or(|tasks| tasks == 1) || variables.is_mpich()) {
                 continue;
             }
-            match (world_size, variables.text(dialect.rank)) {
-                (Some(world_size), Some(_)) => return Self::read_dialect(&variables, dialect, world_size).map(Some),
+            match (world_size, variables.text(names.rank)) {
+                (Some(world_size), Some(_)) => return Self::read_named(&variables, names, world_size).map(Some),
                 (None, None) => {}
                 _ => {
-                    return Err(Error::Usage(format!(
-                        "set both {} and {}, or neither",
-                        dialect.rank, dialect.world_size
-                    )));
+                    return Err(Error::Usage(format!("set both {} and {}, or neither", names.rank, names.world_size)));
                 }
             }
         }
         Ok(None)
     }
 
-    fn read_dialect(variables: &Variables, dialect: &Dialect, world_size: usize) -> Result<Self> {
-        let rank = variables.number(dialect.rank, 0..=world_size - 1)?.unwrap_or(0);
-        let local_rank = variables.number(dialect.local_rank, 0..=world_size - 1)?.unwrap_or(rank);
-        let local_size = variables.number(dialect.local_size, 1..=world_size)?;
+    fn read_named(variables: &Variables, names: &VariableNames, world_size: usize) -> Result<Self> {
+        let rank = variables.number(names.rank, 0..=world_size - 1)?.unwrap_or(0);
+        let local_rank = variables.number(names.local_rank, 0..=world_size - 1)?.unwrap_or(rank);
+        let local_size = variables.number(names.local_size, 1..=world_size)?;
 
         let master = variables.text("MASTER_ADDR").map(|host| host.trim_matches(['[', ']']).to_owned());
         let host = match master {
@@ -141,16 +139,16 @@ impl Placement {
             }
             master => master.filter(|host| !is_loopback(host)),
         };
-        let job: Vec<_> = dialect.job.iter().filter_map(|name| variables.text(name)).collect();
-        let job = fingerprint(job.join(" ").bytes().map(usize::from));
+        let job_id: Vec<_> = names.job_id.iter().filter_map(|name| variables.text(name)).collect();
+        let job_id = fingerprint(job_id.join(" ").bytes().map(usize::from));
         // torchrun's own store listens on MASTER_PORT.
-        let beside = usize::from(variables.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"));
+        let port_offset = usize::from(variables.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"));
         let port = match variables.number("GIRANDOLE_PORT", 1..=65535)? {
             Some(port) => port,
-            None => match variables.number("MASTER_PORT", 1..=65535 - beside)? {
-                Some(port) => port + beside,
-                // Below the ports that the system hands out by itself.
-                None => 20000 + (job % 10000) as usize,
+            None => match variables.number("MASTER_PORT", 1..=65535 - port_offset)? {
+                Some(port) => port + port_offset,
+                // Below the range of ephemeral ports.
+                None => 20000 + (job_id % 10000) as usize,
             },
         };
         let token = match variables.text(TOKEN) {
@@ -159,10 +157,10 @@ impl Placement {
             }
             Some(token) => token,
             None if host.is_some() => return Err(missing_token()),
-            None => job.to_string(),
+            None => job_id.to_string(),
         };
         let local_size = local_size.unwrap_or(if host.is_none() { world_size } else { local_rank + 1 });
-        Ok(Self { rank, world_size, local_rank, local_size, venue: Venue { host, port: port as u16, token } })
+        Ok(Self { rank, world_size, local_rank, local_size, rendezvous: Rendezvous { host, port: port as u16, token } })
     }
 }
 
@@ -170,25 +168,25 @@ impl Placement {
 mod tests {
     use super::*;
 
-    fn read(variables: &str) -> Result<Option<Placement>> {
-        Placement::read(&|name| {
+    fn read(variables: &str) -> Result<Option<Assignment>> {
+        Assignment::read(&|name| {
             variables.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()))
         })
     }
 
-    fn place(variables: &str) -> Placement {
+    fn assignment(variables: &str) -> Assignment {
         read(variables).unwrap().unwrap()
     }
 
     #[test]
-    fn srun_gives_a_place_but_its_batch_script_does_not() {
+    fn srun_assigns_a_rank_but_its_batch_script_does_not() {
         let step = "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=7 SLURM_STEP_TASKS_PER_NODE=4(x1),3";
-        let found = place(&format!("{step} MASTER_ADDR=node0 MASTER_PORT=29500 GIRANDOLE_TOKEN=t"));
+        let found = assignment(&format!("{step} MASTER_ADDR=node0 MASTER_PORT=29500 GIRANDOLE_TOKEN=t"));
         assert_eq!((found.rank, found.world_size, found.local_rank, found.local_size), (5, 7, 1, 4));
-        assert_eq!(found.venue, Venue { host: Some("node0".into()), port: 29500, token: "t".into() });
+        assert_eq!(found.rendezvous, Rendezvous { host: Some("node0".into()), port: 29500, token: "t".into() });
         assert!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap().is_none());
         assert!(read("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").unwrap().is_none());
-        assert_eq!(place(&format!("{step} RANK=1 WORLD_SIZE=2")).rank, 1);
+        assert_eq!(assignment(&format!("{step} RANK=1 WORLD_SIZE=2")).rank, 1);
     }
 
     #[test]
@@ -196,7 +194,7 @@ mod tests {
         let step = "SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=1(x2) \
                     MASTER_ADDR=node0 GIRANDOLE_TOKEN=t";
         let found = |variables: &str| {
-            let found = place(&format!("{step} {variables}"));
+            let found = assignment(&format!("{step} {variables}"));
             (found.rank, found.world_size, found.local_rank, found.local_size)
         };
         assert_eq!(found("PMI_RANK=6 PMI_SIZE=8 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=4"), (6, 8, 2, 4));
@@ -206,15 +204,21 @@ mod tests {
     #[test]
     fn a_job_on_one_host_stays_on_loopback_and_beside_torchruns_port() {
         let torchrun = "RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500";
-        let venue = place(&format!("{torchrun} TORCHELASTIC_USE_AGENT_STORE=True")).venue;
-        assert_eq!((venue.host, venue.port), (None, 29501));
-        assert_eq!(place(&format!("{torchrun} GIRANDOLE_PORT=4000")).venue.port, 4000);
+        let rendezvous = assignment(&format!("{torchrun} TORCHELASTIC_USE_AGENT_STORE=True")).rendezvous;
+        assert_eq!((rendezvous.host, rendezvous.port), (None, 29501));
+        assert_eq!(assignment(&format!("{torchrun} GIRANDOLE_PORT=4000")).rendezvous.port, 4000);
     }
 
     #[test]
     fn two_mpi_jobs_on_one_host_keep_apart_with_no_setting() {
-        let venue = |job| place(&format!("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={job}")).venue;
-        assert!(venue(1).port != venue(2).port && venue(1).token != venue(2).token && venue(1) == venue(1));
+        let rendezvous = |job_id| {
+            assignment(&format!("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={job_id}")).rendezvous
+        };
+        assert!(
+            rendezvous(1).port != rendezvous(2).port
+                && rendezvous(1).token != rendezvous(2).token
+                && rendezvous(1) == rendezvous(1)
+        );
     }
 
     #[test]

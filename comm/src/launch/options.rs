@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::environment::Placement;
+use super::environment::Assignment;
 use crate::{Error, Result};
 
 pub(crate) const MAX_RANKS: usize = 1024;
@@ -114,21 +114,21 @@ impl LaunchOptions {
 
     /// The number of ranks that `girandole run`, torchrun, `mpirun` or `srun` started, if one of them did.
     pub fn launcher_world_size() -> Result<Option<usize>> {
-        Ok(Placement::from_environment()?.map(|placement| placement.world_size))
+        Ok(Assignment::from_environment()?.map(|assignment| assignment.world_size))
     }
 
     /// This process's rank among those, if a launcher started it.
     pub fn launcher_rank() -> Result<Option<usize>> {
-        Ok(Placement::from_environment()?.map(|placement| placement.rank))
+        Ok(Assignment::from_environment()?.map(|assignment| assignment.rank))
     }
 
-    /// Refuses whatever can be refused before a rank starts.
+    /// Checks the options and a launcher's variables, without starting a rank.
     pub fn check(&self) -> Result<()> {
-        self.placement().map(drop)
+        self.assignment().map(drop)
     }
 
-    /// Checks the options, and finds this process's place if a launcher has given it one.
-    pub(super) fn placement(&self) -> Result<Option<Placement>> {
+    /// Checks the options, and reads this process's assignment if a launcher started it.
+    pub(super) fn assignment(&self) -> Result<Option<Assignment>> {
         check_count("ranks", self.world_size, MAX_RANKS)?;
         check_count("threads per rank", self.threads.unwrap_or(1), MAX_THREADS)?;
         check_count("thread blocks per link", self.max_ctas, 64)?;
@@ -138,12 +138,12 @@ impl LaunchOptions {
         if self.transport == Transport::Nccl && !cfg!(feature = "cuda") {
             return Err(Error::Usage("nccl and CUDA devices need a build with `--features cuda`".into()));
         }
-        match if self.in_process { None } else { Placement::from_environment()? } {
-            Some(Placement { world_size, .. }) if world_size != self.world_size => Err(Error::Usage(format!(
+        match if self.in_process { None } else { Assignment::from_environment()? } {
+            Some(Assignment { world_size, .. }) if world_size != self.world_size => Err(Error::Usage(format!(
                 "the launcher's world size is {world_size}, but the program asks for {} ranks",
                 self.world_size
             ))),
-            placement => Ok(placement),
+            assignment => Ok(assignment),
         }
     }
 }

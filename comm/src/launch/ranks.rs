@@ -1,4 +1,4 @@
-//! Runs this process's ranks on threads, and watches over them.
+//! Runs this process's ranks on threads, and ends the process if one hangs after a failure.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, bounded, never, select};
 
-use super::{Transport, lifeline};
-use crate::error::Attempt;
-use crate::job::{Job, TICK, Voice};
-use crate::report::{Alarm, Verdict};
+use super::{Transport, launcher_connection};
+use crate::error::TryingTo;
+use crate::monitor::{Monitor, ReportedBy, TICK};
+use crate::report::{Alarm, JobFailure};
 use crate::{Communicator, Result, os};
 
 /// candle walks and drops its graphs by recursion. Untouched pages cost nothing.
@@ -18,102 +18,110 @@ const STACK_BYTES: usize = 256 << 20;
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 pub(super) type Program<'a, T> = &'a (dyn Fn(Communicator) -> Result<T, AnyError> + Sync);
-type Join<'a> = &'a (dyn Fn(&Arc<Job>) -> Result<Communicator> + Sync);
+type Join<'a> = &'a (dyn Fn(&Arc<Monitor>) -> Result<Communicator> + Sync);
 
-pub(super) struct Ranks {
-    pub jobs: Vec<Arc<Job>>,
+pub(super) struct LocalRanks {
+    pub monitors: Vec<Arc<Monitor>>,
     pub threads: usize,
-    /// The alarms of ranks that have no control plane to take them to.
+    /// The alarms of ranks on the `threads` backend, which has no control plane to diagnose them.
     pub alarms: Receiver<Alarm>,
     pub transport: Transport,
 }
 
-impl Ranks {
+impl LocalRanks {
     pub fn run<T: Send>(mut self, join: Join, program: Program<T>) -> Result<Vec<T>> {
-        let settings = self.jobs[0].settings;
-        let _trap = settings.graceful_stop.then(os::SignalTrap::set);
-        let pools = self.jobs.iter().map(|job| {
-            let rank = job.rank;
+        let settings = self.monitors[0].settings;
+        let _stop_handler = settings.graceful_stop.then(os::StopHandler::install);
+        let pools = self.monitors.iter().map(|monitor| {
+            let rank = monitor.rank;
             let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads).stack_size(STACK_BYTES);
-            pool.thread_name(move |_| format!("rank {rank}")).build().to("start a rank's threads")
+            pool.thread_name(move |_| format!("rank {rank}")).build().trying_to("start a rank's threads")
         });
         let pools = pools.collect::<Result<Vec<_>>>()?;
-        let (jobs, (leave, left)) = (self.jobs.clone(), bounded(self.jobs.len()));
+        let monitors = self.monitors.clone();
+        let (outcome_sender, outcome_receiver) = bounded(monitors.len());
         let mut outcomes = thread::scope(|scope| {
-            for (job, pool) in jobs.iter().zip(&pools) {
-                let leave = leave.clone();
-                let work = move || drop(leave.send((job.rank, pool.install(|| run_rank(job, join, program)))));
+            for (monitor, pool) in monitors.iter().zip(&pools) {
+                let outcome_sender = outcome_sender.clone();
+                let work = move || {
+                    drop(outcome_sender.send((monitor.rank, pool.install(|| run_rank(monitor, join, program)))))
+                };
                 if let Err(error) = thread::Builder::new().spawn_scoped(scope, work) {
-                    self.fail_all(&Verdict::bare(job.rank, &format!("its thread could not start: {error}")));
+                    self.fail_all(&JobFailure::new(monitor.rank, &format!("its thread could not start: {error}")));
                 }
             }
-            drop(leave);
-            self.watch(&left)
+            drop(outcome_sender);
+            self.watch(&outcome_receiver)
         });
         outcomes.sort_by_key(|(rank, _)| *rank);
         let values = outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Result<Vec<_>>>();
-        if let (Err(_), Some(verdict)) = (&values, jobs[0].verdict()) {
-            self.hand_over(verdict);
+        if let (Err(_), Some(failure)) = (&values, monitors[0].failure()) {
+            self.deliver_report(failure);
         }
         values
     }
 
-    fn fail_all(&self, verdict: &Verdict) {
-        self.jobs.iter().for_each(|job| drop(job.fail(verdict.clone())));
+    fn fail_all(&self, failure: &JobFailure) {
+        self.monitors.iter().for_each(|monitor| drop(monitor.fail(failure.clone())));
     }
 
-    /// Collects what the ranks leave, and ends the process if one never does.
-    fn watch<T>(&mut self, left: &Receiver<(usize, T)>) -> Vec<(usize, T)> {
+    /// Collects each rank's outcome. Ends the process if a rank does not return soon after the job has failed.
+    fn watch<T>(&mut self, outcome_receiver: &Receiver<(usize, T)>) -> Vec<(usize, T)> {
         let (mut outcomes, mut failed_at, mut signals) = (Vec::new(), None, StopSignals::default());
-        let job = self.jobs[0].clone();
+        let monitor = self.monitors[0].clone();
         loop {
             select! {
-                recv(left) -> outcome => match outcome {
+                recv(outcome_receiver) -> outcome => match outcome {
                     Ok(outcome) => outcomes.push(outcome),
                     Err(_) => return outcomes,
                 },
                 recv(self.alarms) -> alarm => {
                     if let Ok(alarm) = alarm {
-                        self.fail_all(&Verdict::reach(alarm, self.jobs.iter().map(|job| Some(job.status())).collect()));
+                        let statuses = self.monitors.iter().map(|monitor| Some(monitor.status())).collect();
+                        self.fail_all(&JobFailure::diagnose(alarm, statuses));
                     } else {
                         self.alarms = never();
                     }
                 },
                 default(TICK) => {},
             }
-            // Our launcher passes a signal on, so its workers may get one twice, and leave the counting to it.
-            let echo = if job.settings.voice == Voice::Quiet { Duration::from_secs(1) } else { Duration::ZERO };
-            if job.settings.graceful_stop && signals.insist(echo) {
+            // Our launcher forwards a signal, so a worker may get the same one twice. The launcher itself acts on a
+            // real second one.
+            let is_our_worker = monitor.settings.reported_by == ReportedBy::Launcher;
+            let duplicate_window = if is_our_worker { Duration::from_secs(1) } else { Duration::ZERO };
+            if monitor.settings.graceful_stop && signals.is_repeated(duplicate_window) {
                 os::exit_now(crate::Error::Interrupted { report: None });
             }
-            let Some(verdict) = job.verdict() else { continue };
-            // A whole job in one process may be a guest in a larger program, which deserves more patience.
-            let grace = match job.settings.voice {
-                Voice::Sole if outcomes.iter().any(|(rank, _)| *rank == verdict.rank) => Duration::from_secs(30),
-                Voice::Sole => Duration::from_secs(4),
+            let Some(failure) = monitor.failure() else { continue };
+            // With all ranks in this process, wait longer: exiting would kill the program that called `launch`.
+            let grace = match monitor.settings.reported_by {
+                ReportedBy::ThisProcess if outcomes.iter().any(|(rank, _)| *rank == failure.rank) => {
+                    Duration::from_secs(30)
+                }
+                ReportedBy::ThisProcess => Duration::from_secs(4),
                 // The program has returned, and NCCL is slow to abort. Wait, so that `launch` can return its error.
-                Voice::Shared if job.has_ended() => Duration::from_secs(10),
-                Voice::Shared | Voice::Quiet => Duration::from_millis(600),
+                ReportedBy::OneRank if monitor.has_ended() => Duration::from_secs(10),
+                ReportedBy::OneRank | ReportedBy::Launcher => Duration::from_millis(600),
             };
             if failed_at.get_or_insert_with(Instant::now).elapsed() > grace {
-                self.hand_over(verdict);
-                os::exit_now(job.fail(verdict.clone()));
+                self.deliver_report(failure);
+                os::exit_now(monitor.fail(failure.clone()));
             }
         }
     }
 
     /// Makes sure that the report gets out before this process ends.
-    fn hand_over(&self, verdict: &Verdict) {
-        lifeline::report(verdict);
+    fn deliver_report(&self, failure: &JobFailure) {
+        launcher_connection::report(failure);
         // Other launchers kill all ranks when the first exits, so the one with the report must be first. On a GPU it
         // has NCCL to abort before it can report.
-        if self.jobs[0].settings.voice == Voice::Shared && verdict.reporter != self.jobs[0].rank {
+        if self.monitors[0].settings.reported_by == ReportedBy::OneRank && failure.reporter != self.monitors[0].rank {
             thread::sleep(Duration::from_millis(if self.transport == Transport::Nccl { 3000 } else { 750 }));
         }
     }
 }
 
-/// Tells the first request to stop from a second.
+/// Detects a second SIGTERM or Ctrl-C.
 #[derive(Default)]
 pub(super) struct StopSignals {
     pub first: Option<Instant>,
@@ -121,32 +129,33 @@ pub(super) struct StopSignals {
 }
 
 impl StopSignals {
-    /// Whether another signal has come, more than `echo` after the first. Signals that come together count once.
-    pub fn insist(&mut self, echo: Duration) -> bool {
+    /// Whether another signal has come, at least `duplicate_window` after the first. Signals that come between two
+    /// calls count as one.
+    pub fn is_repeated(&mut self, duplicate_window: Duration) -> bool {
         let before = std::mem::replace(&mut self.seen, os::stop_signals());
-        self.seen > before && self.first.get_or_insert_with(Instant::now).elapsed() >= echo && before > 0
+        self.seen > before && self.first.get_or_insert_with(Instant::now).elapsed() >= duplicate_window && before > 0
     }
 }
 
-fn run_rank<T>(job: &Arc<Job>, join: Join, program: Program<T>) -> Result<T> {
-    let _span = tracing::info_span!("rank", rank = job.rank).entered();
-    // Kept until the job has heard of any failure, so that no peer sees a connection close before it knows why.
-    let mut kept = None;
+fn run_rank<T>(monitor: &Arc<Monitor>, join: Join, program: Program<T>) -> Result<T> {
+    let _span = tracing::info_span!("rank", rank = monitor.rank).entered();
+    // The communicator lives until any failure is reported, so that peers learn the cause before a connection closes.
+    let mut kept_open = None;
     let attempt = AssertUnwindSafe(|| -> Result<T, AnyError> {
-        let communicator = kept.insert(join(job)?);
+        let communicator = kept_open.insert(join(monitor)?);
         let value = program(communicator.clone())?;
         communicator.finish()?;
         Ok(value)
     });
     let outcome = match catch_unwind(attempt) {
         Ok(Ok(value)) => Ok(value),
-        Ok(Err(error)) => Err(job.abort(&with_sources(&*error))),
+        Ok(Err(error)) => Err(monitor.abort(&with_sources(&*error))),
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Err(job.abort(&format!("it panicked: {}", text.unwrap_or("with a value that is not text"))))
+            Err(monitor.abort(&format!("it panicked: {}", text.unwrap_or("with a value that is not text"))))
         }
     };
-    job.end();
+    monitor.end();
     outcome
 }
 

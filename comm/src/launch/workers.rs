@@ -1,4 +1,4 @@
-//! Our launcher: starts one process per rank on this host, and leaves none behind.
+//! Our launcher: starts one process per rank on this host, and kills any that are left when it ends.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -8,17 +8,17 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 
 use super::environment::{TOKEN, is_loopback, missing_token, variable};
-use super::lifeline;
+use super::launcher_connection;
 use super::options::{MAX_RANKS, check_count};
 use super::ranks::StopSignals;
-use crate::error::Attempt;
-use crate::host::take;
-use crate::job::TICK;
-use crate::report::Verdict;
+use crate::endpoint::recv_within;
+use crate::error::TryingTo;
+use crate::monitor::TICK;
+use crate::report::JobFailure;
 use crate::{Error, Result, os, tcp};
 
-/// How long the other workers get to say why they stop, once one has failed.
-const LAST_WORDS: Duration = Duration::from_millis(1200);
+/// How long the other workers get to report and exit, once one has failed.
+const EXIT_GRACE: Duration = Duration::from_millis(1200);
 
 /// Starts a program once per rank on this host, with the variables that [`launch`](crate::launch()) reads. This is
 /// `girandole run`.
@@ -54,8 +54,8 @@ impl Worker {
         if self.status.is_some() {
             return Ok(None);
         }
-        self.status = self.child.try_wait().to("wait for a worker")?;
-        // What it leaves running is killed now, since later the group's number could be somebody else's.
+        self.status = self.child.try_wait().trying_to("wait for a worker")?;
+        // Its remaining children are killed now, since later the system could reuse the process group's id.
         Ok(self.status.inspect(|_| os::signal_group(&self.child, libc::SIGKILL)))
     }
 }
@@ -101,8 +101,8 @@ impl Workers {
         let token = self.check()?;
         let (free_port, _reservation) = tcp::reserve_port()?;
         let (host, port) = self.master.clone().unwrap_or(("127.0.0.1".into(), free_port));
-        let (door, verdicts) = lifeline::offer(&token)?;
-        let (_trap, suspend) = (os::SignalTrap::set(), os::SuspendTrap::set());
+        let (listener, failures) = launcher_connection::listen(&token)?;
+        let (_stop_handler, suspend) = (os::StopHandler::install(), os::SuspendHandler::install());
         let start = |local_rank: usize| {
             let rank = self.host_index * self.count + local_rank;
             let mut command = Command::new(&self.program);
@@ -113,7 +113,7 @@ impl Workers {
                 ("WORLD_SIZE", self.count * self.hosts),
                 ("LOCAL_WORLD_SIZE", self.count),
                 ("MASTER_PORT", port.into()),
-                (lifeline::PORT, door.port().into()),
+                (launcher_connection::PORT, listener.port().into()),
             ];
             command.envs(numbers.map(|(name, number)| (name, number.to_string()))).envs(self.variables.clone());
             command.env_remove("TORCHELASTIC_USE_AGENT_STORE").env_remove("GIRANDOLE_PORT");
@@ -121,7 +121,7 @@ impl Workers {
             let unusable = |error| Error::Usage(format!("could not start `{}`: {error}", self.program.display()));
             Ok(Worker { rank, child: command.spawn().map_err(unusable)?, status: None })
         };
-        self.watch((0..self.count).map(start).collect::<Result<_>>()?, &verdicts, &suspend)
+        self.watch((0..self.count).map(start).collect::<Result<_>>()?, &failures, &suspend)
     }
 
     /// Returns the job's token.
@@ -143,18 +143,23 @@ impl Workers {
         }
     }
 
-    fn watch(&self, mut workers: Vec<Worker>, verdicts: &Receiver<Verdict>, suspend: &os::SuspendTrap) -> Result<()> {
-        let (mut verdict, mut exits, mut failed_at) = (None, Vec::new(), None);
+    fn watch(
+        &self,
+        mut workers: Vec<Worker>,
+        failures: &Receiver<JobFailure>,
+        suspend: &os::SuspendHandler,
+    ) -> Result<()> {
+        let (mut failure, mut exits, mut failed_at) = (None, Vec::new(), None);
         let (mut signals, mut passed_on) = (StopSignals::default(), false);
         while workers.iter().any(|worker| worker.status.is_none()) {
-            verdict = verdict.or(take(verdicts, TICK));
+            failure = failure.or(recv_within(failures, TICK));
             // The terminal signals only its foreground group, and each worker has a group of its own.
             if suspend.take() {
                 workers.iter().for_each(|worker| worker.signal(libc::SIGSTOP));
                 os::suspend();
                 workers.iter().for_each(|worker| worker.signal(libc::SIGCONT));
             }
-            if signals.insist(Duration::ZERO) || signals.first.is_some_and(|first| first.elapsed() >= self.grace) {
+            if signals.is_repeated(Duration::ZERO) || signals.first.is_some_and(|first| first.elapsed() >= self.grace) {
                 return Err(Error::Interrupted { report: None });
             }
             if signals.first.is_some() && !std::mem::replace(&mut passed_on, true) {
@@ -163,34 +168,39 @@ impl Workers {
             for worker in &mut workers {
                 exits.extend(worker.poll()?.filter(|status| !status.success()).map(|status| (worker.rank, status)));
             }
-            let failed = verdict.is_some() || !exits.is_empty();
-            if failed && failed_at.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS {
+            let failed = failure.is_some() || !exits.is_empty();
+            if failed && failed_at.get_or_insert_with(Instant::now).elapsed() > EXIT_GRACE {
                 break;
             }
         }
-        if verdict.is_none() && exits.is_empty() {
+        if failure.is_none() && exits.is_empty() {
             return Ok(());
         }
-        let error = self.explain(verdict.or_else(|| take(verdicts, 4 * TICK)), &exits);
-        // A worker that dies of the request to stop has not failed, nor have those that then miss it.
-        let obeyed = exits.iter().any(|(_, status)| matches!(status.signal(), Some(libc::SIGTERM | libc::SIGINT)));
-        Err(if passed_on { Error::Interrupted { report: (!obeyed).then(|| error.to_string()) } } else { error })
+        let error = self.explain(failure.or_else(|| recv_within(failures, 4 * TICK)), &exits);
+        // A worker that the forwarded signal killed has not failed, nor have the peers that then lose it.
+        let died_of_the_signal =
+            exits.iter().any(|(_, status)| matches!(status.signal(), Some(libc::SIGTERM | libc::SIGINT)));
+        Err(if passed_on {
+            Error::Interrupted { report: (!died_of_the_signal).then(|| error.to_string()) }
+        } else {
+            error
+        })
     }
 
-    /// Joins what the ranks concluded with how their processes ended. One of the two is there.
-    fn explain(&self, verdict: Option<Verdict>, exits: &[(usize, ExitStatus)]) -> Error {
-        let has_reporter = verdict.as_ref().is_some_and(|verdict| verdict.reporter / self.count == self.host_index);
-        let mut verdict = verdict.unwrap_or_else(|| Verdict::bare(exits[0].0, ""));
-        let status = exits.iter().find(|(rank, _)| *rank == verdict.rank).map(|(_, status)| status);
-        if let Some(status) = status.filter(|status| verdict.cause.is_empty() || status.signal().is_some()) {
-            verdict.cause = format!("its process ended with {status}");
+    /// Combines the failure that the ranks reported with their exit statuses. At least one of the two must be given.
+    fn explain(&self, failure: Option<JobFailure>, exits: &[(usize, ExitStatus)]) -> Error {
+        let has_reporter = failure.as_ref().is_some_and(|failure| failure.reporter / self.count == self.host_index);
+        let mut failure = failure.unwrap_or_else(|| JobFailure::new(exits[0].0, ""));
+        let status = exits.iter().find(|(rank, _)| *rank == failure.rank).map(|(_, status)| status);
+        if let Some(status) = status.filter(|status| failure.cause.is_empty() || status.signal().is_some()) {
+            failure.cause = format!("its process ended with {status}");
         }
         if let Some((rank, _)) = exits.iter().find(|(_, status)| status.code() == Some(2)) {
             return Error::Usage(format!("rank {rank} refused its arguments or input (exit code 2)"));
         }
         if self.hosts == 1 || has_reporter {
-            return verdict.in_full();
+            return failure.full_error();
         }
-        verdict.in_brief(&format!("node {}", self.host_index))
+        failure.brief_error(&format!("node {}", self.host_index))
     }
 }

@@ -1,5 +1,5 @@
-//! A communicator with a stream of its own. One communicator runs its operations in order, whatever the streams, so
-//! only separate channels overlap.
+//! A *channel* is an NCCL communicator with a CUDA stream of its own. One communicator runs its operations in order,
+//! whatever the streams, so each link and each group gets a channel, and their operations overlap.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,22 +9,22 @@ use candle_core::CudaDevice;
 use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream};
 
 use super::raw::{self, Call, Comm};
-use super::{Parcel, poll};
-use crate::error::Attempt;
+use super::{GpuMessage, poll};
+use crate::endpoint::SendGuard;
+use crate::error::TryingTo;
 use crate::header::Header;
-use crate::host::Sending;
-use crate::job::{Job, Recorded, Waiting};
+use crate::monitor::{ActiveWait, Monitor, WaitGuard};
 use crate::{Group, Message, Result};
 
-/// Whom a channel joins.
+/// The ranks that a channel connects.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Ends {
-    /// From, and to.
+pub(super) enum Members {
+    /// The sender and the receiver.
     Link(usize, usize),
     Group(Group),
 }
 
-impl Ends {
+impl Members {
     /// In the order of their positions in the communicator.
     pub fn ranks(&self) -> Vec<usize> {
         match self {
@@ -35,52 +35,53 @@ impl Ends {
 }
 
 /// An operation that the GPU has not finished. It owns the tensors until then.
-struct Flight<'a> {
-    /// When the tensors to send are whole. Forgotten once that is seen, and until then the peer is not to blame.
+struct Operation<'a> {
+    /// The event after which the input tensors are computed. It is cleared once the GPU has passed it; until then a
+    /// timeout blames this rank's GPU, not the peer.
     ready: Option<Arc<CudaEvent>>,
     /// Missing until NCCL has put the operation on the stream.
     done: Option<Arc<CudaEvent>>,
     since: Instant,
-    recorded: Recorded<'a>,
+    wait_guard: WaitGuard<'a>,
     _tensors: Message,
-    _sending: Option<Sending>,
+    _send_guard: Option<SendGuard>,
 }
 
 pub(super) struct Channel<'a> {
-    job: &'a Job,
+    monitor: &'a Monitor,
     pub comm: Comm,
     stream: Arc<CudaStream>,
     peer: Option<usize>,
-    /// Completes "waited for".
+    /// The text after "waited for" in a report.
     what: String,
-    flights: VecDeque<Flight<'a>>,
+    in_flight: VecDeque<Operation<'a>>,
 }
 
 impl<'a> Channel<'a> {
-    pub fn new(job: &'a Job, ends: &Ends, comm: Comm, stream: Arc<CudaStream>) -> Self {
-        let (peer, what) = match *ends {
-            Ends::Link(from, to) if from == job.rank => (Some(to), format!("an NCCL transfer to rank {to}")),
-            Ends::Link(from, _) => (Some(from), format!("an NCCL transfer from rank {from}")),
-            Ends::Group(ref group) => (None, format!("an NCCL collective of ranks {:?}", group.ranks())),
+    pub fn new(monitor: &'a Monitor, members: &Members, comm: Comm, stream: Arc<CudaStream>) -> Self {
+        let (peer, what) = match *members {
+            Members::Link(from, to) if from == monitor.rank => (Some(to), format!("an NCCL transfer to rank {to}")),
+            Members::Link(from, _) => (Some(from), format!("an NCCL transfer from rank {from}")),
+            Members::Group(ref group) => (None, format!("an NCCL collective of ranks {:?}", group.ranks())),
         };
-        Self { job, comm, stream, peer, what, flights: VecDeque::new() }
+        Self { monitor, comm, stream, peer, what, in_flight: VecDeque::new() }
     }
 
     /// Waits until NCCL has acted on the last call.
-    pub fn settle(&self) -> Result<()> {
-        poll(self.job, self.peer, &self.what, || self.comm.is_ready())
+    pub fn wait_until_ready(&self) -> Result<()> {
+        poll(self.monitor, self.peer, &self.what, || self.comm.is_ready())
     }
 
-    fn record(&self, since: Instant, is_ready: bool) -> Recorded<'a> {
+    fn record_wait(&self, since: Instant, is_ready: bool) -> WaitGuard<'a> {
         let (peer, what) = match is_ready {
             true => (self.peer, self.what.clone()),
-            false => (Some(self.job.rank), format!("its GPU to reach {}", self.what)),
+            false => (Some(self.monitor.rank), format!("its GPU to reach {}", self.what)),
         };
-        self.job.record(Waiting { since, peer, what, in_background: true })
+        self.monitor.record_wait(ActiveWait { since, peer, what, in_background: true })
     }
 
     pub fn allocate(&self, header: Header, device: &CudaDevice) -> Result<Message> {
-        header.into_message(|outline| raw::allocate(outline, &self.stream, device))
+        header.into_message(|meta| raw::allocate(meta, &self.stream, device))
     }
 
     /// Applies `call` to each tensor of `message`, after the event `ready`.
@@ -89,62 +90,69 @@ impl<'a> Channel<'a> {
         call: Call<'_>,
         message: Message,
         ready: Option<Arc<CudaEvent>>,
-        sending: Option<Sending>,
-    ) -> Result<Parcel> {
+        send_guard: Option<SendGuard>,
+    ) -> Result<GpuMessage> {
         if let Some(ready) = &ready {
-            self.stream.wait(ready).to("order two streams")?;
+            self.stream.wait(ready).trying_to("order two streams")?;
         }
         let (mut held, since) = (message.clone(), Instant::now());
-        if let Call::Sum(term) = call {
-            held.tensors.push(Some(term.clone()));
+        if let Call::AllReduce(input) = call {
+            held.tensors.push(Some(input.clone()));
         }
-        let recorded = self.record(since, ready.is_none());
-        self.flights.push_back(Flight { ready, done: None, since, recorded, _tensors: held, _sending: sending });
+        let wait_guard = self.record_wait(since, ready.is_none());
+        self.in_flight.push_back(Operation {
+            ready,
+            done: None,
+            since,
+            wait_guard,
+            _tensors: held,
+            _send_guard: send_guard,
+        });
         let mut tensors = message.tensors.iter().flatten();
         raw::group(|| tensors.try_for_each(|tensor| self.comm.enqueue(call, tensor, &self.stream)))?;
-        // Until the group has ended and settled, nothing is on the stream, and an event would mark nothing.
-        self.settle()?;
-        let done = Arc::new(self.stream.record_event(None).to("record an event")?);
-        self.flights.iter_mut().rev().take(1).for_each(|flight| flight.done = Some(done.clone()));
-        Ok(Parcel { message, done })
+        // NCCL puts the operation on the stream asynchronously. An event recorded before that would complete too soon.
+        self.wait_until_ready()?;
+        let done = Arc::new(self.stream.record_event(None).trying_to("record an event")?);
+        self.in_flight.iter_mut().rev().take(1).for_each(|operation| operation.done = Some(done.clone()));
+        Ok(GpuMessage { message, done })
     }
 
-    /// The watchdog's round: lets go of what is done, and fails the job on an error or a missed deadline.
-    pub fn patrol(&mut self) -> Result<()> {
+    /// Frees the operations that are done, and fails the job on an error or a missed deadline.
+    pub fn check_progress(&mut self) -> Result<()> {
         let passed = |event: &Option<Arc<CudaEvent>>| {
-            event.as_ref().map_or(Ok(false), |event| event.try_is_complete().to("wait for the GPU"))
+            event.as_ref().map_or(Ok(false), |event| event.try_is_complete().trying_to("wait for the GPU"))
         };
-        while let Some(flight) = self.flights.front() {
-            let landed = passed(&flight.done)?;
+        while let Some(operation) = self.in_flight.front() {
+            let is_done = passed(&operation.done)?;
             self.comm.is_ready()?;
-            if !landed {
-                if passed(&flight.ready)? {
-                    let recorded = self.record(flight.since, true);
-                    (self.flights[0].ready, self.flights[0].recorded) = (None, recorded);
+            if !is_done {
+                if passed(&operation.ready)? {
+                    let wait_guard = self.record_wait(operation.since, true);
+                    (self.in_flight[0].ready, self.in_flight[0].wait_guard) = (None, wait_guard);
                 }
-                return self.flights[0].recorded.check_deadline();
+                return self.in_flight[0].wait_guard.check_deadline();
             }
-            self.flights.pop_front();
+            self.in_flight.pop_front();
         }
         Ok(())
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.flights.is_empty()
+        !self.in_flight.is_empty()
     }
 
-    /// Takes the channel apart. The tensors in flight are freed on `compute`, once the aborted operations have ended.
+    /// Aborts the channels. The tensors in flight are freed on `compute`, once the aborted operations have ended.
     pub fn abort_all(channels: impl Iterator<Item = Self>, compute: &CudaStream) {
-        let mut wreckage = Vec::new();
-        // One at a time, an abort can wait for a peer that is aborting another communicator.
+        let mut aborted = Vec::new();
+        // In one NCCL group, since separate aborts can each wait for a peer that is aborting another communicator.
         let _ = raw::group(|| {
             for channel in channels {
                 channel.comm.abort();
-                wreckage.push((channel.stream, channel.flights));
+                aborted.push((channel.stream, channel.in_flight));
             }
             Ok(())
         });
-        for (stream, _flights) in wreckage {
+        for (stream, _in_flight) in aborted {
             let _ = compute.join(&stream);
         }
     }

@@ -5,24 +5,24 @@ use candle_core::cuda::cudarc::driver::CudaContext;
 use candle_core::cuda::kernels;
 
 use super::raw;
-use crate::collectives::Round;
-use crate::error::{Attempt, require};
-use crate::host::Host;
+use crate::collectives::CpuCollective;
+use crate::endpoint::Endpoint;
+use crate::error::{TryingTo, require};
 use crate::{Group, Result};
 
 /// Earlier versions crash when a communicator is created after a non-blocking operation on another.
 const OLDEST_NCCL: [i32; 3] = [2, 26, 2];
 
-pub(super) fn open(host: &Host, local_rank: usize) -> Result<CudaDevice> {
+pub(super) fn open(endpoint: &Endpoint, local_rank: usize) -> Result<CudaDevice> {
     check_nccl_version()?;
-    let visible = CudaContext::device_count().to("count the GPUs")? as usize;
+    let visible = CudaContext::device_count().trying_to("count the GPUs")? as usize;
     // Under Slurm each task may see a GPU of its own, numbered 0.
-    let ordinal = local_rank.checked_rem(visible).ok_or("CUDA sees none").to("find a GPU")?;
-    let device = CudaDevice::new_with_stream(ordinal).map_err(explain).to(format_args!("open GPU {ordinal}"))?;
+    let ordinal = local_rank.checked_rem(visible).ok_or("CUDA sees none").trying_to("find a GPU")?;
+    let device = CudaDevice::new_with_stream(ordinal).map_err(explain).trying_to(format_args!("open GPU {ordinal}"))?;
     raw::keep_freed_memory(&device)?;
     raw::order_by_our_events_only(&device);
-    refuse_sharing(host, &device, visible)?;
-    preload_kernels(&device).map_err(explain).to("load candle's kernels")?;
+    refuse_sharing(endpoint, &device, visible)?;
+    preload_kernels(&device).map_err(explain).trying_to("load candle's kernels")?;
     Ok(device)
 }
 
@@ -56,18 +56,19 @@ pub(super) fn explain(error: impl ToString) -> String {
 }
 
 /// NCCL would refuse two ranks on one GPU as well, but only with "invalid usage".
-fn refuse_sharing(host: &Host, device: &CudaDevice, visible: usize) -> Result<()> {
-    let uuid = device.cuda_stream().context().uuid().to("identify the GPU")?;
+fn refuse_sharing(endpoint: &Endpoint, device: &CudaDevice, visible: usize) -> Result<()> {
+    let uuid = device.cuda_stream().context().uuid().trying_to("identify the GPU")?;
     let identity = format!("{:?} {:?}", uuid.bytes, std::env::var_os("NCCL_HOSTID"));
-    let world = Group::world(host.job.settings.world_size);
-    let identities = Round::new(host, &world, "the comparison of the GPUs").all_gather(identity.as_bytes())?;
+    let world = Group::world(endpoint.monitor.settings.world_size);
+    let identities =
+        CpuCollective::new(endpoint, &world, "the comparison of the GPUs").all_gather(identity.as_bytes())?;
     for (rank, identity) in identities.iter().enumerate() {
         if let Some(other) = identities[..rank].iter().position(|other| other == identity) {
             let cause = format!(
                 "it has the same GPU as rank {other}, and NCCL needs one for each rank; \
                  start fewer ranks on this host, or check CUDA_VISIBLE_DEVICES (visible GPUs: {visible})"
             );
-            return Err(host.job.blame(rank, &cause));
+            return Err(endpoint.monitor.blame(rank, &cause));
         }
     }
     Ok(())

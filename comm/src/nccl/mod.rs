@@ -1,6 +1,6 @@
 //! Tensors between GPUs. NCCL has no tags and compares no sizes, so headers go ahead over TCP.
 //!
-//! This file runs on the caller's thread, and only queues orders. One other thread, the `issuer`, makes every NCCL
+//! This file runs on the caller's thread, and only queues requests. One other thread, in `thread.rs`, makes every NCCL
 //! call, in the order of the queue. Events order the streams, and the host waits for none of them:
 //!
 //! ```text
@@ -10,8 +10,8 @@
 
 mod channel;
 mod device;
-mod issuer;
 mod raw;
+mod thread;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -24,58 +24,66 @@ use candle_core::{CudaDevice, Device, Tensor};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use parking_lot::Mutex;
 
-use crate::collectives::Round;
-use crate::error::{Attempt, require};
-use crate::handle::Moment;
-use crate::header::{Header, Outline};
-use crate::host::{Host, Sent, take};
-use crate::job::Job;
+use crate::collectives::CpuCollective;
+use crate::endpoint::{Endpoint, SendCompletion, recv_within};
+use crate::error::{TryingTo, require};
+use crate::handle::Timestamp;
+use crate::header::{Header, TensorMeta};
 use crate::message::Route;
+use crate::monitor::Monitor;
 use crate::{Error, Group, Message, Result};
-use channel::Ends;
-use issuer::{Collective, Issuer, Order};
+use channel::Members;
+use thread::{GpuCollective, NcclThread, Request};
 
-/// How often a thread looks whether the GPU has got on.
-const POLL: Duration = Duration::from_micros(50);
+/// How often a waiting thread polls the GPU.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
-/// Tensors that are whole once their stream has passed `done`.
-struct Parcel {
+/// A message on the GPU. Its tensors have their values once the event `done` has completed.
+struct GpuMessage {
     message: Message,
     done: Arc<CudaEvent>,
 }
 
-/// A message that the issuer has been asked for.
-pub(crate) struct Promise {
-    parcel: Receiver<Parcel>,
+/// The result of a receive or a collective that the NCCL thread has been asked for.
+pub(crate) struct PendingMessage {
+    slot: Receiver<GpuMessage>,
     compute: Arc<CudaStream>,
 }
 
-impl Promise {
+impl PendingMessage {
     /// Waits until the operation is issued, and has the compute stream wait until it is done.
-    pub fn redeem(self, job: &Job, peer: Option<usize>, what: impl FnOnce() -> String) -> Result<Message> {
-        let Parcel { message, done } = job.wait(peer, what, |patience| Ok(take(&self.parcel, patience)))?;
-        self.compute.wait(&done).to("order two streams")?;
+    pub fn wait(self, monitor: &Monitor, peer: Option<usize>, what: impl FnOnce() -> String) -> Result<Message> {
+        let GpuMessage { message, done } =
+            monitor.wait(peer, what, |max_wait| Ok(recv_within(&self.slot, max_wait)))?;
+        self.compute.wait(&done).trying_to("order two streams")?;
         Ok(message)
     }
 }
 
 pub(crate) struct Gpu {
-    host: Arc<Host>,
+    endpoint: Arc<Endpoint>,
     device: CudaDevice,
     /// Locked so that headers leave in the order of their sends.
-    orders: Mutex<Sender<Order>>,
-    /// Tells the issuer to give up on receives that were posted and never matched.
+    requests: Mutex<Sender<Request>>,
+    /// Tells the NCCL thread to give up on receives that were posted and never matched.
     closing: Arc<AtomicBool>,
 }
 
 impl Gpu {
-    pub fn start(host: &Arc<Host>, local_rank: usize, max_ctas: usize) -> Result<Self> {
-        let (orders, queue) = unbounded();
-        let device = device::open(host, local_rank)?;
-        let gpu = Self { host: host.clone(), device: device.clone(), orders: orders.into(), closing: Arc::default() };
-        let (shared, closing) = (host.clone(), gpu.closing.clone());
-        host.job.spawn_service("nccl", move || Issuer::new(&shared, device, max_ctas, closing).run(&queue))?;
-        let world = Some(Group::world(host.job.settings.world_size)).filter(|world| world.ranks().len() > 1);
+    pub fn start(endpoint: &Arc<Endpoint>, local_rank: usize, max_ctas: usize) -> Result<Self> {
+        let (requests, queue) = unbounded();
+        let device = device::open(endpoint, local_rank)?;
+        let gpu = Self {
+            endpoint: endpoint.clone(),
+            device: device.clone(),
+            requests: requests.into(),
+            closing: Arc::default(),
+        };
+        let (shared, closing) = (endpoint.clone(), gpu.closing.clone());
+        endpoint
+            .monitor
+            .spawn_service("nccl", move || NcclThread::new(&shared, device, max_ctas, closing).run(&queue))?;
+        let world = Some(Group::world(endpoint.monitor.settings.world_size)).filter(|world| world.ranks().len() > 1);
         gpu.connect(&BTreeSet::new(), &world.into_iter().collect())?;
         Ok(gpu)
     }
@@ -84,112 +92,120 @@ impl Gpu {
         Device::Cuda(self.device.clone())
     }
 
-    /// An order that comes after the issuer has stopped is dropped, and whoever waits for it learns of the failure.
-    fn order(&self, order: Order) {
-        let _ = self.orders.lock().send(order);
+    /// If the NCCL thread has stopped, the request is dropped, and a wait for it ends with the job's failure.
+    fn request(&self, request: Request) {
+        let _ = self.requests.lock().send(request);
     }
 
-    fn order_and_wait(&self, what: &str, order: impl FnOnce(Sender<()>) -> Order) -> Result<()> {
+    fn request_and_wait(&self, what: &str, request: impl FnOnce(Sender<()>) -> Request) -> Result<()> {
         let (reply, replied) = bounded(1);
-        self.order(order(reply));
-        self.host.job.wait(None, || what.into(), |patience| Ok(take(&replied, patience)))
+        self.request(request(reply));
+        self.endpoint.monitor.wait(None, || what.into(), |max_wait| Ok(recv_within(&replied, max_wait)))
     }
 
-    fn promise(&self, order: impl FnOnce(Sender<Parcel>) -> Order) -> Promise {
-        let (slot, parcel) = bounded(1);
-        self.order(order(slot));
-        Promise { parcel, compute: self.device.cuda_stream() }
+    fn request_message(&self, request: impl FnOnce(Sender<GpuMessage>) -> Request) -> PendingMessage {
+        let (slot_sender, slot) = bounded(1);
+        self.request(request(slot_sender));
+        PendingMessage { slot, compute: self.device.cuda_stream() }
     }
 
-    fn record(&self, flags: Option<CUevent_flags>) -> Result<CudaEvent> {
-        self.device.cuda_stream().record_event(flags).to("record an event")
+    fn record_event(&self, flags: Option<CUevent_flags>) -> Result<CudaEvent> {
+        self.device.cuda_stream().record_event(flags).trying_to("record an event")
     }
 
-    /// Makes the tensors contiguous, and marks the point at which they are whole.
-    fn pack(&self, message: Message) -> Result<Parcel> {
-        Ok(Parcel { message: message.try_map(Tensor::contiguous)?, done: self.record(None)?.into() })
+    /// Makes the tensors contiguous, and records the event after which they have their values.
+    fn prepare_to_send(&self, message: Message) -> Result<GpuMessage> {
+        Ok(GpuMessage { message: message.try_map(Tensor::contiguous)?, done: self.record_event(None)?.into() })
     }
 
     pub fn connect(&self, links: &BTreeSet<(usize, usize)>, groups: &BTreeSet<Group>) -> Result<()> {
-        let links = links.iter().map(|&(from, to)| Ends::Link(from, to));
-        let new = links.chain(groups.iter().cloned().map(Ends::Group)).collect();
-        self.order_and_wait("NCCL to connect", |reply| Order::Connect(new, reply))
+        let links = links.iter().map(|&(from, to)| Members::Link(from, to));
+        let new = links.chain(groups.iter().cloned().map(Members::Group)).collect();
+        self.request_and_wait("NCCL to connect", |reply| Request::Connect(new, reply))
     }
 
-    pub fn send(&self, peer: usize, header: &Header, message: Message) -> Result<Sent> {
-        let (parcel, (sending, sent)) = (self.pack(message)?, Sent::later());
-        let orders = self.orders.lock();
-        self.host.send(Route::transfers(peer), 0, wrap(header)?)?;
-        let _ = orders.send(Order::Send { peer, parcel, sending });
-        Ok(sent)
+    pub fn send(&self, peer: usize, header: &Header, message: Message) -> Result<SendCompletion> {
+        let gpu_message = self.prepare_to_send(message)?;
+        let (send_guard, completion) = SendCompletion::pending();
+        let requests = self.requests.lock();
+        self.endpoint.send(Route::transfers(peer), 0, header_to_message(header)?)?;
+        let _ = requests.send(Request::Send { peer, gpu_message, send_guard });
+        Ok(completion)
     }
 
-    pub fn receive(&self, peer: usize, tag: u64) -> Promise {
-        self.promise(|slot| Order::Receive { peer, tag, slot })
+    pub fn receive(&self, peer: usize, tag: u64) -> PendingMessage {
+        self.request_message(|slot| Request::Receive { peer, tag, slot })
     }
 
-    pub fn all_reduce(&self, round: Round, tensor: &Tensor, group: &Group) -> Result<Tensor> {
-        round.compare(&Outline::of(tensor))?;
-        self.collective(Collective::Sum(self.pack(Message::of(tensor.clone()))?), group)
+    pub fn all_reduce(&self, on_cpu: CpuCollective, tensor: &Tensor, group: &Group) -> Result<Tensor> {
+        on_cpu.check_shapes(&TensorMeta::of(tensor))?;
+        self.collective(GpuCollective::AllReduce(self.prepare_to_send(Message::of(tensor.clone()))?), group)
     }
 
-    pub fn broadcast(&self, round: Round, message: Option<Message>, root: usize, group: &Group) -> Result<Tensor> {
-        let ours = message.as_ref().map(|message| wrap(&Header::of(0, message)?)).transpose()?;
-        let header = unwrap(round.broadcast(ours, root)?)?;
+    pub fn broadcast(
+        &self,
+        on_cpu: CpuCollective,
+        message: Option<Message>,
+        root: usize,
+        group: &Group,
+    ) -> Result<Tensor> {
+        let ours = message.as_ref().map(|message| header_to_message(&Header::of(0, message)?)).transpose()?;
+        let header = message_to_header(on_cpu.broadcast(ours, root)?)?;
         let collective = match message {
-            Some(message) => Collective::Give(self.pack(message)?),
-            None => Collective::Take(root, header),
+            Some(message) => GpuCollective::BroadcastSend(self.prepare_to_send(message)?),
+            None => GpuCollective::BroadcastReceive(root, header),
         };
         self.collective(collective, group)
     }
 
-    fn collective(&self, collective: Collective, group: &Group) -> Result<Tensor> {
-        let promise = self.promise(|slot| Order::Collective { group: group.clone(), collective, slot });
-        promise.redeem(&self.host.job, None, || format!("a collective of ranks {:?}", group.ranks()))?.into_only()
+    fn collective(&self, collective: GpuCollective, group: &Group) -> Result<Tensor> {
+        let pending = self.request_message(|slot| Request::Collective { group: group.clone(), collective, slot });
+        let what = || format!("a collective of ranks {:?}", group.ranks());
+        pending.wait(&self.endpoint.monitor, None, what)?.into_tensor()
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let (job, event) = (&self.host.job, self.record(None)?);
-        poll(job, None, "its GPU", || event.try_is_complete().to("wait for the GPU"))?;
-        // An abort lets the streams run on, over tensors that never came.
-        job.check()
+        let (monitor, event) = (&self.endpoint.monitor, self.record_event(None)?);
+        poll(monitor, None, "its GPU", || event.try_is_complete().trying_to("wait for the GPU"))?;
+        // An abort also completes the event, although the tensors never arrived.
+        monitor.check()
     }
 
     pub fn mark(&self) -> Result<Arc<CudaEvent>> {
-        Ok(self.record(Some(CUevent_flags::CU_EVENT_DEFAULT))?.into())
+        Ok(self.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?.into())
     }
 
     pub fn shut_down(&self) -> Result<()> {
         self.closing.store(true, Ordering::Relaxed);
-        self.order_and_wait("NCCL to shut down", Order::Close)
+        self.request_and_wait("NCCL to shut down", Request::Close)
     }
 }
 
-/// Waits for something that can only be asked, since a blocking call into CUDA or NCCL has no deadline.
-fn poll(job: &Job, peer: Option<usize>, what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-    let attempt = |patience: Duration| {
-        std::thread::sleep(patience.min(POLL));
+/// Polls `is_done` until it is true, since a blocking call into CUDA or NCCL has no deadline.
+fn poll(monitor: &Monitor, peer: Option<usize>, what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    let attempt = |max_wait: Duration| {
+        std::thread::sleep(max_wait.min(POLL_INTERVAL));
         Ok(is_done()?.then_some(()))
     };
-    job.wait(peer, || what.into(), attempt)
+    monitor.wait(peer, || what.into(), attempt)
 }
 
-/// A header as a message in host memory.
-fn wrap(header: &Header) -> Result<Message> {
+/// A header as a message in CPU memory.
+fn header_to_message(header: &Header) -> Result<Message> {
     let mut bytes = Vec::new();
     header.encode(&mut bytes);
     Ok(Message::of(Tensor::new(bytes, &Device::Cpu)?))
 }
 
-fn unwrap(message: Message) -> Result<Header> {
-    Header::decode(&message.into_only()?.to_vec1()?)
+fn message_to_header(message: Message) -> Result<Header> {
+    Header::decode(&message.into_tensor()?.to_vec1()?)
 }
 
-pub(crate) fn seconds_between(start: &Moment, end: &Moment) -> Result<f64> {
-    let (Moment::Device(start), Moment::Device(end)) = (start, end) else {
+pub(crate) fn seconds_between(start: &Timestamp, end: &Timestamp) -> Result<f64> {
+    let (Timestamp::Device(start), Timestamp::Device(end)) = (start, end) else {
         return Err(Error::Invalid("the two marks are of different devices".into()));
     };
-    let passed = |event: &CudaEvent| event.try_is_complete().to("query an event");
+    let passed = |event: &CudaEvent| event.try_is_complete().trying_to("query an event");
     require!(passed(start)? && passed(end)?, "the GPU has not reached this mark yet; call `synchronize` first");
-    Ok(f64::from(start.elapsed_ms(end).to("time two events")?) / 1000.0)
+    Ok(f64::from(start.elapsed_ms(end).trying_to("time two events")?) / 1000.0)
 }

@@ -15,12 +15,13 @@ use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, op::BackpropO
 
 use crate::Result;
 use crate::bytes::{for_dtypes, unsendable};
-use crate::error::Attempt;
-use crate::header::Outline;
+use crate::error::TryingTo;
+use crate::header::TensorMeta;
 
 pub(super) const ID_BYTES: usize = 128;
 
-/// `ncclConfig_t` as it has begun since NCCL 2.17. NCCL reads as much as `size` says, so this suits later ones too.
+/// The first fields of `ncclConfig_t`, the same since NCCL 2.17. NCCL reads only `size` bytes, so later versions
+/// accept it too.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -35,8 +36,8 @@ struct Config {
     traffic_class: c_int,
 }
 
-/// Whether a call has finished, rather than being still in progress.
-fn answer(code: Code, action: &str) -> Result<bool> {
+/// Turns NCCL's return code into an error, or into whether the call has finished rather than being in progress.
+fn check_code(code: Code, action: &str) -> Result<bool> {
     if matches!(code, Code::ncclSuccess | Code::ncclInProgress) {
         return Ok(code == Code::ncclSuccess);
     }
@@ -44,14 +45,14 @@ fn answer(code: Code, action: &str) -> Result<bool> {
     let (kind, detail) = unsafe {
         (CStr::from_ptr(sys::ncclGetErrorString(code)), CStr::from_ptr(sys::ncclGetLastError(std::ptr::null_mut())))
     };
-    Err(format!("NCCL says {code:?}, {}. {}", kind.to_string_lossy(), detail.to_string_lossy())).to(action)
+    Err(format!("NCCL says {code:?}, {}. {}", kind.to_string_lossy(), detail.to_string_lossy())).trying_to(action)
 }
 
 /// The major and minor version and the patch of the library that was loaded.
 pub(super) fn version() -> Result<[c_int; 3]> {
     let mut code = 0;
-    // SAFETY: `code` is there to be written.
-    answer(unsafe { sys::ncclGetVersion(&mut code) }, "ask for NCCL's version")?;
+    // SAFETY: `code` is valid for writing.
+    check_code(unsafe { sys::ncclGetVersion(&mut code) }, "ask for NCCL's version")?;
     // Up to 2.8 the minor version had one digit.
     let major_unit = if code < 10_000 { 1000 } else { 10_000 };
     Ok([code / major_unit, code % major_unit / 100, code % 100])
@@ -59,18 +60,18 @@ pub(super) fn version() -> Result<[c_int; 3]> {
 
 pub(super) fn unique_id() -> Result<[u8; ID_BYTES]> {
     let mut id = sys::ncclUniqueId { internal: [0; ID_BYTES] };
-    // SAFETY: `id` is there to be written.
-    answer(unsafe { sys::ncclGetUniqueId(&mut id) }, "make an NCCL id")?;
+    // SAFETY: `id` is valid for writing.
+    check_code(unsafe { sys::ncclGetUniqueId(&mut id) }, "make an NCCL id")?;
     Ok(id.internal.map(|byte| byte as u8))
 }
 
 /// Makes the calls in `calls` as one NCCL group.
 pub(super) fn group(calls: impl FnOnce() -> Result<()>) -> Result<()> {
     // SAFETY: the group is ended below, whatever `calls` returns.
-    answer(unsafe { sys::ncclGroupStart() }, "start an NCCL group")?;
+    check_code(unsafe { sys::ncclGroupStart() }, "start an NCCL group")?;
     let outcome = calls();
     // SAFETY: a group was started on this thread.
-    outcome.and(answer(unsafe { sys::ncclGroupEnd() }, "end an NCCL group").map(drop))
+    outcome.and(check_code(unsafe { sys::ncclGroupEnd() }, "end an NCCL group").map(drop))
 }
 
 /// What NCCL is to do with a tensor. Ranks are positions within the communicator.
@@ -80,7 +81,7 @@ pub(super) enum Call<'a> {
     Receive(usize),
     Broadcast(usize),
     /// The tensor gets the sum of this one over all ranks.
-    Sum(&'a Tensor),
+    AllReduce(&'a Tensor),
 }
 
 /// A non-blocking communicator. It is not `Send`, so one thread makes all its calls.
@@ -107,21 +108,21 @@ impl Comm {
         let code = unsafe {
             sys::ncclCommInitRankConfig(&mut comm, size as c_int, id, position as c_int, (&raw mut config).cast())
         };
-        answer(code, "create an NCCL communicator").map(|_| Self(comm))
+        check_code(code, "create an NCCL communicator").map(|_| Self(comm))
     }
 
-    /// Whether the last call has taken effect. It is also how an error in a running transfer comes to light.
+    /// Whether the last call has taken effect. It also returns the error of a running transfer.
     pub fn is_ready(&self) -> Result<bool> {
         let mut state = Code::ncclSuccess;
         // SAFETY: the communicator lives until `self` is consumed.
-        answer(unsafe { sys::ncclCommGetAsyncError(self.0, &mut state) }, "query NCCL")?;
-        answer(state, "communicate over NCCL")
+        check_code(unsafe { sys::ncclCommGetAsyncError(self.0, &mut state) }, "query NCCL")?;
+        check_code(state, "communicate over NCCL")
     }
 
     pub fn ordinal(&self) -> Result<usize> {
         let mut ordinal = 0;
         // SAFETY: as in `is_ready`.
-        answer(unsafe { sys::ncclCommCuDevice(self.0, &mut ordinal) }, "query NCCL").map(|_| ordinal as usize)
+        check_code(unsafe { sys::ncclCommCuDevice(self.0, &mut ordinal) }, "query NCCL").map(|_| ordinal as usize)
     }
 
     /// Queues `call` on `stream`. The caller keeps the tensors alive, and orders their other uses by events, until the
@@ -139,23 +140,23 @@ impl Comm {
                 Call::Send(peer) => sys::ncclSend(data, bytes, byte, peer as c_int, comm, stream),
                 Call::Receive(peer) => sys::ncclRecv(data, bytes, byte, peer as c_int, comm, stream),
                 Call::Broadcast(root) => sys::ncclBroadcast(data, data, bytes, byte, root as c_int, comm, stream),
-                Call::Sum(term) => {
-                    let (term, element) = (address(term)?, element_type(tensor.dtype())?);
-                    sys::ncclAllReduce(term, data, count, element, sys::ncclRedOp_t::ncclSum, comm, stream)
+                Call::AllReduce(input) => {
+                    let (input, element) = (address(input)?, element_type(tensor.dtype())?);
+                    sys::ncclAllReduce(input, data, count, element, sys::ncclRedOp_t::ncclSum, comm, stream)
                 }
             }
         };
-        answer(code, "queue an NCCL operation").map(drop)
+        check_code(code, "queue an NCCL operation").map(drop)
     }
 
     pub fn finalize(&self) -> Result<()> {
         // SAFETY: as in `is_ready`.
-        answer(unsafe { sys::ncclCommFinalize(self.0) }, "finalize an NCCL communicator").map(drop)
+        check_code(unsafe { sys::ncclCommFinalize(self.0) }, "finalize an NCCL communicator").map(drop)
     }
 
     pub fn destroy(self) -> Result<()> {
         // SAFETY: `self` is consumed, so the handle is not used again.
-        answer(unsafe { sys::ncclCommDestroy(self.0) }, "destroy an NCCL communicator").map(drop)
+        check_code(unsafe { sys::ncclCommDestroy(self.0) }, "destroy an NCCL communicator").map(drop)
     }
 
     pub fn abort(self) {
@@ -197,24 +198,24 @@ fn address(tensor: &Tensor) -> Result<*mut c_void> {
 
 /// A tensor for NCCL to fill. It is allocated on `stream`, so that filling it need not queue behind the device's
 /// kernels, but belongs to the device's own stream, which must wait for `stream` before it uses or frees it.
-pub(super) fn allocate(outline: &Outline, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<Tensor> {
-    fn slice<T: DeviceRepr>(outline: &Outline, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<CudaSlice<T>> {
-        let count = outline.elements();
+pub(super) fn allocate(meta: &TensorMeta, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<Tensor> {
+    fn slice<T: DeviceRepr>(meta: &TensorMeta, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<CudaSlice<T>> {
+        let count = meta.elements();
         // SAFETY: the caller has NCCL write every element before anything reads one.
-        let fresh = unsafe { stream.alloc::<T>(count) }.to(format_args!("allocate {outline} for NCCL to fill"))?;
+        let fresh = unsafe { stream.alloc::<T>(count) }.trying_to(format_args!("allocate {meta} for NCCL to fill"))?;
         // SAFETY: the pointer is that of `count` elements in the device's context, and `leak` gives up its owner.
         Ok(unsafe { device.cuda_stream().upgrade_device_ptr(fresh.leak(), count) })
     }
     macro_rules! slice_of {
         ($($dtype:ident),*) => {
-            match outline.dtype {
-                $(DType::$dtype => CudaStorageSlice::$dtype(slice(outline, stream, device)?),)*
+            match meta.dtype {
+                $(DType::$dtype => CudaStorageSlice::$dtype(slice(meta, stream, device)?),)*
                 _ => return Err(unsendable()),
             }
         };
     }
     let storage = Storage::Cuda(CudaStorage { slice: for_dtypes!(slice_of), device: device.clone() });
-    Ok(Tensor::from_storage(storage, outline.dims.as_slice(), BackpropOp::none(), false))
+    Ok(Tensor::from_storage(storage, meta.dims.as_slice(), BackpropOp::none(), false))
 }
 
 /// By default the pool gives its free memory back at each synchronisation, and every step has to map it all again.
@@ -228,7 +229,7 @@ pub(super) fn keep_freed_memory(device: &CudaDevice) -> Result<()> {
         let pool = result::device::get_mem_pool(device.cuda_stream().context().cu_device());
         pool.and_then(|pool| result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()))
     };
-    outcome.to("set the release threshold of the GPU's memory pool")
+    outcome.trying_to("set the release threshold of the GPU's memory pool")
 }
 
 /// cudarc's own ordering costs two events per tensor, misses some of candle's writes, and could hide a missing wait.

@@ -1,7 +1,7 @@
-//! The control plane: a star around rank 0, served by threads that never run a user's code.
+//! The control plane: each rank's connection to rank 0, served by threads that never run a user's code.
 //!
-//! An alarm goes to rank 0, which asks every rank what it is doing and hands out one verdict. If rank 0 is the one
-//! that is gone, each of the others concludes so by itself.
+//! An alarm goes to rank 0, which asks every rank what it is doing and sends the same [`JobFailure`] to all. If
+//! rank 0 itself is gone, each of the others blames it on its own.
 
 use std::collections::BTreeMap;
 use std::net::{Shutdown, TcpStream};
@@ -11,33 +11,36 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, never, select, unbounded};
 use serde::{Deserialize, Serialize};
 
-use super::door::{read_note, write_note};
+use super::listener::{read_json, write_json};
 use crate::Result;
-use crate::error::Attempt;
-use crate::job::Job;
-use crate::report::{Alarm, Status, Verdict};
+use crate::error::TryingTo;
+use crate::monitor::Monitor;
+use crate::report::{Alarm, JobFailure, Status};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 /// How long rank 0 waits for statuses: briefly if they only fill the report, longer if silence puts a rank at fault.
-const INQUIRY_AFTER_FAULT: Duration = Duration::from_millis(300);
-const INQUIRY_AFTER_TIMEOUT: Duration = Duration::from_millis(1500);
-/// How long another rank waits for the verdict before it gives up on rank 0.
-const VERDICT_PATIENCE: Duration = Duration::from_secs(3);
+const STATUS_TIMEOUT_AFTER_FAULT: Duration = Duration::from_millis(300);
+const STATUS_TIMEOUT_AFTER_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long another rank waits for rank 0's diagnosis before it blames rank 0.
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum ControlMessage {
     Heartbeat,
     Alarm(Alarm),
-    Question,
+    #[serde(rename = "Question")]
+    StatusRequest,
     Status(Status),
-    Verdict(Verdict),
+    #[serde(rename = "Verdict")]
+    Failure(JobFailure),
     Goodbye,
 }
 
 struct Peer {
     stream: Arc<TcpStream>,
-    /// Counted in beats rather than by the clock, so that a rank that was itself stopped does not blame others.
-    silent_beats: u32,
+    /// Counted in this rank's heartbeats rather than by the clock, so that a rank that was itself suspended does not
+    /// blame others.
+    missed_heartbeats: u32,
 }
 
 impl Drop for Peer {
@@ -46,145 +49,155 @@ impl Drop for Peer {
     }
 }
 
-/// The time between the first alarm and the verdict.
-struct Inquiry {
+/// The state from the first alarm until the rank at fault is known.
+struct Diagnosis {
     alarm: Alarm,
     deadline: Instant,
     statuses: Vec<Option<Status>>,
 }
 
 struct Control {
-    job: Arc<Job>,
+    monitor: Arc<Monitor>,
     peers: BTreeMap<usize, Peer>,
-    inquiry: Option<Inquiry>,
+    diagnosis: Option<Diagnosis>,
 }
 
-pub(super) fn start(job: &Arc<Job>, streams: BTreeMap<usize, TcpStream>, alarms: Receiver<Alarm>) -> Result<()> {
-    let (pass_on, notes) = unbounded();
+pub(super) fn start(
+    monitor: &Arc<Monitor>,
+    streams: BTreeMap<usize, TcpStream>,
+    alarms: Receiver<Alarm>,
+) -> Result<()> {
+    let (message_sender, messages) = unbounded();
     let mut peers = BTreeMap::new();
     for (rank, stream) in streams {
-        stream.set_write_timeout(Some(HEARTBEAT)).to("set up a connection")?;
-        let (stream, pass_on) = (Arc::new(stream), pass_on.clone());
-        peers.insert(rank, Peer { stream: stream.clone(), silent_beats: 0 });
-        job.spawn("listener", move || {
-            while let Ok(note) = read_note(&*stream) {
-                let _ = pass_on.send((rank, Some(note)));
+        stream.set_write_timeout(Some(HEARTBEAT)).trying_to("set up a connection")?;
+        let (stream, message_sender) = (Arc::new(stream), message_sender.clone());
+        peers.insert(rank, Peer { stream: stream.clone(), missed_heartbeats: 0 });
+        monitor.spawn("control reader", move || {
+            while let Ok(message) = read_json(&*stream) {
+                let _ = message_sender.send((rank, Some(message)));
             }
-            let _ = pass_on.send((rank, None));
+            let _ = message_sender.send((rank, None));
         })?;
     }
-    let mut control = Control { job: job.clone(), peers, inquiry: None };
-    job.spawn_service("control", move || {
-        if let Some(verdict) = control.run(alarms, notes) {
-            // Sent to rank 0 too: should it wake up again, it must not tell another story.
-            control.tell_all(&Note::Verdict(verdict.clone()));
-            control.job.fail(verdict);
+    let mut control = Control { monitor: monitor.clone(), peers, diagnosis: None };
+    monitor.spawn_service("control", move || {
+        if let Some(failure) = control.run(alarms, messages) {
+            // Sent to rank 0 too, so that a resumed rank 0 reports the same failure.
+            control.send_to_all(&ControlMessage::Failure(failure.clone()));
+            control.monitor.fail(failure);
         }
     })
 }
 
 impl Control {
-    /// Runs until there is a verdict, or the job has ended well. A note of `None` is a closed connection.
-    fn run(&mut self, mut alarms: Receiver<Alarm>, mut notes: Receiver<(usize, Option<Note>)>) -> Option<Verdict> {
-        let (mut next_beat, mut ended) = (Instant::now(), false);
+    /// Runs until the job has failed or ended well. A message of `None` stands for a closed connection.
+    fn run(
+        &mut self,
+        mut alarms: Receiver<Alarm>,
+        mut messages: Receiver<(usize, Option<ControlMessage>)>,
+    ) -> Option<JobFailure> {
+        let (mut next_heartbeat, mut ended) = (Instant::now(), false);
         loop {
-            let wake = self.inquiry.as_ref().map_or(next_beat, |inquiry| inquiry.deadline.min(next_beat));
+            let wake =
+                self.diagnosis.as_ref().map_or(next_heartbeat, |diagnosis| diagnosis.deadline.min(next_heartbeat));
             select! {
                 recv(alarms) -> alarm => match alarm {
-                    Ok(alarm) => self.open_inquiry(alarm),
+                    Ok(alarm) => self.start_diagnosis(alarm),
                     Err(_) => (ended, alarms) = (true, never()),
                 },
-                recv(notes) -> note => match note {
-                    Ok((_, Some(Note::Verdict(verdict)))) => return Some(verdict),
-                    Ok((rank, note)) => self.hear(rank, note),
-                    Err(_) => notes = never(),
+                recv(messages) -> message => match message {
+                    Ok((_, Some(ControlMessage::Failure(failure)))) => return Some(failure),
+                    Ok((rank, message)) => self.handle(rank, message),
+                    Err(_) => messages = never(),
                 },
                 default(wake.saturating_duration_since(Instant::now())) => {},
             }
-            if Instant::now() >= next_beat {
-                next_beat = Instant::now() + HEARTBEAT;
-                self.beat();
+            if Instant::now() >= next_heartbeat {
+                next_heartbeat = Instant::now() + HEARTBEAT;
+                self.heartbeat();
             }
-            if let Some(verdict) = self.conclude() {
-                return Some(verdict);
+            if let Some(failure) = self.finish_diagnosis() {
+                return Some(failure);
             }
-            // Rank 0 leaves last, so its going always means a failure.
-            if ended && (self.job.rank != 0 || self.peers.is_empty()) {
-                self.tell_all(&Note::Goodbye);
+            // Rank 0 disconnects last, so a rank that loses it knows that the job has failed.
+            if ended && (self.monitor.rank != 0 || self.peers.is_empty()) {
+                self.send_to_all(&ControlMessage::Goodbye);
                 return None;
             }
         }
     }
 
-    /// A connection that has broken is reported by its listener.
-    fn tell_all(&self, note: &Note) {
-        self.peers.values().for_each(|peer| drop(write_note(&*peer.stream, note)));
+    /// Ignores write errors, since a broken connection is reported by its reader thread.
+    fn send_to_all(&self, message: &ControlMessage) {
+        self.peers.values().for_each(|peer| drop(write_json(&*peer.stream, message)));
     }
 
-    fn hear(&mut self, rank: usize, note: Option<Note>) {
+    fn handle(&mut self, rank: usize, message: Option<ControlMessage>) {
         let Some(peer) = self.peers.get_mut(&rank) else { return };
-        peer.silent_beats = 0;
-        match note {
-            None => self.lose(rank, "its process ended, or its connection broke".into()),
-            Some(Note::Alarm(alarm)) => self.open_inquiry(alarm),
-            Some(Note::Question) => self.tell_all(&Note::Status(self.job.status())),
-            Some(Note::Status(status)) => {
-                if let Some(inquiry) = &mut self.inquiry {
-                    inquiry.statuses[rank] = Some(status);
+        peer.missed_heartbeats = 0;
+        match message {
+            None => self.disconnect(rank, "its process ended, or its connection broke".into()),
+            Some(ControlMessage::Alarm(alarm)) => self.start_diagnosis(alarm),
+            Some(ControlMessage::StatusRequest) => self.send_to_all(&ControlMessage::Status(self.monitor.status())),
+            Some(ControlMessage::Status(status)) => {
+                if let Some(diagnosis) = &mut self.diagnosis {
+                    diagnosis.statuses[rank] = Some(status);
                 }
             }
-            Some(Note::Goodbye) => drop(self.peers.remove(&rank)),
-            Some(Note::Heartbeat | Note::Verdict(_)) => {}
+            Some(ControlMessage::Goodbye) => drop(self.peers.remove(&rank)),
+            Some(ControlMessage::Heartbeat | ControlMessage::Failure(_)) => {}
         }
     }
 
-    fn beat(&mut self) {
-        self.tell_all(&Note::Heartbeat);
-        let limit = self.job.settings.timeout.max(8 * HEARTBEAT);
-        self.peers.values_mut().for_each(|peer| peer.silent_beats = peer.silent_beats.saturating_add(1));
-        if let Some((&rank, _)) = self.peers.iter().find(|(_, peer)| HEARTBEAT * peer.silent_beats > limit) {
+    fn heartbeat(&mut self) {
+        self.send_to_all(&ControlMessage::Heartbeat);
+        let limit = self.monitor.settings.timeout.max(8 * HEARTBEAT);
+        self.peers.values_mut().for_each(|peer| peer.missed_heartbeats = peer.missed_heartbeats.saturating_add(1));
+        if let Some((&rank, _)) = self.peers.iter().find(|(_, peer)| HEARTBEAT * peer.missed_heartbeats > limit) {
             let cause = format!("it sent no heartbeat for {:.1} s, so it is stopped or cut off", limit.as_secs_f64());
-            self.open_inquiry(Alarm::Fault { rank, cause });
+            self.start_diagnosis(Alarm::Fault { rank, cause });
         }
     }
 
-    fn lose(&mut self, rank: usize, cause: String) {
+    fn disconnect(&mut self, rank: usize, cause: String) {
         self.peers.remove(&rank);
-        self.open_inquiry(Alarm::Fault { rank, cause });
+        self.start_diagnosis(Alarm::Fault { rank, cause });
     }
 
-    fn open_inquiry(&mut self, alarm: Alarm) {
-        if self.inquiry.is_some() {
+    fn start_diagnosis(&mut self, alarm: Alarm) {
+        if self.diagnosis.is_some() {
             return;
         }
-        let (note, patience) = match alarm {
-            _ if self.job.rank != 0 => (Note::Alarm(alarm.clone()), VERDICT_PATIENCE),
-            Alarm::Fault { .. } => (Note::Question, INQUIRY_AFTER_FAULT),
-            Alarm::Timeout { .. } => (Note::Question, INQUIRY_AFTER_TIMEOUT),
+        let (message, max_wait) = match alarm {
+            _ if self.monitor.rank != 0 => (ControlMessage::Alarm(alarm.clone()), DIAGNOSIS_TIMEOUT),
+            Alarm::Fault { .. } => (ControlMessage::StatusRequest, STATUS_TIMEOUT_AFTER_FAULT),
+            Alarm::Timeout { .. } => (ControlMessage::StatusRequest, STATUS_TIMEOUT_AFTER_TIMEOUT),
         };
-        self.tell_all(&note);
-        let mut statuses = vec![None; self.job.settings.world_size];
-        statuses[self.job.rank] = Some(self.job.status());
-        self.inquiry = Some(Inquiry { alarm, deadline: Instant::now() + patience, statuses });
+        self.send_to_all(&message);
+        let mut statuses = vec![None; self.monitor.settings.world_size];
+        statuses[self.monitor.rank] = Some(self.monitor.status());
+        self.diagnosis = Some(Diagnosis { alarm, deadline: Instant::now() + max_wait, statuses });
     }
 
-    fn conclude(&mut self) -> Option<Verdict> {
-        let rank_0_is_silent = self.peers.get(&0).is_some_and(|peer| HEARTBEAT * peer.silent_beats > VERDICT_PATIENCE);
-        let is_over = |inquiry: &mut Inquiry| {
+    fn finish_diagnosis(&mut self) -> Option<JobFailure> {
+        let rank_0_is_silent =
+            self.peers.get(&0).is_some_and(|peer| HEARTBEAT * peer.missed_heartbeats > DIAGNOSIS_TIMEOUT);
+        let is_over = |diagnosis: &mut Diagnosis| {
             rank_0_is_silent
-                || Instant::now() >= inquiry.deadline
-                || self.peers.keys().all(|&rank| inquiry.statuses[rank].is_some())
+                || Instant::now() >= diagnosis.deadline
+                || self.peers.keys().all(|&rank| diagnosis.statuses[rank].is_some())
         };
-        let Inquiry { alarm, statuses, .. } = self.inquiry.take_if(is_over)?;
+        let Diagnosis { alarm, statuses, .. } = self.diagnosis.take_if(is_over)?;
         Some(match alarm {
-            _ if self.job.rank == 0 => Verdict::reach(alarm, statuses),
-            Alarm::Fault { rank: 0, cause } => self.without_rank_0(&cause),
-            _ if self.peers.is_empty() => self.without_rank_0("its process ended, or its connection broke"),
-            _ => self.without_rank_0("it does not answer, so it is stopped or cut off"),
+            _ if self.monitor.rank == 0 => JobFailure::diagnose(alarm, statuses),
+            Alarm::Fault { rank: 0, cause } => self.blame_rank_0(&cause),
+            _ if self.peers.is_empty() => self.blame_rank_0("its process ended, or its connection broke"),
+            _ => self.blame_rank_0("it does not answer, so it is stopped or cut off"),
         })
     }
 
-    fn without_rank_0(&self, cause: &str) -> Verdict {
-        Verdict::bare(0, cause).with_account([(self.job.rank, Some(&self.job.status()))].into_iter())
+    fn blame_rank_0(&self, cause: &str) -> JobFailure {
+        JobFailure::new(0, cause).with_statuses([(self.monitor.rank, Some(&self.monitor.status()))].into_iter())
     }
 }

@@ -1,14 +1,14 @@
-//! The wire between processes, and their control plane.
+//! The backend for processes, and their control plane.
 //!
 //! ```text
-//! rendezvous   every rank dials rank 0, and learns where the others listen
-//! control      those connections stay, as a star: heartbeats, alarms, and the verdict
-//! links        a sender dials its receiver directly, one connection per direction and lane
+//! rendezvous   every rank connects to rank 0, and learns where the others listen
+//! control      those connections stay open, for heartbeats, alarms and the job's failure
+//! links        a sender connects to its receiver directly, once for transfers and once for collectives
 //! ```
 
 mod control;
-mod door;
 mod inbound;
+mod listener;
 mod outbound;
 mod rendezvous;
 #[cfg(test)]
@@ -22,80 +22,93 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 use parking_lot::Mutex;
 
-pub(crate) use door::{Door, Hello, Purpose, random_token, read_note, reserve_port, write_note};
-pub(crate) use rendezvous::Venue;
+pub(crate) use listener::{Hello, Listener, Purpose, random_token, read_json, reserve_port, write_json};
+pub(crate) use rendezvous::Rendezvous;
 
+use crate::endpoint::{CpuBackend, Endpoint, SendCompletion};
 use crate::header::Header;
-use crate::host::{Host, Sent, Wire};
 use crate::inbox::Inbox;
-use crate::job::{Job, TICK};
 use crate::message::Route;
+use crate::monitor::{Monitor, TICK};
 use crate::report::Alarm;
 use crate::{Message, Result, Transport};
 use inbound::Inbound;
 use outbound::Outbound;
 
 struct Tcp {
-    job: Arc<Job>,
+    monitor: Arc<Monitor>,
     token: String,
     addresses: Vec<SocketAddr>,
     inbound: Arc<Inbound>,
     outbound: Mutex<HashMap<Route, Arc<Outbound>>>,
-    _door: Door,
+    _listener: Listener,
 }
 
-/// Meets the other ranks, and starts the control plane, which takes this rank's `alarms` from then on.
-pub(crate) fn join(job: &Arc<Job>, venue: &Venue, transport: Transport, alarms: Receiver<Alarm>) -> Result<Host> {
-    let inbox = Arc::new(Inbox::new(job.settings.stash_limit, false));
-    let inbound = Arc::new(Inbound::new(job.clone(), inbox.clone()));
-    let open_door = |address| {
+/// Connects to the other ranks, and starts the control plane, which takes this rank's `alarms` from then on.
+pub(crate) fn join(
+    monitor: &Arc<Monitor>,
+    rendezvous: &Rendezvous,
+    transport: Transport,
+    alarms: Receiver<Alarm>,
+) -> Result<Endpoint> {
+    let inbox = Arc::new(Inbox::new(monitor.settings.stash_limit, false));
+    let inbound = Arc::new(Inbound::new(monitor.clone(), inbox.clone()));
+    let open_listener = |address| {
         let inbound = inbound.clone();
-        Door::open(address, &venue.token, move |hello, stream| {
-            if let Purpose::Link(lane) = hello.purpose {
-                inbound.serve(Route { peer: hello.rank, lane }, stream);
+        Listener::open(address, &rendezvous.token, move |hello, stream| {
+            if let Purpose::Link(traffic) = hello.purpose {
+                inbound.serve(Route { peer: hello.rank, traffic }, stream);
             }
         })
     };
-    let meeting = rendezvous::meet(job, venue, transport, open_door)?;
-    control::start(job, meeting.controls, alarms)?;
-    let (token, addresses) = (venue.token.clone(), meeting.addresses);
-    let tcp = Tcp { job: job.clone(), token, addresses, inbound, outbound: Mutex::default(), _door: meeting.door };
-    Ok(Host { job: job.clone(), inbox, wire: Box::new(tcp) })
+    let connections = rendezvous::connect_ranks(monitor, rendezvous, transport, open_listener)?;
+    control::start(monitor, connections.controls, alarms)?;
+    let (token, addresses) = (rendezvous.token.clone(), connections.addresses);
+    let tcp = Tcp {
+        monitor: monitor.clone(),
+        token,
+        addresses,
+        inbound,
+        outbound: Mutex::default(),
+        _listener: connections.listener,
+    };
+    Ok(Endpoint { monitor: monitor.clone(), inbox, backend: Box::new(tcp) })
 }
 
 impl Tcp {
-    /// Dials on first use. The peer answers on a thread of its own, so two ranks that dial each other cannot deadlock.
+    /// Connects on first use. The peer accepts on a thread of its own, so two ranks that connect to each other cannot
+    /// deadlock.
     fn link(&self, route: Route) -> Result<Arc<Outbound>> {
         let mut links = self.outbound.lock();
         if let Some(link) = links.get(&route) {
             return Ok(link.clone());
         }
-        let (job, address) = (&self.job, self.addresses[route.peer]);
-        let dial = || -> std::io::Result<_> {
-            let stream = TcpStream::connect_timeout(&address, rendezvous::patience(job))?;
+        let (monitor, address) = (&self.monitor, self.addresses[route.peer]);
+        let connect = || -> std::io::Result<_> {
+            let stream = TcpStream::connect_timeout(&address, rendezvous::startup_timeout(monitor))?;
             stream.set_nodelay(true)?;
-            write_note(&stream, &Hello::new(&self.token, job.rank, Purpose::Link(route.lane)))?;
+            write_json(&stream, &Hello::new(&self.token, monitor.rank, Purpose::Link(route.traffic)))?;
             stream.set_nonblocking(true)?;
             Ok(stream)
         };
         let unreachable =
-            |error| job.blame(route.peer, &format!("rank {} cannot reach it at {address}: {error}", job.rank));
-        let link = Outbound::start(job, route.peer, dial().map_err(unreachable)?)?;
+            |error| monitor.blame(route.peer, &format!("rank {} cannot reach it at {address}: {error}", monitor.rank));
+        let link = Outbound::start(monitor, route.peer, connect().map_err(unreachable)?)?;
         Ok(links.entry(route).or_insert(Arc::new(link)).clone())
     }
 }
 
-impl Wire for Tcp {
+impl CpuBackend for Tcp {
     fn open(&self, route: Route) -> Result<()> {
         self.link(route).map(drop)
     }
 
-    fn send(&self, route: Route, header: Header, message: Message) -> Result<Sent> {
+    fn send(&self, route: Route, header: Header, message: Message) -> Result<SendCompletion> {
         self.link(route)?.send(&header, message)
     }
 
-    fn collect(&self, route: Route, slot: &Receiver<Message>, patience: Duration) -> Result<Option<Message>> {
-        self.inbound.collect(route, slot, patience)
+    fn try_receive(&self, route: Route, slot: &Receiver<Message>, max_wait: Duration) -> Result<Option<Message>> {
+        self.inbound.try_receive(route, slot, max_wait)
     }
 }
 
@@ -104,11 +117,14 @@ fn is_transient(error: &std::io::Error) -> bool {
     matches!(error.kind(), std::io::ErrorKind::WouldBlock | std::io::ErrorKind::Interrupted)
 }
 
-fn broken(job: &Job, peer: usize, reason: impl std::fmt::Display) -> crate::Error {
-    // As a job ends, a peer may leave a moment before this rank does, and cut a message that nobody asked for.
+/// Fails the job because a link's connection broke, with `peer` at fault.
+fn connection_broke(monitor: &Monitor, peer: usize, reason: impl std::fmt::Display) -> crate::Error {
+    // As a job ends, a peer may exit a moment before this rank does, in the middle of a message that no receive was
+    // posted for. That is no failure, so give this rank time to end too.
     let start = Instant::now();
-    while job.status().finished && job.check().is_ok() && start.elapsed() < Duration::from_secs(1) {
+    while monitor.status().finished && monitor.check().is_ok() && start.elapsed() < Duration::from_secs(1) {
         std::thread::sleep(TICK);
     }
-    job.blame(peer, &format!("its connection with rank {} broke ({reason}), so its process has likely ended", job.rank))
+    let cause = format!("its connection with rank {} broke ({reason}), so its process has likely ended", monitor.rank);
+    monitor.blame(peer, &cause)
 }

@@ -12,10 +12,10 @@ use candle_core::Tensor;
 use crossbeam_channel::{Sender, unbounded};
 use parking_lot::Mutex;
 
-use super::{broken, is_transient};
+use super::{connection_broke, is_transient};
+use crate::endpoint::{SendCompletion, SendGuard};
 use crate::header::Header;
-use crate::host::{Sending, Sent};
-use crate::job::{Job, TICK};
+use crate::monitor::{Monitor, TICK};
 use crate::{Message, Result, bytes, os};
 
 struct Frame {
@@ -25,7 +25,7 @@ struct Frame {
 }
 
 struct Socket {
-    job: Arc<Job>,
+    monitor: Arc<Monitor>,
     peer: usize,
     stream: TcpStream,
     /// Frames that the link's thread has not finished. While there are any, nobody else writes.
@@ -34,16 +34,16 @@ struct Socket {
 
 pub(super) struct Outbound {
     socket: Arc<Socket>,
-    queue: Mutex<Sender<(Frame, Sending)>>,
+    queue: Mutex<Sender<(Frame, SendGuard)>>,
 }
 
 impl Outbound {
-    pub fn start(job: &Arc<Job>, peer: usize, stream: TcpStream) -> Result<Self> {
-        let socket = Arc::new(Socket { job: job.clone(), peer, stream, backlog: AtomicUsize::new(0) });
-        let (queue, frames) = unbounded::<(Frame, Sending)>();
+    pub fn start(monitor: &Arc<Monitor>, peer: usize, stream: TcpStream) -> Result<Self> {
+        let socket = Arc::new(Socket { monitor: monitor.clone(), peer, stream, backlog: AtomicUsize::new(0) });
+        let (queue, frames) = unbounded::<(Frame, SendGuard)>();
         let writer = socket.clone();
-        job.spawn("writer", move || {
-            for (mut frame, _sending) in frames {
+        monitor.spawn("writer", move || {
+            for (mut frame, _send_guard) in frames {
                 if writer.finish(&mut frame).is_err() {
                     return;
                 }
@@ -53,7 +53,7 @@ impl Outbound {
         Ok(Self { socket, queue: Mutex::new(queue) })
     }
 
-    pub fn send(&self, header: &Header, message: Message) -> Result<Sent> {
+    pub fn send(&self, header: &Header, message: Message) -> Result<SendCompletion> {
         let mut head = Vec::with_capacity(128);
         head.extend([0; 4]);
         header.encode(&mut head);
@@ -63,17 +63,17 @@ impl Outbound {
 
         let queue = self.queue.lock();
         if self.socket.backlog.load(Ordering::Acquire) == 0 && self.socket.write(&mut frame)? {
-            return Ok(Sent::ALREADY);
+            return Ok(SendCompletion::DONE);
         }
-        let (sending, sent) = Sent::later();
+        let (send_guard, completion) = SendCompletion::pending();
         self.socket.backlog.fetch_add(1, Ordering::Relaxed);
-        let _ = queue.send((frame, sending));
-        Ok(sent)
+        let _ = queue.send((frame, send_guard));
+        Ok(completion)
     }
 }
 
 impl Socket {
-    /// Writes once, straight from the tensors' memory, and tells whether the frame is out.
+    /// Writes once, straight from the tensors' memory, and returns whether the whole frame is written.
     fn write(&self, frame: &mut Frame) -> Result<bool> {
         let storages: Vec<_> = frame.message.tensors.iter().flatten().map(Tensor::storage_and_layout).collect();
         let mut parts = vec![IoSlice::new(&frame.head)];
@@ -86,15 +86,15 @@ impl Socket {
         match (&self.stream).write_vectored(rest) {
             Ok(count) => frame.written += count,
             Err(error) if is_transient(&error) => {}
-            Err(error) => return Err(broken(&self.job, self.peer, error)),
+            Err(error) => return Err(connection_broke(&self.monitor, self.peer, error)),
         }
         Ok(frame.written == total)
     }
 
-    /// Has no deadline of its own: the receiver may hold a sender back for as long as nobody waits for the send.
+    /// Has no deadline of its own: a send may stay unfinished for as long as no thread waits for it.
     fn finish(&self, frame: &mut Frame) -> Result<()> {
         while !(os::writable(&self.stream, TICK) && self.write(frame)?) {
-            self.job.check()?;
+            self.monitor.check()?;
         }
         Ok(())
     }

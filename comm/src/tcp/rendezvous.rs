@@ -1,4 +1,4 @@
-//! How the ranks find each other: all dial rank 0, which checks them and hands out the addresses.
+//! How the ranks find each other: all connect to rank 0, which checks them and sends each all the addresses.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,120 +8,131 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::unbounded;
 use serde::{Deserialize, Serialize};
 
-use super::door::{Door, Hello, PROTOCOL, Purpose, read_note, write_note};
-use crate::error::Attempt;
-use crate::host::take;
-use crate::job::{Job, TICK};
-use crate::report::Verdict;
+use super::listener::{Hello, Listener, PROTOCOL, Purpose, read_json, write_json};
+use crate::endpoint::recv_within;
+use crate::error::TryingTo;
+use crate::monitor::{Monitor, TICK};
+use crate::report::JobFailure;
 use crate::{Result, Transport};
 
-/// How much longer rank 0 waits once it knows that the job cannot start, so that latecomers hear why.
-const LATECOMERS: Duration = Duration::from_secs(2);
+/// How much longer rank 0 waits once it knows that the job cannot start, so that late ranks get the reason too.
+const REFUSAL_GRACE: Duration = Duration::from_secs(2);
 
-/// Where a job meets.
+/// The address at which ranks join the job, and the token that they must send.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Venue {
+pub(crate) struct Rendezvous {
     /// The host of rank 0, if the job spans hosts. Otherwise everything stays on loopback.
     pub host: Option<String>,
     pub port: u16,
     pub token: String,
 }
 
-pub(super) struct Meeting {
-    /// Takes this rank's links.
-    pub door: Door,
-    /// Every rank's door.
+pub(super) struct Connections {
+    /// Accepts the links into this rank.
+    pub listener: Listener,
+    /// The address of every rank's listener.
     pub addresses: Vec<SocketAddr>,
     /// On rank 0, a connection to each other rank. On those, the one to rank 0.
     pub controls: BTreeMap<usize, TcpStream>,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Answer {
+enum JoinReply {
     Welcome(Vec<SocketAddr>),
-    Refusal(Verdict),
+    Refusal(JobFailure),
 }
 
-/// Processes need a moment to start, however short the timeout.
-pub(super) fn patience(job: &Job) -> Duration {
-    job.settings.timeout.clamp(Duration::from_secs(3), Duration::from_secs(1 << 30))
+/// The job's timeout, but at least 3 s, which processes need to start.
+pub(super) fn startup_timeout(monitor: &Monitor) -> Duration {
+    monitor.settings.timeout.clamp(Duration::from_secs(3), Duration::from_secs(1 << 30))
 }
 
-pub(super) fn meet(
-    job: &Job,
-    venue: &Venue,
+pub(super) fn connect_ranks(
+    monitor: &Monitor,
+    rendezvous: &Rendezvous,
     transport: Transport,
-    open_door: impl FnOnce(SocketAddr) -> Result<Door>,
-) -> Result<Meeting> {
-    let _span = tracing::debug_span!("rendezvous", rank = job.rank).entered();
-    let (master, local) = match &venue.host {
-        None => ((Ipv4Addr::LOCALHOST, venue.port).into(), IpAddr::from(Ipv4Addr::LOCALHOST)),
+    open_listener: impl FnOnce(SocketAddr) -> Result<Listener>,
+) -> Result<Connections> {
+    let _span = tracing::debug_span!("rendezvous", rank = monitor.rank).entered();
+    let (master, local) = match &rendezvous.host {
+        None => ((Ipv4Addr::LOCALHOST, rendezvous.port).into(), IpAddr::from(Ipv4Addr::LOCALHOST)),
         Some(host) => {
             // IPv4 first, so that all hosts choose alike. Any interface, since a host's own name may mean loopback.
-            let found =
-                (host.as_str(), venue.port).to_socket_addrs().to(format_args!("look up MASTER_ADDR `{host}`"))?;
-            let master = found.min_by_key(SocketAddr::is_ipv6).ok_or("it has no address").to("look up MASTER_ADDR")?;
+            let found = (host.as_str(), rendezvous.port)
+                .to_socket_addrs()
+                .trying_to(format_args!("look up MASTER_ADDR `{host}`"))?;
+            let master =
+                found.min_by_key(SocketAddr::is_ipv6).ok_or("it has no address").trying_to("look up MASTER_ADDR")?;
             (master, if master.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() })
         }
     };
-    let door = open_door((local, 0).into())?;
-    if job.rank == 0 {
-        return receive_ranks(job, venue, transport, local, door);
+    let listener = open_listener((local, 0).into())?;
+    if monitor.rank == 0 {
+        return accept_ranks(monitor, rendezvous, transport, local, listener);
     }
-    let purpose =
-        Purpose::Join { world_size: job.settings.world_size, transport: transport.to_string(), port: door.port() };
-    let (stream, answer) = call_rank_0(job, master, &Hello::new(&venue.token, job.rank, purpose))?;
-    match answer {
-        Answer::Refusal(verdict) => Err(job.fail(verdict)),
-        Answer::Welcome(mut addresses) => {
-            // Whoever rank 0 sees on loopback is on its host.
-            addresses.iter_mut().filter(|door| door.ip().is_loopback()).for_each(|door| door.set_ip(master.ip()));
-            Ok(Meeting { door, addresses, controls: [(0, stream)].into() })
+    let purpose = Purpose::Join {
+        world_size: monitor.settings.world_size,
+        transport: transport.to_string(),
+        port: listener.port(),
+    };
+    let (stream, reply) = join_rank_0(monitor, master, &Hello::new(&rendezvous.token, monitor.rank, purpose))?;
+    match reply {
+        JoinReply::Refusal(failure) => Err(monitor.fail(failure)),
+        JoinReply::Welcome(mut addresses) => {
+            // A rank that reached rank 0 over loopback is on rank 0's host.
+            addresses.iter_mut().filter(|peer| peer.ip().is_loopback()).for_each(|peer| peer.set_ip(master.ip()));
+            Ok(Connections { listener, addresses, controls: [(0, stream)].into() })
         }
     }
 }
 
-fn call_rank_0(job: &Job, master: SocketAddr, hello: &Hello) -> Result<(TcpStream, Answer)> {
-    let call = || -> io::Result<_> {
+fn join_rank_0(monitor: &Monitor, master: SocketAddr, hello: &Hello) -> Result<(TcpStream, JoinReply)> {
+    let try_join = || -> io::Result<_> {
         let stream = TcpStream::connect_timeout(&master, Duration::from_secs(2))?;
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(patience(job) + LATECOMERS))?;
-        write_note(&stream, hello)?;
-        let answer = read_note(&stream)?;
+        stream.set_read_timeout(Some(startup_timeout(monitor) + REFUSAL_GRACE))?;
+        write_json(&stream, hello)?;
+        let reply = read_json(&stream)?;
         stream.set_read_timeout(None)?;
-        Ok((stream, answer))
+        Ok((stream, reply))
     };
     let start = Instant::now();
     loop {
-        match call() {
-            Ok(answered) => return Ok(answered),
-            Err(error) if start.elapsed() > patience(job) => {
+        match try_join() {
+            Ok(joined) => return Ok(joined),
+            Err(error) if start.elapsed() > startup_timeout(monitor) => {
                 let reason = match error.kind() {
                     io::ErrorKind::UnexpectedEof => "it hangs up, as it does when GIRANDOLE_TOKEN differs".into(),
                     _ => error.to_string(),
                 };
-                let (rank, seconds) = (job.rank, start.elapsed().as_secs());
+                let (rank, seconds) = (monitor.rank, start.elapsed().as_secs());
                 let cause = format!("it never joined: rank {rank} tried {master} for {seconds} s ({reason})");
-                return Err(job.fail(Verdict::bare(0, &cause)));
+                return Err(monitor.fail(JobFailure::new(0, &cause)));
             }
             Err(_) => std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_millis(1), 4 * TICK)),
         }
-        job.check()?;
+        monitor.check()?;
     }
 }
 
-fn receive_ranks(job: &Job, venue: &Venue, transport: Transport, local: IpAddr, door: Door) -> Result<Meeting> {
-    let size = job.settings.world_size;
-    let (announce, arrivals) = unbounded();
-    let entrance = Door::open((local, venue.port).into(), &venue.token, move |hello, stream| {
-        let _ = announce.send((hello, stream));
+fn accept_ranks(
+    monitor: &Monitor,
+    rendezvous: &Rendezvous,
+    transport: Transport,
+    local: IpAddr,
+    listener: Listener,
+) -> Result<Connections> {
+    let size = monitor.settings.world_size;
+    let (arrival_sender, arrivals) = unbounded();
+    let join_listener = Listener::open((local, rendezvous.port).into(), &rendezvous.token, move |hello, stream| {
+        let _ = arrival_sender.send((hello, stream));
     })?;
-    let mut addresses = vec![SocketAddr::from((Ipv4Addr::LOCALHOST, door.port())); size];
-    let (mut controls, mut refused, mut verdict) = (BTreeMap::new(), Vec::new(), None);
-    let mut deadline = Instant::now() + patience(job);
+    let mut addresses = vec![SocketAddr::from((Ipv4Addr::LOCALHOST, listener.port())); size];
+    let (mut controls, mut refused, mut failure) = (BTreeMap::new(), Vec::new(), None);
+    let mut deadline = Instant::now() + startup_timeout(monitor);
     while controls.len() + refused.len() < size - 1 && Instant::now() < deadline {
-        job.check()?;
-        let Some((hello, stream)) = take(&arrivals, TICK) else { continue };
+        monitor.check()?;
+        let Some((hello, stream)) = recv_within(&arrivals, TICK) else { continue };
         let (Purpose::Join { world_size, transport: theirs, port }, Ok(from)) = (hello.purpose, stream.peer_addr())
         else {
             continue;
@@ -142,31 +153,31 @@ fn receive_ranks(job: &Job, venue: &Venue, transport: Transport, local: IpAddr, 
                 continue;
             }
         };
-        verdict.get_or_insert(Verdict::bare(hello.rank, &cause));
+        failure.get_or_insert(JobFailure::new(hello.rank, &cause));
         refused.push(stream);
-        deadline = deadline.min(Instant::now() + LATECOMERS);
+        deadline = deadline.min(Instant::now() + REFUSAL_GRACE);
     }
-    drop(entrance);
+    drop(join_listener);
 
     let missing: Vec<_> = (1..size).filter(|rank| !controls.contains_key(rank)).collect();
-    let verdict = verdict.or_else(|| {
-        let (seconds, port) = (patience(job).as_secs(), venue.port);
+    let failure = failure.or_else(|| {
+        let (seconds, port) = (startup_timeout(monitor).as_secs(), rendezvous.port);
         let cause = format!(
             "it never joined: rank 0 waited {seconds} s on port {port} for ranks {missing:?}; \
              check that they started, with the same MASTER_ADDR, MASTER_PORT and GIRANDOLE_TOKEN"
         );
-        missing.first().map(|&rank| Verdict::bare(rank, &cause))
+        missing.first().map(|&rank| JobFailure::new(rank, &cause))
     });
-    let answer = match verdict {
-        Some(verdict) => Answer::Refusal(Verdict { reporter: 0, ..verdict }),
-        None => Answer::Welcome(addresses),
+    let reply = match failure {
+        Some(failure) => JoinReply::Refusal(JobFailure { reporter: 0, ..failure }),
+        None => JoinReply::Welcome(addresses),
     };
     for stream in controls.values().chain(&refused) {
         // A rank that has died meanwhile is found by the control plane.
-        let _ = write_note(stream, &answer);
+        let _ = write_json(stream, &reply);
     }
-    match answer {
-        Answer::Refusal(verdict) => Err(job.fail(verdict)),
-        Answer::Welcome(addresses) => Ok(Meeting { door, addresses, controls }),
+    match reply {
+        JoinReply::Refusal(failure) => Err(monitor.fail(failure)),
+        JoinReply::Welcome(addresses) => Ok(Connections { listener, addresses, controls }),
     }
 }

@@ -9,15 +9,21 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::job::{Settings, Voice};
+use crate::monitor::{ReportedBy, Settings};
 use crate::{Communicator, Error};
 
-fn job(rank: usize, world_size: usize) -> (Arc<Job>, Receiver<Alarm>) {
+fn monitor(rank: usize, world_size: usize) -> (Arc<Monitor>, Receiver<Alarm>) {
     let (timeout, spin) = (Duration::from_secs(3), Duration::ZERO);
-    let settings =
-        Settings { world_size, timeout, spin, stash_limit: 1 << 20, graceful_stop: false, voice: Voice::Sole };
-    let (raise, alarms) = unbounded();
-    (Job::new(rank, settings, raise), alarms)
+    let settings = Settings {
+        world_size,
+        timeout,
+        spin,
+        stash_limit: 1 << 20,
+        graceful_stop: false,
+        reported_by: ReportedBy::ThisProcess,
+    };
+    let (alarm_sender, alarms) = unbounded();
+    (Monitor::new(rank, settings, alarm_sender), alarms)
 }
 
 /// Feeds `bytes` to a link, closes it, and returns the first message with tag 7.
@@ -25,12 +31,12 @@ fn decode(bytes: &[u8]) -> Result<Message> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     sender.write_all(bytes).and_then(|()| sender.shutdown(Shutdown::Write)).unwrap();
-    let (job, route, (fill, slot)) = (job(0, 2).0, Route::transfers(1), bounded(1));
-    let inbox = Arc::new(Inbox::new(job.settings.stash_limit, false));
-    inbox.post(route, 7, fill);
-    let inbound = Inbound::new(job.clone(), inbox);
-    inbound.adopt(route, listener.accept().unwrap().0).unwrap();
-    job.wait(None, || "a test".into(), |patience| inbound.collect(route, &slot, patience))
+    let (monitor, route, (slot_sender, slot)) = (monitor(0, 2).0, Route::transfers(1), bounded(1));
+    let inbox = Arc::new(Inbox::new(monitor.settings.stash_limit, false));
+    inbox.post(route, 7, slot_sender);
+    let inbound = Inbound::new(monitor.clone(), inbox);
+    inbound.attach(route, listener.accept().unwrap().0).unwrap();
+    monitor.wait(None, || "a test".into(), |max_wait| inbound.try_receive(route, &slot, max_wait))
 }
 
 fn frame(header: &[u8], payload: &[u8]) -> Vec<u8> {
@@ -55,7 +61,7 @@ proptest! {
     fn arbitrary_bytes_are_an_error_and_never_a_panic_or_a_wait(bytes in prop::collection::vec(any::<u8>(), 0..200)) {
         for bytes in [&bytes, &frame(&bytes, &[])] {
             prop_assert_eq!(decode(bytes).unwrap_err().rank_at_fault(), Some(1));
-            prop_assert!(read_note::<Hello>(&bytes[..]).is_err());
+            prop_assert!(read_json::<Hello>(&bytes[..]).is_err());
         }
     }
 
@@ -98,26 +104,27 @@ fn sizes_past_the_limits_are_refused_before_anything_is_allocated() {
 }
 
 /// Runs rank 0 of a job of `size`, beside `others`, and returns how its barrier ended.
-fn with_rank_0(size: usize, others: impl FnOnce(&Venue)) -> Result<()> {
+fn with_rank_0(size: usize, others: impl FnOnce(&Rendezvous)) -> Result<()> {
     let (port, _reservation) = reserve_port()?;
-    let venue = Venue { host: None, port, token: "secret".into() };
+    let rendezvous = Rendezvous { host: None, port, token: "secret".into() };
     std::thread::scope(|scope| {
-        let first = scope.spawn(|| run_rank(0, size, &venue, Transport::Tcp));
-        others(&venue);
+        let first = scope.spawn(|| run_rank(0, size, &rendezvous, Transport::Tcp));
+        others(&rendezvous);
         first.join().unwrap()
     })
 }
 
-fn run_rank(rank: usize, size: usize, venue: &Venue, transport: Transport) -> Result<()> {
-    let (job, alarms) = job(rank, size);
-    let outcome = join(&job, venue, transport, alarms).and_then(|host| Communicator::on_cpu(host).finish());
-    job.end();
+fn run_rank(rank: usize, size: usize, rendezvous: &Rendezvous, transport: Transport) -> Result<()> {
+    let (monitor, alarms) = monitor(rank, size);
+    let outcome =
+        join(&monitor, rendezvous, transport, alarms).and_then(|endpoint| Communicator::on_cpu(endpoint).finish());
+    monitor.end();
     outcome
 }
 
-fn dial(venue: &Venue) -> TcpStream {
+fn connect(rendezvous: &Rendezvous) -> TcpStream {
     let attempt =
-        |_| TcpStream::connect((Ipv4Addr::LOCALHOST, venue.port)).inspect_err(|_| std::thread::yield_now()).ok();
+        |_| TcpStream::connect((Ipv4Addr::LOCALHOST, rendezvous.port)).inspect_err(|_| std::thread::yield_now()).ok();
     (0..1_000_000).find_map(attempt).unwrap()
 }
 
@@ -126,18 +133,18 @@ fn hello(token: &str) -> Hello {
 }
 
 #[test]
-fn strangers_do_not_disturb_a_job() {
-    with_rank_0(2, |venue| {
-        let _silent = dial(venue);
+fn connections_without_the_token_do_not_disturb_a_job() {
+    with_rank_0(2, |rendezvous| {
+        let _silent = connect(rendezvous);
         for bytes in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 64], &frame(b"{}", &[]), &[9, 0]] {
-            dial(venue).write_all(bytes).unwrap();
+            connect(rendezvous).write_all(bytes).unwrap();
         }
         for token in ["", "secre", "secreT", "secret2"] {
-            let stream = dial(venue);
-            write_note(&stream, &hello(token)).unwrap();
-            assert!(read_note::<serde_json::Value>(&stream).is_err(), "a stranger is told nothing");
+            let stream = connect(rendezvous);
+            write_json(&stream, &hello(token)).unwrap();
+            assert!(read_json::<serde_json::Value>(&stream).is_err(), "a wrong token gets no reply");
         }
-        run_rank(1, 2, venue, Transport::Tcp).unwrap();
+        run_rank(1, 2, rendezvous, Transport::Tcp).unwrap();
     })
     .unwrap();
 }
@@ -150,18 +157,20 @@ fn assert_blames(error: &Error, start: &str) {
 fn a_mismatch_at_the_start_names_the_rank_and_the_field() {
     for (size, transport, field) in [(3, Transport::Tcp, "world size"), (2, Transport::Nccl, "transport")] {
         let start = format!("rank 1 failed: its {field} differs");
-        let second = |venue: &Venue| assert_blames(&run_rank(1, size, venue, transport).unwrap_err(), &start);
+        let second =
+            |rendezvous: &Rendezvous| assert_blames(&run_rank(1, size, rendezvous, transport).unwrap_err(), &start);
         assert_blames(&with_rank_0(2, second).unwrap_err(), &start);
     }
     let mut newer = hello("secret");
     newer.protocol += 1;
-    let error = with_rank_0(2, |venue| write_note(dial(venue), &newer).unwrap()).unwrap_err();
+    let error = with_rank_0(2, |rendezvous| write_json(connect(rendezvous), &newer).unwrap()).unwrap_err();
     assert_blames(&error, "rank 1 failed: its protocol version differs");
 }
 
 #[test]
 fn a_rank_that_never_joins_is_named_to_those_that_did() {
     let start = "rank 1 failed: it never joined";
-    let third = |venue: &Venue| assert_blames(&run_rank(2, 3, venue, Transport::Tcp).unwrap_err(), start);
+    let third =
+        |rendezvous: &Rendezvous| assert_blames(&run_rank(2, 3, rendezvous, Transport::Tcp).unwrap_err(), start);
     assert_blames(&with_rank_0(3, third).unwrap_err(), start);
 }

@@ -58,7 +58,7 @@ pub fn the_result_of_a_collective_is_each_ranks_own(backend: Backend) {
     });
 }
 
-pub fn a_broadcast_teaches_shape_and_dtype(backend: Backend) {
+pub fn a_broadcast_carries_shape_and_dtype(backend: Backend) {
     let groups = [Group::world(RANKS), Group::new([1, 2]), Group::new([2])];
     backend.succeeds(|comm| {
         comm.connect(&[], &groups)?;

@@ -4,7 +4,7 @@ use girandole_comm::{Communicator, Group};
 
 use crate::{Backend, Outcome, RANKS, filled, message, receive};
 
-fn impatient(backend: Backend) -> Backend {
+fn with_short_timeout(backend: Backend) -> Backend {
     // Real NCCL needs seconds to connect.
     let on_hardware = std::env::var_os("GIRANDOLE_TEST_GPU").is_some();
     backend.with(|options| options.timeout(Duration::from_secs(if on_hardware { 30 } else { 2 })))
@@ -38,7 +38,7 @@ pub fn a_panic_stops_every_rank_with_its_text(backend: Backend) {
     });
 }
 
-pub fn the_first_failure_stands(backend: Backend) {
+pub fn the_first_failure_is_the_one_reported(backend: Backend) {
     backend.fails(3, "first", |comm| {
         if comm.rank() == 3 {
             // Even an abort that is ignored fails the job.
@@ -51,7 +51,7 @@ pub fn the_first_failure_stands(backend: Backend) {
 }
 
 pub fn a_timeout_blames_the_rank_at_the_end_of_the_waits(backend: Backend) {
-    let report = impatient(backend).fails(3, "in the forward of microbatch 5", |comm| {
+    let report = with_short_timeout(backend).fails(3, "in the forward of microbatch 5", |comm| {
         if comm.rank() == 3 {
             comm.set_activity("the forward of microbatch 5".into());
             return stall(comm);
@@ -66,18 +66,15 @@ pub fn a_timeout_blames_the_rank_at_the_end_of_the_waits(backend: Backend) {
 }
 
 pub fn a_deadlock_shows_its_cycle(backend: Backend) {
-    impatient(backend).fails(1, "wait for each other (1 -> 2 -> 1)", |comm| {
+    with_short_timeout(backend).fails(1, "wait for each other (1 -> 2 -> 1)", |comm| {
         std::thread::sleep(Duration::from_millis(if comm.rank() == 1 { 0 } else { 700 }));
         receive(comm, [1, 2, 1, 2][comm.rank()], 0).map(drop)
     });
 }
 
 pub fn a_rank_that_leaves_early_is_named(backend: Backend) {
-    impatient(backend).fails(
-        2,
-        "it finished while",
-        |comm| if comm.rank() == 2 { Ok(()) } else { Ok(comm.barrier()?) },
-    );
+    with_short_timeout(backend)
+        .fails(2, "it finished while", |comm| if comm.rank() == 2 { Ok(()) } else { Ok(comm.barrier()?) });
 }
 
 pub fn a_disagreement_names_the_odd_rank_and_the_field(backend: Backend) {

@@ -1,4 +1,4 @@
-//! Listening, and telling the job's own connections from strangers'.
+//! Accepts connections, and drops those that do not send the job's token.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -10,18 +10,19 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::error::Attempt;
-use crate::job::TICK;
-use crate::message::Lane;
+use crate::error::TryingTo;
+use crate::message::Traffic;
+use crate::monitor::TICK;
 use crate::{Result, os};
 
 /// Raised whenever anything on the wire changes, except [`Hello`], which every version must be able to read.
+/// The names of serialised fields and variants are on the wire, so renaming one needs a `serde(rename)`.
 pub(super) const PROTOCOL: u32 = 1;
 const MAX_HELLO_BYTES: usize = 4 << 10;
-const MAX_NOTE_BYTES: usize = 1 << 20;
-const HELLO_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_JSON_BYTES: usize = 1 << 20;
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The first thing said on every connection.
+/// The first message on every connection.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub protocol: u32,
@@ -32,14 +33,16 @@ pub(crate) struct Hello {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Purpose {
-    /// To join the job, with the port that takes this rank's links.
+    /// To join the job, with the port on which this rank accepts links.
     Join {
         world_size: usize,
         transport: String,
         port: u16,
     },
-    Link(Lane),
-    Lifeline,
+    Link(Traffic),
+    /// A worker's connection to our launcher.
+    #[serde(rename = "Lifeline")]
+    Launcher,
 }
 
 impl Hello {
@@ -52,17 +55,17 @@ pub(crate) fn random_token() -> String {
     format!("{:032x}", rand::random::<u128>())
 }
 
-/// A note is JSON after its length, a little-endian `u32`.
-pub(crate) fn write_note(mut stream: impl Write, note: &impl Serialize) -> io::Result<()> {
-    let text = serde_json::to_vec(note)?;
+/// Writes the JSON's length as a little-endian `u32`, then the JSON.
+pub(crate) fn write_json(mut stream: impl Write, value: &impl Serialize) -> io::Result<()> {
+    let text = serde_json::to_vec(value)?;
     stream.write_all(&[&(text.len() as u32).to_le_bytes()[..], &text].concat())
 }
 
-pub(crate) fn read_note<T: DeserializeOwned>(stream: impl Read) -> io::Result<T> {
-    read_within(stream, MAX_NOTE_BYTES)
+pub(crate) fn read_json<T: DeserializeOwned>(stream: impl Read) -> io::Result<T> {
+    read_json_up_to(stream, MAX_JSON_BYTES)
 }
 
-fn read_within<T: DeserializeOwned>(mut stream: impl Read, limit: usize) -> io::Result<T> {
+fn read_json_up_to<T: DeserializeOwned>(mut stream: impl Read, limit: usize) -> io::Result<T> {
     let mut length = [0; 4];
     stream.read_exact(&mut length)?;
     let length = u32::from_le_bytes(length) as usize;
@@ -81,22 +84,22 @@ fn bind(address: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Finds a free loopback port. On Linux the socket keeps others off it, yet lets a [`Door`] open there.
+/// Finds a free loopback port. On Linux the socket keeps others off it, yet lets a [`Listener`] open there.
 pub(crate) fn reserve_port() -> Result<(u16, Option<TcpListener>)> {
-    let socket = TcpListener::from(bind((Ipv4Addr::LOCALHOST, 0).into()).to("find a free port")?);
-    Ok((socket.local_addr().to("find a free port")?.port(), cfg!(target_os = "linux").then_some(socket)))
+    let socket = TcpListener::from(bind((Ipv4Addr::LOCALHOST, 0).into()).trying_to("find a free port")?);
+    Ok((socket.local_addr().trying_to("find a free port")?.port(), cfg!(target_os = "linux").then_some(socket)))
 }
 
 /// Listens until it is dropped.
-pub(crate) struct Door {
-    listener: Arc<TcpListener>,
+pub(crate) struct Listener {
+    socket: Arc<TcpListener>,
     port: u16,
     closed: Arc<AtomicBool>,
-    keeper: Option<JoinHandle<()>>,
+    accept_thread: Option<JoinHandle<()>>,
 }
 
-impl Door {
-    /// Calls `serve`, on a thread of its own, for each connection that shows the token. Any other is dropped.
+impl Listener {
+    /// Calls `serve`, on a thread of its own, for each connection that sends the token. Any other is dropped.
     pub fn open(
         address: SocketAddr,
         token: &str,
@@ -106,32 +109,33 @@ impl Door {
             let socket = bind(address)?;
             socket.listen(4096)?;
             socket.set_nonblocking(true)?;
-            let listener = TcpListener::from(socket);
-            Ok((listener.local_addr()?.port(), Arc::new(listener)))
+            let socket = TcpListener::from(socket);
+            Ok((socket.local_addr()?.port(), Arc::new(socket)))
         };
-        let (port, listener) = listen().to(format_args!("listen on {address}"))?;
+        let (port, socket) = listen().trying_to(format_args!("listen on {address}"))?;
         let token = token.to_owned();
-        let admit = Arc::new(move |stream| match greet(&stream, &token) {
+        let authenticate = Arc::new(move |stream| match read_hello(&stream, &token) {
             Ok(hello) => serve(hello, stream),
             Err(error) => tracing::debug!(%error, "dropped a stray connection"),
         });
         let closed = Arc::new(AtomicBool::new(false));
-        let (door, stop) = (listener.clone(), closed.clone());
-        let keep = move || {
+        let (accepting, stop) = (socket.clone(), closed.clone());
+        let accept_loop = move || {
             while !stop.load(Ordering::Relaxed) {
-                match door.accept() {
+                match accepting.accept() {
                     Ok((stream, _)) => {
-                        let admit = admit.clone();
-                        let _ = thread::Builder::new().name("link".into()).spawn(move || admit(stream));
+                        let authenticate = authenticate.clone();
+                        let _ = thread::Builder::new().name("link".into()).spawn(move || authenticate(stream));
                     }
-                    Err(error) if super::is_transient(&error) => drop(os::readable(&*door, 4 * TICK)),
-                    // Out of descriptors, perhaps, until some stranger is dropped.
+                    Err(error) if super::is_transient(&error) => drop(os::readable(&*accepting, 4 * TICK)),
+                    // Probably out of file descriptors, until a connection without the token times out.
                     Err(_) => thread::park_timeout(TICK),
                 }
             }
         };
-        let keeper = thread::Builder::new().name("door".into()).spawn(keep).to("start a thread")?;
-        Ok(Self { listener, port, closed, keeper: Some(keeper) })
+        let accept_thread =
+            thread::Builder::new().name("listener".into()).spawn(accept_loop).trying_to("start a thread")?;
+        Ok(Self { socket, port, closed, accept_thread: Some(accept_thread) })
     }
 
     pub fn port(&self) -> u16 {
@@ -139,23 +143,23 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for Listener {
     fn drop(&mut self) {
         self.closed.store(true, Ordering::Relaxed);
-        // On Linux this wakes the keeper at once.
-        let _ = SockRef::from(&*self.listener).shutdown(std::net::Shutdown::Read);
-        if let Some(keeper) = self.keeper.take() {
-            keeper.thread().unpark();
-            let _ = keeper.join();
+        // On Linux this wakes the accept thread at once.
+        let _ = SockRef::from(&*self.socket).shutdown(std::net::Shutdown::Read);
+        if let Some(accept_thread) = self.accept_thread.take() {
+            accept_thread.thread().unpark();
+            let _ = accept_thread.join();
         }
     }
 }
 
-fn greet(stream: &TcpStream, token: &str) -> io::Result<Hello> {
+fn read_hello(stream: &TcpStream, token: &str) -> io::Result<Hello> {
     stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(HELLO_PATIENCE))?;
-    let hello: Hello = read_within(stream, MAX_HELLO_BYTES)?;
+    stream.set_read_timeout(Some(HELLO_TIMEOUT))?;
+    let hello: Hello = read_json_up_to(stream, MAX_HELLO_BYTES)?;
     // Every byte is compared, so the time taken does not tell how much of a guess was right.
     let difference = hello.token.bytes().zip(token.bytes()).fold(0, |difference, (a, b)| difference | (a ^ b));
     if difference != 0 || hello.token.len() != token.len() {
