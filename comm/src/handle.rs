@@ -98,7 +98,9 @@ impl Mark {
             (Timestamp::Host(start), Timestamp::Host(end)) if start <= end => Ok((*end - *start).as_secs_f64()),
             (Timestamp::Host(start), Timestamp::Host(end)) => Ok(-(*start - *end).as_secs_f64()),
             #[cfg(feature = "cuda")]
-            (start, end) => crate::nccl::seconds_between(start, end),
+            (Timestamp::Device(start), Timestamp::Device(end)) => crate::nccl::seconds_between(start, end),
+            #[cfg(feature = "cuda")]
+            _ => Err(crate::Error::Invalid("the two marks are of different devices".into())),
         }
     }
 }

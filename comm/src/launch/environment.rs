@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::options::MAX_RANKS;
+use super::limits::MAX_RANKS;
 use crate::collectives::fingerprint;
 use crate::tcp::Rendezvous;
 use crate::{Error, Result};

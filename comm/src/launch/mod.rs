@@ -3,6 +3,7 @@
 mod cores;
 mod environment;
 mod launcher_connection;
+mod limits;
 mod options;
 mod ranks;
 mod workers;

@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use super::environment::Assignment;
+use super::limits::{MAX_RANKS, MAX_THREADS, check_count};
 use crate::{Error, Result};
-
-pub(crate) const MAX_RANKS: usize = 1024;
-const MAX_THREADS: usize = 1024;
 
 /// What carries tensors between ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -146,11 +144,4 @@ impl LaunchOptions {
             assignment => Ok(assignment),
         }
     }
-}
-
-pub(super) fn check_count(what: &str, count: usize, limit: usize) -> Result<()> {
-    if (1..=limit).contains(&count) {
-        return Ok(());
-    }
-    Err(Error::Usage(format!("the number of {what} must be from 1 to {limit}, not {count}")))
 }

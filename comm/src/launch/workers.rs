@@ -9,7 +9,7 @@ use crossbeam_channel::Receiver;
 
 use super::environment::{TOKEN, is_loopback, missing_token, variable};
 use super::launcher_connection;
-use super::options::{MAX_RANKS, check_count};
+use super::limits::{MAX_RANKS, check_count};
 use super::ranks::StopSignals;
 use crate::endpoint::recv_within;
 use crate::error::TryingTo;

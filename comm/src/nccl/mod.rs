@@ -27,11 +27,10 @@ use parking_lot::Mutex;
 use crate::collectives::CpuCollective;
 use crate::endpoint::{Endpoint, SendCompletion, recv_within};
 use crate::error::{TryingTo, require};
-use crate::handle::Timestamp;
 use crate::header::{Header, TensorMeta};
 use crate::message::Route;
 use crate::monitor::Monitor;
-use crate::{Error, Group, Message, Result};
+use crate::{Group, Message, Result};
 use channel::Members;
 use thread::{GpuCollective, NcclThread, Request};
 
@@ -201,10 +200,7 @@ fn message_to_header(message: Message) -> Result<Header> {
     Header::decode(&message.into_tensor()?.to_vec1()?)
 }
 
-pub(crate) fn seconds_between(start: &Timestamp, end: &Timestamp) -> Result<f64> {
-    let (Timestamp::Device(start), Timestamp::Device(end)) = (start, end) else {
-        return Err(Error::Invalid("the two marks are of different devices".into()));
-    };
+pub(crate) fn seconds_between(start: &CudaEvent, end: &CudaEvent) -> Result<f64> {
     let passed = |event: &CudaEvent| event.try_is_complete().trying_to("query an event");
     require!(passed(start)? && passed(end)?, "the GPU has not reached this mark yet; call `synchronize` first");
     Ok(f64::from(start.elapsed_ms(end).trying_to("time two events")?) / 1000.0)
