@@ -1,27 +1,31 @@
-//! The few system calls that the standard library lacks.
+//! What the standard library lacks: polling a socket, signals, and process groups.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::ffi::c_int;
+use std::os::fd::AsFd;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, killpg, raise, sigaction};
+use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 /// Waits up to `max_wait` until a read of `socket` would not block.
 pub(crate) fn readable(socket: impl AsFd, max_wait: Duration) -> bool {
-    poll(socket, libc::POLLIN, max_wait)
+    poll(socket, PollFlags::POLLIN, max_wait)
 }
 
 /// Waits up to `max_wait` until a write to `socket` would not block.
 pub(crate) fn writable(socket: impl AsFd, max_wait: Duration) -> bool {
-    poll(socket, libc::POLLOUT, max_wait)
+    poll(socket, PollFlags::POLLOUT, max_wait)
 }
 
-fn poll(socket: impl AsFd, events: libc::c_short, max_wait: Duration) -> bool {
-    let mut entry = libc::pollfd { fd: socket.as_fd().as_raw_fd(), events, revents: 0 };
-    // SAFETY: `entry` is the one entry that the count promises.
-    unsafe { libc::poll(&mut entry, 1, max_wait.as_micros().div_ceil(1000) as libc::c_int) > 0 }
+fn poll(socket: impl AsFd, events: PollFlags, max_wait: Duration) -> bool {
+    // Rounded up to milliseconds, so that a short wait still blocks.
+    let timeout = PollTimeout::try_from(max_wait.as_micros().div_ceil(1000)).unwrap_or(PollTimeout::MAX);
+    nix::poll::poll(&mut [PollFd::new(socket.as_fd(), events)], timeout).is_ok_and(|ready| ready > 0)
 }
 
 /// Sets variables that candle, CUDA or NCCL read, since they cannot be configured otherwise. Returns false, with
@@ -47,12 +51,10 @@ pub(crate) fn set_variables(variables: &[(&str, String)]) -> bool {
 
 /// Ends the process without its exit handlers, which could wait for the very thread or device that is stuck.
 pub(crate) fn exit_now(message: impl std::fmt::Display) -> ! {
-    let text = format!("{message}\n");
-    // SAFETY: the pointer and length are those of `text`. Writing directly avoids a lock that a stuck rank may hold.
-    unsafe {
-        libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len());
-        libc::_exit(1)
-    }
+    // Writing to the descriptor avoids the lock of `Stderr`, which a stuck rank may hold.
+    let _ = nix::unistd::write(std::io::stderr(), format!("{message}\n").as_bytes());
+    // SAFETY: `_exit` takes no pointer and runs no code of the process. nix has no wrapper for it.
+    unsafe { nix::libc::_exit(1) }
 }
 
 /// Gives a worker a process group of its own and, on Linux, has it killed when the calling thread dies.
@@ -63,8 +65,8 @@ pub(crate) fn bind_to_launcher(command: &mut Command) {
     {
         let launcher = std::process::id();
         let bind = move || {
-            // SAFETY: this option takes a signal number and no pointer.
-            unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
+            let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
+            // If the launcher died before that call, no signal will come.
             if std::os::unix::process::parent_id() == launcher { Ok(()) } else { Err(std::io::ErrorKind::Other.into()) }
         };
         // SAFETY: `bind` makes two system calls, and neither allocates nor locks.
@@ -72,36 +74,40 @@ pub(crate) fn bind_to_launcher(command: &mut Command) {
     }
 }
 
-/// Signals a worker and whatever it has started.
-pub(crate) fn signal_group(worker: &Child, signal: libc::c_int) {
-    // SAFETY: no memory is involved.
-    unsafe { libc::killpg(worker.id() as libc::pid_t, signal) };
+/// Signals a worker and whatever it has started, if any of them still runs.
+pub(crate) fn signal_group(worker: &Child, signal: Signal) {
+    let _ = killpg(Pid::from_raw(worker.id().cast_signed()), signal);
 }
 
-const STOP_SIGNALS: [libc::c_int; 2] = [libc::SIGINT, libc::SIGTERM];
+const STOP_SIGNALS: [Signal; 2] = [Signal::SIGINT, Signal::SIGTERM];
 static SIGNALS_SEEN: AtomicUsize = AtomicUsize::new(0);
-/// How many [`StopHandler`]s exist, and the signal actions that they share.
-static STOP_HANDLERS: Mutex<(usize, Vec<Handler>)> = Mutex::new((0, Vec::new()));
+static STOP_HANDLERS: Mutex<StopHandlers> = Mutex::new(StopHandlers { count: 0, actions: Vec::new() });
+
+/// A process has one action for each signal, so all its [`StopHandler`]s share them.
+struct StopHandlers {
+    count: usize,
+    actions: Vec<InstalledAction>,
+}
 
 /// How many times SIGTERM or Ctrl-C came while a [`StopHandler`] existed.
 pub(crate) fn stop_signals() -> usize {
     SIGNALS_SEEN.load(Ordering::Relaxed)
 }
 
-/// Counts SIGTERM and Ctrl-C while it lives. Unlike signal-hook, it then gives the program its own handling back.
+/// Counts SIGTERM and Ctrl-C until it is dropped. Unlike signal-hook, it then restores the program's own handling.
 pub(crate) struct StopHandler(());
 
 impl StopHandler {
     pub fn install() -> Self {
-        extern "C" fn count(_signal: libc::c_int) {
+        extern "C" fn count(_signal: c_int) {
             SIGNALS_SEEN.fetch_add(1, Ordering::Relaxed);
         }
         let mut handlers = STOP_HANDLERS.lock();
-        if handlers.0 == 0 {
+        if handlers.count == 0 {
             SIGNALS_SEEN.store(0, Ordering::Relaxed);
-            handlers.1 = STOP_SIGNALS.map(|signal| Handler::install(signal, count)).into();
+            handlers.actions = STOP_SIGNALS.map(|signal| InstalledAction::new(signal, count)).into();
         }
-        handlers.0 += 1;
+        handlers.count += 1;
         Self(())
     }
 }
@@ -109,26 +115,26 @@ impl StopHandler {
 impl Drop for StopHandler {
     fn drop(&mut self) {
         let mut handlers = STOP_HANDLERS.lock();
-        handlers.0 -= 1;
-        if handlers.0 == 0 {
-            handlers.1.clear();
+        handlers.count -= 1;
+        if handlers.count == 0 {
+            handlers.actions.clear();
         }
     }
 }
 
 static SUSPEND_SEEN: AtomicBool = AtomicBool::new(false);
 
-/// Notes Ctrl-Z while it lives, so that a launcher can suspend its workers before itself.
+/// Catches Ctrl-Z until it is dropped, so that a launcher can suspend its workers before itself.
 pub(crate) struct SuspendHandler {
-    _handler: Handler,
+    _action: InstalledAction,
 }
 
 impl SuspendHandler {
     pub fn install() -> Self {
-        extern "C" fn note(_signal: libc::c_int) {
+        extern "C" fn set_seen(_signal: c_int) {
             SUSPEND_SEEN.store(true, Ordering::Relaxed);
         }
-        Self { _handler: Handler::install(libc::SIGTSTP, note) }
+        Self { _action: InstalledAction::new(Signal::SIGTSTP, set_seen) }
     }
 
     /// Whether Ctrl-Z came since the last call.
@@ -139,32 +145,30 @@ impl SuspendHandler {
 
 /// Suspends this process, and returns when it is continued.
 pub(crate) fn suspend() {
-    // SAFETY: no memory is involved.
-    unsafe { libc::raise(libc::SIGSTOP) };
+    let _ = raise(Signal::SIGSTOP);
 }
 
 /// Handles a signal until it is dropped, and then restores the earlier action.
-struct Handler {
-    signal: libc::c_int,
-    earlier: libc::sigaction,
+struct InstalledAction {
+    signal: Signal,
+    /// `None` if the system refused the new action, which leaves nothing to restore.
+    earlier: Option<SigAction>,
 }
 
-impl Handler {
-    fn install(signal: libc::c_int, handler: extern "C" fn(libc::c_int)) -> Self {
-        // SAFETY: all zeros is a valid `sigaction`, and this module's handlers only touch an atomic.
-        unsafe {
-            let [mut new, mut earlier]: [libc::sigaction; 2] = std::mem::zeroed();
-            new.sa_sigaction = handler as *const () as libc::sighandler_t;
-            new.sa_flags = libc::SA_RESTART;
-            libc::sigaction(signal, &new, &mut earlier);
-            Self { signal, earlier }
-        }
+impl InstalledAction {
+    fn new(signal: Signal, handler: extern "C" fn(c_int)) -> Self {
+        let action = SigAction::new(SigHandler::Handler(handler), SaFlags::SA_RESTART, SigSet::empty());
+        // SAFETY: this module's handlers only touch an atomic, and the earlier handler is never read or called here.
+        let earlier = unsafe { sigaction(signal, &action) }.ok();
+        Self { signal, earlier }
     }
 }
 
-impl Drop for Handler {
+impl Drop for InstalledAction {
     fn drop(&mut self) {
-        // SAFETY: `earlier` is what the system gave for this signal.
-        unsafe { libc::sigaction(self.signal, &self.earlier, std::ptr::null_mut()) };
+        if let Some(earlier) = &self.earlier {
+            // SAFETY: `earlier` is what the system gave for this signal.
+            let _ = unsafe { sigaction(self.signal, earlier) };
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
+use nix::sys::signal::Signal;
 
 use super::environment::{TOKEN, is_loopback, missing_token, variable};
 use super::launcher_connection;
@@ -43,7 +44,7 @@ struct Worker {
 }
 
 impl Worker {
-    fn signal(&self, signal: libc::c_int) {
+    fn signal(&self, signal: Signal) {
         if self.status.is_none() {
             os::signal_group(&self.child, signal);
         }
@@ -56,13 +57,13 @@ impl Worker {
         }
         self.status = self.child.try_wait().trying_to("wait for a worker")?;
         // Its remaining children are killed now, since later the system could reuse the process group's id.
-        Ok(self.status.inspect(|_| os::signal_group(&self.child, libc::SIGKILL)))
+        Ok(self.status.inspect(|_| os::signal_group(&self.child, Signal::SIGKILL)))
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.signal(libc::SIGKILL);
+        self.signal(Signal::SIGKILL);
         let _ = self.child.wait();
     }
 }
@@ -155,15 +156,15 @@ impl Workers {
             failure = failure.or(recv_within(failures, TICK));
             // The terminal signals only its foreground group, and each worker has a group of its own.
             if suspend.take() {
-                workers.iter().for_each(|worker| worker.signal(libc::SIGSTOP));
+                workers.iter().for_each(|worker| worker.signal(Signal::SIGSTOP));
                 os::suspend();
-                workers.iter().for_each(|worker| worker.signal(libc::SIGCONT));
+                workers.iter().for_each(|worker| worker.signal(Signal::SIGCONT));
             }
             if signals.is_repeated(Duration::ZERO) || signals.first.is_some_and(|first| first.elapsed() >= self.grace) {
                 return Err(Error::Interrupted { report: None });
             }
             if signals.first.is_some() && !std::mem::replace(&mut passed_on, true) {
-                workers.iter().for_each(|worker| worker.signal(libc::SIGTERM));
+                workers.iter().for_each(|worker| worker.signal(Signal::SIGTERM));
             }
             for worker in &mut workers {
                 exits.extend(worker.poll()?.filter(|status| !status.success()).map(|status| (worker.rank, status)));
@@ -178,13 +179,9 @@ impl Workers {
         }
         let error = self.explain(failure.or_else(|| recv_within(failures, 4 * TICK)), &exits);
         // A worker that the forwarded signal killed has not failed, nor have the peers that then lose it.
-        let died_of_the_signal =
-            exits.iter().any(|(_, status)| matches!(status.signal(), Some(libc::SIGTERM | libc::SIGINT)));
-        Err(if passed_on {
-            Error::Interrupted { report: (!died_of_the_signal).then(|| error.to_string()) }
-        } else {
-            error
-        })
+        let mut fatal_signals = exits.iter().filter_map(|(_, status)| Signal::try_from(status.signal()?).ok());
+        let died_of_signal = fatal_signals.any(|signal| matches!(signal, Signal::SIGTERM | Signal::SIGINT));
+        Err(if passed_on { Error::Interrupted { report: (!died_of_signal).then(|| error.to_string()) } } else { error })
     }
 
     /// Combines the failure that the ranks reported with their exit statuses. At least one of the two must be given.
