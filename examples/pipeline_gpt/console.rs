@@ -1,4 +1,4 @@
-//! What the user sees: progress on standard error, and results on standard output. Only rank 0 speaks.
+//! What the user sees: progress on standard error, and results on standard output. Only rank 0 prints.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -17,14 +17,14 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn new(speaks: bool, steps: std::ops::Range<u64>) -> Self {
+    pub fn new(prints: bool, steps: std::ops::Range<u64>) -> Self {
         let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left");
         let bar =
             || ProgressBar::new(steps.end).with_position(steps.start).with_style(style.expect("the template is valid"));
-        Self { bar: speaks.then(bar), last_step: steps.end, tokens: 0, seconds: 0.0, loss: None }
+        Self { bar: prints.then(bar), last_step: steps.end, tokens: 0, seconds: 0.0, loss: None }
     }
 
-    // A closed pipe is no reason to stop training, so neither of these minds a failed write.
+    // A closed pipe is no reason to stop training, so both of these ignore a failed write.
     pub fn say(&self, line: impl Display) {
         self.bar.iter().for_each(|bar| drop(bar.suspend(|| writeln!(std::io::stderr(), "{line}"))));
     }

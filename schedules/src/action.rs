@@ -1,4 +1,4 @@
-//! The vocabulary: who does what to which microbatch.
+//! The basic types: ranks, stages, microbatches, and the actions and transfers on them.
 
 use std::fmt;
 
@@ -49,9 +49,9 @@ impl ActionKind {
         ['F', 'B', 'I', 'W'][self as usize]
     }
 
-    /// Which of a stage's three pieces of work this starts with. A backward and an input gradient share a number, as
-    /// only one of them exists.
-    pub(crate) fn part(self) -> usize {
+    /// 0 for a forward, 1 for an input gradient and 2 for a weight gradient. A whole backward is 1 too, since a stage
+    /// runs either that or an input gradient for a microbatch.
+    pub(crate) fn phase(self) -> usize {
         [0, 1, 1, 2][self as usize]
     }
 
@@ -81,8 +81,8 @@ impl Action {
         Self { kind, ..self }
     }
 
-    /// The one action whose result this one needs, in a model of `stages` stages whose backwards are split. All its
-    /// other needs come before that one.
+    /// The one action whose result this one needs, in a model of `stages` stages whose backwards are split. Whatever
+    /// else it needs is done before that action.
     pub(crate) fn input(self, stages: usize) -> Option<Self> {
         let (kind, stage) = match self.kind {
             ActionKind::Forward => (ActionKind::Forward, self.stage.0.checked_sub(1)?),
@@ -94,7 +94,7 @@ impl Action {
     }
 
     /// The other stage that needs this action's result.
-    pub(crate) fn feeds(self, stages: usize) -> Option<StageId> {
+    pub(crate) fn consumer_stage(self, stages: usize) -> Option<StageId> {
         match self.kind {
             ActionKind::Forward => Some(self.stage.0 + 1).filter(|&next| next < stages),
             ActionKind::Backward | ActionKind::InputGrad => self.stage.0.checked_sub(1),

@@ -25,7 +25,7 @@ impl Cost {
         self.forward + self.input_grad + self.weight_grad
     }
 
-    pub(crate) fn times(self, factor: f64) -> Self {
+    pub(crate) fn scaled(self, factor: f64) -> Self {
         Self::new(self.forward * factor, self.input_grad * factor, self.weight_grad * factor)
     }
 
@@ -68,7 +68,7 @@ pub struct Costs {
     pub(crate) hop: f64,
     /// Rows of each microbatch; empty when they are all alike.
     sizes: Vec<usize>,
-    /// The rows of the microbatch that costs and memory caps speak of.
+    /// The microbatch size, in rows, that costs and memory caps are given for.
     pub(crate) unit: f64,
 }
 
@@ -86,7 +86,8 @@ impl Costs {
         Self { sizes: sizes.to_vec(), unit: (rows / sizes.len().max(1) as f64).max(1.0), ..self }
     }
 
-    /// The same for another batch. A short batch keeps the unit, so that what fitted a cap still fits it.
+    /// The same for another batch. A short batch keeps the unit, so that its microbatches do not count as
+    /// larger against the cap.
     pub(crate) fn for_batch(&self, sizes: &[usize]) -> Self {
         let costs = self.clone().sizes(sizes);
         Self { unit: costs.unit.max(self.unit), ..costs }

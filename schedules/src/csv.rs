@@ -31,7 +31,7 @@ impl Schedule {
         let (mut rows, mut places) = (Vec::new(), Vec::new());
         for (line, content) in (1..).zip(text.split(['\n', '\r'])) {
             // Excel reads the separator from such a first line.
-            if line == 1 && content.trim_matches(padding).starts_with("sep=") {
+            if line == 1 && content.trim_matches(is_padding).starts_with("sep=") {
                 continue;
             }
             let (mut row, mut columns, mut blank) = (Vec::new(), Vec::new(), true);
@@ -84,7 +84,7 @@ fn decode(bytes: &[u8]) -> Cow<'_, str> {
 
 const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
-fn padding(c: char) -> bool {
+fn is_padding(c: char) -> bool {
     c.is_whitespace() || matches!(c, '"' | '\u{feff}')
 }
 
@@ -96,7 +96,7 @@ fn cells(line: &str) -> impl Iterator<Item = &str> {
         bracketed = c == '(' || (bracketed && c != ')');
         !bracketed && SEPARATORS.contains(&c)
     };
-    line.split(separates).map(|cell| cell.trim_matches(padding))
+    line.split(separates).map(|cell| cell.trim_matches(is_padding))
 }
 
 /// Appends the compute of a cell to `row`, or returns `None` if the cell is malformed.
@@ -105,7 +105,7 @@ fn read_cell(cell: &str, row: &mut Vec<Action>) -> Option<()> {
         None => read_action(cell, row),
         Some(rest) => {
             let (pair, _) = rest.split_once(')').filter(|(_, name)| name.trim().eq_ignore_ascii_case("OVERLAP_F_B"))?;
-            pair.split(SEPARATORS).try_for_each(|action| read_action(action.trim_matches(padding), row))
+            pair.split(SEPARATORS).try_for_each(|action| read_action(action.trim_matches(is_padding), row))
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Pictures of a timeline: for the terminal and as SVG.
 
-use crate::timeline::{Lane, extent, times};
+use crate::timeline::{Lane, extent, intervals};
 use crate::{ActionKind, Timeline};
 
 /// A colour as an index into a terminal's 256 and as RGB.
@@ -28,7 +28,7 @@ struct Block {
 impl Timeline {
     /// The start and the length of the time that pictures show.
     fn window(&self) -> (f64, f64) {
-        extent(self.lanes.iter().flat_map(|lane| times(&lane.actions).chain(times(&lane.others))))
+        extent(self.lanes.iter().flat_map(|lane| intervals(&lane.actions).chain(intervals(&lane.others))))
     }
 
     fn kinds(&self) -> impl Iterator<Item = ActionKind> {

@@ -8,29 +8,29 @@ use crate::ActionKind::{Backward as B, Forward as F, InputGrad as I, WeightGrad 
 use crate::microbatches::even_parts;
 use crate::{Action, ActionKind, Microbatch, Placement, Rank, Result, Schedule, StageId};
 
-pub(crate) type Generator = fn(&mut Row);
+pub(crate) type Generator = fn(&mut RowBuilder);
 
-pub(crate) fn generate(generator: Generator, on: &Placement, microbatches: usize) -> Result<Schedule> {
-    Schedule::placed(on, microbatches, rows(generator, on, microbatches), true)
+pub(crate) fn generate(generator: Generator, placement: &Placement, microbatches: usize) -> Result<Schedule> {
+    Schedule::for_placement(placement, microbatches, rows(generator, placement, microbatches), true)
 }
 
 /// Forwards only. Microbatches enter one after another, with enough time between two stages for a hop.
-pub(crate) fn forward_only(on: &Placement, microbatches: usize) -> Result<Schedule> {
+pub(crate) fn forward_only(placement: &Placement, microbatches: usize) -> Result<Schedule> {
     let mut rows =
-        rows(|row| (0..row.chunks()).for_each(|c| row.repeat(row.microbatches, &[(F, c)])), on, microbatches);
-    let pace = on.chunks();
+        rows(|row| (0..row.chunks()).for_each(|c| row.repeat(row.microbatches, &[(F, c)])), placement, microbatches);
+    let pace = placement.chunks();
     for row in &mut rows {
         row.sort_by_key(|action| action.microbatch.0 * pace + action.stage.0 * 2);
     }
-    Schedule::placed(on, microbatches, rows, false)
+    Schedule::for_placement(placement, microbatches, rows, false)
 }
 
 fn rows(generator: Generator, placement: &Placement, microbatches: usize) -> Vec<Vec<Action>> {
     let row_of = |rank: Rank| {
         let stages = placement.chunks_of(rank).to_vec();
-        let mut row = Row {
-            above: rank.0,
-            below: placement.ranks() - 1 - rank.0,
+        let mut row = RowBuilder {
+            ranks_before: rank.0,
+            ranks_after: placement.ranks() - 1 - rank.0,
             microbatches,
             next: vec![[0; 2]; stages.len()],
             stages,
@@ -44,25 +44,23 @@ fn rows(generator: Generator, placement: &Placement, microbatches: usize) -> Vec
     placement.each_rank().map(row_of).collect()
 }
 
-/// One rank's actions as they are written. Each chunk takes its microbatches in order. A generator may run past the
+/// Builds one rank's row of actions. Each chunk takes its microbatches in order. A generator may run past the
 /// last microbatch to fill its pattern: those actions are dropped, which cannot make a schedule deadlock.
-pub(crate) struct Row {
-    /// The number of ranks before this one.
-    above: usize,
-    /// The number of ranks after this one.
-    below: usize,
+pub(crate) struct RowBuilder {
+    ranks_before: usize,
+    ranks_after: usize,
     microbatches: usize,
     stages: Vec<StageId>,
     /// For each chunk, the microbatches of its next forward and its next backward.
     next: Vec<[usize; 2]>,
-    /// The weight gradients still owed, oldest first.
+    /// The weight gradients that are put off and not in the row yet, oldest first.
     deferred: VecDeque<Action>,
     actions: Vec<Action>,
 }
 
-impl Row {
+impl RowBuilder {
     fn ranks(&self) -> usize {
-        self.above + 1 + self.below
+        self.ranks_before + 1 + self.ranks_after
     }
 
     fn chunks(&self) -> usize {
@@ -92,8 +90,8 @@ impl Row {
         }
     }
 
-    /// Appends the oldest weight gradients until only `left` are owed.
-    fn catch_up(&mut self, left: usize) {
+    /// Appends the oldest deferred weight gradients, until only `left` remain.
+    fn flush_deferred(&mut self, left: usize) {
         let due = self.deferred.len().saturating_sub(left);
         self.actions.extend(self.deferred.drain(..due));
     }
@@ -105,7 +103,7 @@ impl Row {
 /// rank 0  F0 F1 f0 f1 .  .  b0 b1 B0 B1
 /// rank 1  .  F0 F1 f0 f1 b0 b1 B0 B1
 /// ```
-pub(crate) fn breadth_first(row: &mut Row) {
+pub(crate) fn breadth_first(row: &mut RowBuilder) {
     for chunk in 0..row.chunks() {
         row.repeat(row.microbatches, &[(F, chunk)]);
     }
@@ -118,8 +116,8 @@ pub(crate) fn breadth_first(row: &mut Row) {
 /// rank 0  F0 F1 .  B0 F2 B1 .  B2
 /// rank 1  .  F0 B0 F1 B1 F2 B2
 /// ```
-pub(crate) fn one_f_one_b(row: &mut Row) {
-    alternate(row, row.below, B, 0);
+pub(crate) fn one_f_one_b(row: &mut RowBuilder) {
+    alternate(row, row.ranks_after, B, 0);
 }
 
 /// The interleaved 1F1B of Narayanan et al. (2021).
@@ -128,8 +126,8 @@ pub(crate) fn one_f_one_b(row: &mut Row) {
 /// rank 0  F0 F1 f0 f1 F2 b0 F3 b1 f2 B0 f3 B1 b2 b3 B2 B3
 /// rank 1  .  F0 F1 f0 b0 f1 b1 F2 B0 F3 B1 f2 b2 f3 b3 B2 B3
 /// ```
-pub(crate) fn interleaved(row: &mut Row) {
-    alternate(row, 2 * row.below, B, 0);
+pub(crate) fn interleaved(row: &mut RowBuilder) {
+    alternate(row, 2 * row.ranks_after, B, 0);
 }
 
 /// ZB-H1 of Qi et al. (2024), and with several chunks its interleaved form. Later ranks put off weight gradients
@@ -139,41 +137,42 @@ pub(crate) fn interleaved(row: &mut Row) {
 /// rank 0  F0 F1 .  I0 W0 F2 I1 W1 I2 W2
 /// rank 1  .  F0 I0 F1 I1 W0 F2 I2 W1 W2
 /// ```
-pub(crate) fn zb_h1(row: &mut Row) {
-    alternate(row, row.below, I, row.above);
+pub(crate) fn zb_h1(row: &mut RowBuilder) {
+    alternate(row, row.ranks_after, I, row.ranks_before);
 }
 
-/// ZB-H2 of Qi et al. (2024): twice the memory of ZB-H1 fills the wait for the first gradient.
+/// ZB-H2 of Qi et al. (2024): more forwards fill the wait for the first gradient, in twice the memory of ZB-H1.
 ///
 /// ```text
 /// rank 0  F0 F1 F2 I0 W0 F3 I1 W1 I2 W2 I3 W3
 /// rank 1  .  F0 I0 F1 I1 F2 I2 W0 F3 I3 W1 W2 W3
 /// ```
-pub(crate) fn zb_h2(row: &mut Row) {
-    alternate(row, 2 * row.below, I, 2 * row.above);
+pub(crate) fn zb_h2(row: &mut RowBuilder) {
+    alternate(row, 2 * row.ranks_after, I, 2 * row.ranks_before);
 }
 
 /// The 1F1B family: forwards and backwards take turns, with the forwards `lead` ahead of what the last rank needs
 /// and the weight gradients `lag` behind.
-fn alternate(row: &mut Row, lead: usize, backward: ActionKind, lag: usize) {
-    // A chunk serves a round of microbatches before the next chunk does. A round is long enough for its first
+fn alternate(row: &mut RowBuilder, lead: usize, backward: ActionKind, lag: usize) {
+    // A chunk runs a round of microbatches before the next chunk does. A round is long enough for its first
     // microbatch to have gone through all ranks by then.
     let chunks = row.chunks();
     let rounds: Vec<usize> = even_parts(row.microbatches, (row.microbatches / row.ranks()).max(1)).collect();
-    let turns: Vec<usize> = rounds.iter().flat_map(|&size| (0..chunks * size).map(move |turn| turn / size)).collect();
+    let chunk_order: Vec<usize> =
+        rounds.iter().flat_map(|&size| (0..chunks * size).map(move |turn| turn / size)).collect();
 
-    let mut forwards = turns.iter();
+    let mut forwards = chunk_order.iter();
     for &chunk in forwards.by_ref().take((chunks - 1) * rounds[0] + lead) {
         row.push(F, chunk);
     }
-    for &chunk in &turns {
+    for &chunk in &chunk_order {
         if let Some(&chunk) = forwards.next() {
             row.push(F, chunk);
         }
         row.push(backward, chunks - 1 - chunk);
-        row.catch_up(lag);
+        row.flush_deferred(lag);
     }
-    row.catch_up(0);
+    row.flush_deferred(0);
 }
 
 /// ZB-V of Qi et al. (2024), on the V placement.
@@ -182,17 +181,17 @@ fn alternate(row: &mut Row, lead: usize, backward: ActionKind, lag: usize) {
 /// rank 0  F0 F1 F2 f0 i0 w0 f1 i1 w1 I0 W0 f2 i2 w2 I1 W1 I2 W2
 /// rank 1  .  F0 f0 F1 f1 i0 w0 F2 I0 W0 f2 i1 w1 I1 i2 I2 W1 w2 W2
 /// ```
-pub(crate) fn zbv(row: &mut Row) {
-    let (above, below) = (row.above, row.below);
+pub(crate) fn zbv(row: &mut RowBuilder) {
+    let RowBuilder { ranks_before, ranks_after, .. } = *row;
     let steady = row.microbatches.max(2 * row.ranks() - 1) - row.ranks();
 
-    row.repeat(2 * below + 1, &[(F, 0)]);
-    row.repeat(above, &[(F, 1), (F, 0)]);
-    row.repeat(below + 1, &[(F, 1), (I, 1), (W, 1)]);
+    row.repeat(2 * ranks_after + 1, &[(F, 0)]);
+    row.repeat(ranks_before, &[(F, 1), (F, 0)]);
+    row.repeat(ranks_after + 1, &[(F, 1), (I, 1), (W, 1)]);
     row.repeat(steady, &[(F, 0), (I, 0), (W, 0), (F, 1), (I, 1), (W, 1)]);
-    row.repeat(above, &[(I, 0), (I, 1)]);
-    row.repeat(below + 1, &[(I, 0), (W, 0)]);
-    row.catch_up(0);
+    row.repeat(ranks_before, &[(I, 0), (I, 1)]);
+    row.repeat(ranks_after + 1, &[(I, 0), (W, 0)]);
+    row.flush_deferred(0);
 }
 
 /// DeepSeek's DualPipeV, on the V placement. Its overlapped pairs run one after the other.
@@ -201,22 +200,22 @@ pub(crate) fn zbv(row: &mut Row) {
 /// rank 0  F0 F1 F2 f0 i0 w0 f1 F3 b1 f2 B0 b2 f3 B1 b3 I2 W2 I3 W3
 /// rank 1  .  F0 f0 F1 f1 F2 b0 f2 B0 F3 b1 f3 B1 b2 B2 i3 I3 w3 W3
 /// ```
-pub(crate) fn dualpipe_v(row: &mut Row) {
-    let (above, below) = (row.above, row.below);
-    let steady = row.microbatches.saturating_sub(2 * row.ranks()) + above + 1;
+pub(crate) fn dualpipe_v(row: &mut RowBuilder) {
+    let RowBuilder { ranks_before, ranks_after, .. } = *row;
+    let steady = row.microbatches.saturating_sub(2 * row.ranks()) + ranks_before + 1;
 
-    row.repeat(2 * below, &[(F, 0)]);
-    row.repeat(above + 1, &[(F, 0), (F, 1)]);
-    row.repeat(below, &[(I, 1), (W, 1), (F, 1)]);
+    row.repeat(2 * ranks_after, &[(F, 0)]);
+    row.repeat(ranks_before + 1, &[(F, 0), (F, 1)]);
+    row.repeat(ranks_after, &[(I, 1), (W, 1), (F, 1)]);
     row.repeat(steady, &[(F, 0), (B, 1), (F, 1), (B, 0)]);
-    row.repeat(below, &[(B, 1), (F, 1), (B, 0)]);
-    // The chunks take turns, and the second half of these backwards is split to hurry gradients along.
-    for turn in 0..2 * (above + 1) {
-        row.push(if turn <= above { B } else { I }, 1 - turn % 2);
+    row.repeat(ranks_after, &[(B, 1), (F, 1), (B, 0)]);
+    // The chunks take turns, and the second half of these backwards is split to send gradients sooner.
+    for turn in 0..2 * (ranks_before + 1) {
+        row.push(if turn <= ranks_before { B } else { I }, 1 - turn % 2);
     }
-    for _ in 0..below {
-        row.catch_up(above);
+    for _ in 0..ranks_after {
+        row.flush_deferred(ranks_before);
         row.push(I, 0);
     }
-    row.catch_up(0);
+    row.flush_deferred(0);
 }

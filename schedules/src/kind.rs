@@ -86,25 +86,27 @@ impl ScheduleKind {
     }
 
     /// This schedule on its placement; for `Auto`, every built-in one that has this placement.
-    pub(crate) fn fixed_schedules(&self, on: &Placement, microbatches: usize) -> Result<Vec<Schedule>> {
-        let suits = |kind: &Self| kind.placements(on.ranks(), Some(on.chunks())).is_ok_and(|all| all[0] == *on);
+    pub(crate) fn fixed_schedules(&self, placement: &Placement, microbatches: usize) -> Result<Vec<Schedule>> {
+        let suits = |kind: &Self| {
+            kind.placements(placement.ranks(), Some(placement.chunks())).is_ok_and(|all| all[0] == *placement)
+        };
         let kinds = match self {
             Self::Custom(schedule) => return Ok(vec![schedule.truncated(microbatches)?]),
             Self::Auto => Self::BUILT_IN.into_iter().filter(suits).collect(),
             named => vec![named.clone()],
         };
-        kinds.iter().filter_map(Self::generator).map(|generator| generate(generator, on, microbatches)).collect()
+        kinds.iter().filter_map(Self::generator).map(|generator| generate(generator, placement, microbatches)).collect()
     }
 
     /// Refuses a batch that the schedule cannot run.
-    pub(crate) fn check_batch(&self, on: &Placement, sizes: &[usize]) -> Result<()> {
+    pub(crate) fn check_batch(&self, placement: &Placement, sizes: &[usize]) -> Result<()> {
         if let Self::Custom(schedule) = self
             && schedule.microbatches() < sizes.len()
         {
             let (most, asked) = (schedule.microbatches(), sizes.len());
             refuse!("microbatches", "the custom schedule has {most} microbatches, so it cannot run {asked}");
         }
-        limits::check_forwards(on.stages(), sizes.len())?;
+        limits::check_forwards(placement.stages(), sizes.len())?;
         limits::check_sizes(sizes)
     }
 

@@ -40,7 +40,7 @@ impl Layout {
         self.placement.links()
     }
 
-    /// Tells it of a batch of the run. The cap on held microbatches counts in the largest mean size so
+    /// Records the microbatch sizes of a batch. The cap on held microbatches is measured in the largest mean size so
     /// far, so that the smaller and less even microbatches of a short batch still fit it.
     pub fn note_batch(&mut self, sizes: &[usize]) {
         // `Auto` was given its typical batch, and must search alike whichever batches came before.

@@ -46,8 +46,9 @@ impl Partition {
 
 /// The *cuts* of `Partition::Uniform`: the first layer of each stage, then the number of layers.
 pub(crate) fn uniform_cuts(layers: usize, stages: usize) -> Vec<usize> {
-    let turn = |stage: usize| (2 * stage).min(2 * (stages - stage) - 1);
-    running_sum((0..stages).map(|stage| layers / stages + usize::from(turn(stage) < layers % stages)))
+    // The order in which stages get a spare layer: first, last, second, second to last, and so on.
+    let spare_order = |stage: usize| (2 * stage).min(2 * (stages - stage) - 1);
+    running_sum((0..stages).map(|stage| layers / stages + usize::from(spare_order(stage) < layers % stages)))
 }
 
 /// Zero, then the sum up to each value.

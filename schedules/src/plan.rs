@@ -47,15 +47,15 @@ impl Plan {
 /// always next for both of its ends. Any order that can run would be safe; that of the producers' simulated ends
 /// makes no transfer queue behind a later one.
 fn lower(schedule: &Schedule, costs: &Costs) -> Vec<Vec<Step>> {
-    let mut times = schedule.times(costs);
+    let mut action_times = schedule.action_times(costs);
     // The sort is stable, so actions that take no time stay behind their inputs.
-    times.sort_by(|(_, _, a), (_, _, b)| a.total_cmp(b));
+    action_times.sort_by(|(_, _, a), (_, _, b)| a.total_cmp(b));
 
     let placement = schedule.placement();
     let mut steps = vec![Vec::new(); placement.ranks()];
-    // Computes are held back until their rank next sends, so that receives overtake them and are posted early.
+    // Computes are held back until their rank next sends, so that receives come before them and are posted early.
     let mut computes = vec![Vec::new(); placement.ranks()];
-    for (action, ..) in times {
+    for (action, ..) in action_times {
         let rank = placement.rank_of(action.stage).0;
         computes[rank].push(Step::Compute(action));
         if let Some(transfer) = schedule.transfer_from(action) {

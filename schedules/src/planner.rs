@@ -57,7 +57,7 @@ impl Planner {
         Self { partition, ..self }
     }
 
-    /// Refuses all that can be refused without a profile or a batch.
+    /// Checks the settings, as far as that needs neither a profile nor a batch.
     pub fn check(&self) -> Result<()> {
         self.placements().map(drop)
     }
@@ -78,9 +78,9 @@ impl Planner {
             Work::Layers(layers) => {
                 let suits = |placement: &Placement| self.partition.check(layers, placement);
                 if placements.iter().all(|placement| suits(placement).is_err()) {
-                    // Counts are best judged against the placement that has as many stages.
+                    // The error is clearest for the placement that has as many stages as there are counts.
                     let given = if let Partition::Layers(counts) = &self.partition { counts.len() } else { 0 };
-                    suits(placements.iter().find(|on| on.stages() == given).unwrap_or(&placements[0]))?;
+                    suits(placements.iter().find(|placement| placement.stages() == given).unwrap_or(&placements[0]))?;
                 }
                 placements.retain(|placement| suits(placement).is_ok());
             }
@@ -103,7 +103,8 @@ impl Planner {
         if self.kind == ScheduleKind::Auto && sizes.is_empty() {
             refuse!("microbatches", "the auto schedule needs the sizes of a typical step's microbatches");
         }
-        // More chunks usually win, so they go first and their result can spare the others a search. Fewer win ties.
+        // Placements with more chunks are usually faster, so they go first: a later one whose lower bound is already
+        // slower needs no search. On a tie, the one with fewer chunks is taken.
         let mut best: Option<(Layout, f64)> = None;
         while let Some(placement) = placements.pop() {
             let mut layout = self.lay_out(placement, profile, sizes)?;
@@ -112,7 +113,7 @@ impl Planner {
             }
             let beaten = |time: f64| best.as_ref().is_some_and(|&(_, fastest)| faster(fastest, time));
             let search = Search::new(&layout.placement, sizes.len(), &layout.costs, self.max_held)?;
-            if !beaten(search.bound) {
+            if !beaten(search.lower_bound) {
                 let (schedule, makespan) = search.run()?;
                 layout.typical = Some((sizes.to_vec(), schedule));
                 if !beaten(makespan) {
@@ -128,7 +129,7 @@ impl Planner {
         let (cuts, costs) = match self.work {
             Work::PerRank { cost, hop } => {
                 let chunks = |stage| placement.chunks_of(placement.rank_of(StageId(stage))).len();
-                let stages = (0..placement.stages()).map(|stage| cost.times(1.0 / chunks(stage) as f64));
+                let stages = (0..placement.stages()).map(|stage| cost.scaled(1.0 / chunks(stage) as f64));
                 ((0..=placement.stages()).collect(), Costs::per_stage(stages.collect(), hop))
             }
             Work::Layers(layers) => {
@@ -137,7 +138,7 @@ impl Planner {
                     (Partition::Auto, Some(profile)) => self.balance(&placement, profile, sizes)?,
                     _ => uniform_cuts(layers, placement.stages()),
                 };
-                let guess = |cut: &[usize]| Cost::new(1.0, 1.0, 1.0).times((cut[1] - cut[0]) as f64);
+                let guess = |cut: &[usize]| Cost::new(1.0, 1.0, 1.0).scaled((cut[1] - cut[0]) as f64);
                 let guessed = || Costs::per_stage(cuts.windows(2).map(guess).collect(), 0.0);
                 let costs = profile.map_or_else(guessed, |profile| profile.costs(&cuts));
                 (cuts, costs)

@@ -1,4 +1,4 @@
-//! A schedule, the proof that it is whole and finishes, and its simulation.
+//! A schedule, the proof that it is complete and finishes, and its simulation.
 
 use std::fmt;
 
@@ -34,6 +34,7 @@ impl Schedule {
         Self::infer(rows, &in_row)
     }
 
+    /// Derives the placement and the number of microbatches from the rows, and verifies them.
     pub(crate) fn infer(rows: Vec<Vec<Action>>, locate: Locate) -> Result<Self> {
         limits::check_count("schedule", "rows (one for each rank)", rows.len(), limits::RANKS)?;
         let mut rank_of: Vec<Option<Rank>> = Vec::new();
@@ -65,8 +66,13 @@ impl Schedule {
     }
 
     /// For rows that this crate made for a placement. Unless it `trains`, a schedule needs only forwards.
-    pub(crate) fn placed(on: &Placement, microbatches: usize, rows: Vec<Vec<Action>>, trains: bool) -> Result<Self> {
-        Self::verified(on.clone(), microbatches, rows, trains, &in_row)
+    pub(crate) fn for_placement(
+        placement: &Placement,
+        microbatches: usize,
+        rows: Vec<Vec<Action>>,
+        trains: bool,
+    ) -> Result<Self> {
+        Self::verified(placement.clone(), microbatches, rows, trains, &in_row)
     }
 
     fn verified(
@@ -116,7 +122,8 @@ impl Schedule {
         Ok(split)
     }
 
-    /// Runs each rank as far as it can go, and again when the action it stopped for is done.
+    /// Finds an order in which all actions can run, or the deadlock. Each rank advances until it lacks an input, and
+    /// goes on when that input is done.
     fn run_order(&self, locate: Locate) -> Result<Vec<Action>> {
         let mut order = Vec::with_capacity(self.rows.iter().map(Vec::len).sum());
         let mut done = vec![false; self.slots()];
@@ -171,8 +178,8 @@ impl Schedule {
 
     pub(crate) fn timeline(&self, costs: &Costs) -> Timeline {
         let mut timeline = Timeline::new(self.rows.len());
-        let times = self.times(costs);
-        for &(action, start, end) in &times {
+        let action_times = self.action_times(costs);
+        for &(action, start, end) in &action_times {
             timeline.add_action(self.placement.rank_of(action.stage), action, start, end);
             if let Some(transfer) = self.transfer_from(action) {
                 timeline.add_transfer(transfer, end, end + costs.hop);
@@ -182,11 +189,11 @@ impl Schedule {
     }
 
     pub(crate) fn makespan(&self, costs: &Costs) -> f64 {
-        self.times(costs).iter().map(|&(_, _, end)| end).fold(0.0, f64::max)
+        self.action_times(costs).iter().map(|&(_, _, end)| end).fold(0.0, f64::max)
     }
 
     /// Each action with its start and end, in an order that can run.
-    pub(crate) fn times(&self, costs: &Costs) -> Vec<(Action, f64, f64)> {
+    pub(crate) fn action_times(&self, costs: &Costs) -> Vec<(Action, f64, f64)> {
         let mut ends = vec![0.0; self.slots()];
         let mut free = vec![0.0_f64; self.rows.len()];
         let time = |&action: &Action| {
@@ -222,16 +229,16 @@ impl Schedule {
     /// The schedule of the first `microbatches` only.
     pub(crate) fn truncated(&self, microbatches: usize) -> Result<Self> {
         let keep = |row: &Vec<Action>| row.iter().copied().filter(|a| a.microbatch.0 < microbatches).collect();
-        Self::placed(&self.placement, microbatches, self.rows.iter().map(keep).collect(), true)
+        Self::for_placement(&self.placement, microbatches, self.rows.iter().map(keep).collect(), true)
     }
 
     pub(crate) fn slots(&self) -> usize {
         self.placement.stages() * self.microbatches * 3
     }
 
-    /// A dense index of actions.
+    /// An action's index in a table of [`Self::slots`] entries.
     pub(crate) fn slot(&self, action: Action) -> usize {
-        (action.stage.0 * self.microbatches + action.microbatch.0) * 3 + action.kind.part()
+        (action.stage.0 * self.microbatches + action.microbatch.0) * 3 + action.kind.phase()
     }
 
     pub(crate) fn order(&self) -> &[Action] {
@@ -254,7 +261,8 @@ impl Schedule {
 
     /// The transfer that carries an action's result away, if another rank needs it.
     pub(crate) fn transfer_from(&self, producer: Action) -> Option<Transfer> {
-        let consumer = self.as_scheduled(Action { stage: producer.feeds(self.placement.stages())?, ..producer });
+        let consumer =
+            self.as_scheduled(Action { stage: producer.consumer_stage(self.placement.stages())?, ..producer });
         let (from, to) = (self.placement.rank_of(producer.stage), self.placement.rank_of(consumer.stage));
         (from != to).then_some(Transfer { from, to, producer, consumer })
     }
@@ -267,18 +275,18 @@ impl fmt::Debug for Schedule {
 }
 
 /// Describes the ranks that wait in a circle, or a chain of them that ends at a finished rank. `waits` gives, for a
-/// rank that is stuck, its account and the rank it waits for.
+/// rank that is stuck, a description of its wait and the rank that it waits for.
 pub(crate) fn find_cycle(ranks: usize, waits: impl Fn(Rank) -> Option<(String, Rank)>) -> Option<String> {
     let mut rank = (0..ranks).map(Rank).find(|&rank| waits(rank).is_some())?;
-    let (mut visited, mut accounts) = (Vec::new(), Vec::new());
-    while let Some((account, peer)) = waits(rank) {
+    let (mut visited, mut descriptions) = (Vec::new(), Vec::new());
+    while let Some((description, peer)) = waits(rank) {
         visited.push(rank);
-        accounts.push(account);
+        descriptions.push(description);
         if let Some(first) = visited.iter().position(|&earlier| earlier == peer) {
-            accounts.drain(..first);
+            descriptions.drain(..first);
             break;
         }
         rank = peer;
     }
-    Some(accounts.join("; "))
+    Some(descriptions.join("; "))
 }

@@ -51,7 +51,7 @@ impl Timeline {
 
     /// The time from the start of the first action to the end of the last.
     pub fn makespan(&self) -> f64 {
-        extent(self.lanes.iter().flat_map(|lane| times(&lane.actions))).1
+        extent(self.lanes.iter().flat_map(|lane| intervals(&lane.actions))).1
     }
 
     /// The share of the makespan in which the busiest rank is idle.
@@ -62,11 +62,11 @@ impl Timeline {
     /// The same as a share of the longest time between one rank's first and last action: the bubble if ranks did not
     /// wait for each other between steps.
     pub fn span_bubble(&self) -> f64 {
-        self.idle_share(self.lanes.iter().map(|lane| extent(times(&lane.actions)).1).fold(0.0, f64::max))
+        self.idle_share(self.lanes.iter().map(|lane| extent(intervals(&lane.actions)).1).fold(0.0, f64::max))
     }
 
     fn idle_share(&self, of: f64) -> f64 {
-        let work = |lane: &Lane| times(&lane.actions).map(|(start, end)| end - start).sum::<f64>();
+        let work = |lane: &Lane| intervals(&lane.actions).map(|(start, end)| end - start).sum::<f64>();
         let busiest = self.lanes.iter().map(work).fold(0.0, f64::max);
         if of > 0.0 { (1.0 - busiest / of).max(0.0) } else { 0.0 }
     }
@@ -97,9 +97,9 @@ impl Timeline {
             for Span { what, start, end } in transfers {
                 let track = busy_until.iter().position(|until| until <= start).unwrap_or(0);
                 busy_until[track] = *end;
-                let load = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
+                let payload = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
                 add(
-                    &format_args!("{load} of {} to rank {}", what.producer, what.to),
+                    &format_args!("{payload} of {} to rank {}", what.producer, what.to),
                     "transfer",
                     track + 1,
                     *start,
@@ -111,12 +111,12 @@ impl Timeline {
     }
 }
 
-pub(crate) fn times<T>(spans: &[Span<T>]) -> impl Iterator<Item = (f64, f64)> {
+pub(crate) fn intervals<T>(spans: &[Span<T>]) -> impl Iterator<Item = (f64, f64)> {
     spans.iter().map(|span| (span.start, span.end))
 }
 
 /// The earliest start, and the time from there to the latest end.
-pub(crate) fn extent(times: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
-    let (start, end) = times.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
+pub(crate) fn extent(intervals: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
+    let (start, end) = intervals.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
     (start, end - start)
 }

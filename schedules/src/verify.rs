@@ -16,28 +16,31 @@ pub(crate) fn verify(schedule: &Schedule, steps: &[Vec<Step>]) -> Result<()> {
             }
         }
         let slots = vec![false; schedule.slots()];
-        Run { schedule, steps, at: vec![0; steps.len()], computed: slots.clone(), delivered: slots }.finish()
+        Verifier { schedule, steps, at: vec![0; steps.len()], computed: slots.clone(), delivered: slots }.run()
     };
     check().map_err(|problem| Error::Plan { problem })
 }
 
-type Verdict = std::result::Result<(), String>;
+/// The error says what is wrong with the plan.
+type CheckResult = std::result::Result<(), String>;
 
-struct Run<'a> {
+/// The state of a simulated execution of the plan.
+struct Verifier<'a> {
     schedule: &'a Schedule,
     steps: &'a [Vec<Step>],
+    /// The index of each rank's next step.
     at: Vec<usize>,
     computed: Vec<bool>,
     /// Whether an action's result has reached the other rank that needs it.
     delivered: Vec<bool>,
 }
 
-impl Run<'_> {
+impl Verifier<'_> {
     fn next(&self, rank: Rank) -> Option<Step> {
         self.steps.get(rank.0)?.get(self.at[rank.0]).copied()
     }
 
-    fn finish(mut self) -> Verdict {
+    fn run(mut self) -> CheckResult {
         let mut runnable: Vec<Rank> = self.schedule.placement().each_rank().collect();
         while let Some(rank) = runnable.pop() {
             while let Some(step) = self.next(rank) {
@@ -65,7 +68,7 @@ impl Run<'_> {
         find_cycle(self.steps.len(), waits).map_or(Ok(()), Err)
     }
 
-    fn compute(&mut self, rank: Rank, action: Action) -> Verdict {
+    fn compute(&mut self, rank: Rank, action: Action) -> CheckResult {
         if let Some(input) = self.schedule.input(action) {
             let local = self.schedule.placement().rank_of(input.stage) == rank;
             let present = if local { &self.computed } else { &self.delivered };
@@ -77,7 +80,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn deliver(&mut self, transfer: Transfer, ends: [Rank; 2]) -> Verdict {
+    fn deliver(&mut self, transfer: Transfer, ends: [Rank; 2]) -> CheckResult {
         let Transfer { from, to, producer, consumer } = transfer;
         let (slot, placement) = (self.schedule.slot(producer), self.schedule.placement());
         if self.computed.get(slot) != Some(&true) {
@@ -181,7 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn a_transfer_that_both_ends_drop_double_or_hurry_is_rejected() {
+    fn a_transfer_that_both_ends_drop_double_or_move_too_early_is_rejected() {
         let (schedule, steps) = lowered(ScheduleKind::OneFOneB);
         let edited = |edit: fn(&mut Vec<Step>, usize)| {
             let mut steps = steps.clone();

@@ -5,16 +5,23 @@
 //! little earlier does to the paths through that place, and one pass tries a move at every action. Shortening all long
 //! paths matters, since a pipeline has many critical ones at once.
 
-use super::{Found, Order, Random, Search, faster};
+use super::{Candidate, NodeOrder, Random, Search, faster};
 
 /// How many actions of its rank an action may overtake in one move.
 const REACH: usize = 2;
-/// Moves disturb the order of time slowly, and sorting costs as much as a sweep.
+/// The order is sorted by time only this often, since moves disturb it slowly and a sort costs as much as a sweep.
 const SWEEPS_PER_SORT: usize = 4;
 
-/// Returns the fastest order met. A move may lengthen a path by up to `heat` mean actions, which cools to zero.
-pub(super) fn anneal(search: &Search, start: &Found, sweeps: usize, heat: f64, random: &mut Random) -> Found {
-    let times = vec![0.0; search.none() + 1];
+/// Returns the fastest order found. At first a move may lengthen a path by up to `temperature` times the mean duration
+/// of an action. That allowance falls to zero over the sweeps.
+pub(super) fn anneal(
+    search: &Search,
+    start: &Candidate,
+    sweeps: usize,
+    temperature: f64,
+    random: &mut Random,
+) -> Candidate {
+    let times = vec![0.0; search.node_count() + 1];
     let mut sweeper = Sweeper {
         search,
         random,
@@ -22,18 +29,18 @@ pub(super) fn anneal(search: &Search, start: &Found, sweeps: usize, heat: f64, r
         ends: times.clone(),
         onward: times.clone(),
         tails: times,
-        next: vec![0; search.none()],
+        next: vec![0; search.node_count()],
         ranks: vec![(0.0, 0); search.placement.ranks()],
     };
-    let mean = search.nodes.iter().map(|node| node.duration).sum::<f64>() / search.none() as f64;
+    let mean = search.nodes.iter().map(|node| node.duration).sum::<f64>() / search.node_count() as f64;
     let mut best = start.clone();
     for sweep in 0..sweeps {
         if search.is_optimal(&best) {
             break;
         }
-        let makespan = sweeper.sweep(mean * heat * (1.0 - sweep as f64 / sweeps as f64));
+        let makespan = sweeper.sweep(mean * temperature * (1.0 - sweep as f64 / sweeps as f64));
         if faster(makespan, best.makespan) {
-            best = Found { makespan, order: sweeper.order.clone() };
+            best = Candidate { makespan, order: sweeper.order.clone() };
         }
         if sweep % SWEEPS_PER_SORT == 0 {
             sweeper.order.sort_by_key(|&index| sweeper.ends[index].to_bits());
@@ -45,7 +52,7 @@ pub(super) fn anneal(search: &Search, start: &Found, sweeps: usize, heat: f64, r
 struct Sweeper<'a> {
     search: &'a Search<'a>,
     random: &'a mut Random,
-    order: Order,
+    order: NodeOrder,
     /// When each node ends in the new schedule; infinite until the sweep has placed it.
     ends: Vec<f64>,
     /// The longest path from each node's end to the end of the schedule, through the nodes that need its result.
@@ -60,15 +67,15 @@ struct Sweeper<'a> {
 
 impl Sweeper<'_> {
     /// Returns the new makespan.
-    fn sweep(&mut self, heat: f64) -> f64 {
+    fn sweep(&mut self, temperature: f64) -> f64 {
         self.measure_tails();
-        let none = self.search.none();
-        self.ends[..none].fill(f64::INFINITY);
+        let node_count = self.search.node_count();
+        self.ends[..node_count].fill(f64::INFINITY);
         self.ranks.fill((0.0, 0));
-        for index in std::mem::replace(&mut self.order, Vec::with_capacity(none)) {
+        for index in std::mem::replace(&mut self.order, Vec::with_capacity(node_count)) {
             if !self.is_placed(index) {
-                while let Some(overtaker) = self.overtake(index, heat) {
-                    self.place(overtaker);
+                while let Some(moved) = self.overtake(index, temperature) {
+                    self.place(moved);
                 }
                 self.place(index);
             }
@@ -77,7 +84,7 @@ impl Sweeper<'_> {
     }
 
     fn measure_tails(&mut self) {
-        let mut first = vec![self.search.none(); self.ranks.len()];
+        let mut first = vec![self.search.no_node(); self.ranks.len()];
         self.onward.fill(0.0);
         for &index in self.order.iter().rev() {
             let node = &self.search.nodes[index];
@@ -100,50 +107,52 @@ impl Sweeper<'_> {
         let node = &self.search.nodes[index];
         let (free, held) = self.ranks[node.rank];
         self.ends[index] = later(free, self.arrival(index)) + node.duration;
-        self.ranks[node.rank] = (self.ends[index], held + node.rows);
+        self.ranks[node.rank] = (self.ends[index], held + node.held_change);
         self.order.push(index);
     }
 
     /// Picks one of the nodes that follow `head` on its rank, and takes it out of the row if it should run first.
     /// Its input is already placed, so the move cannot deadlock.
-    fn overtake(&mut self, head: usize, heat: f64) -> Option<usize> {
+    fn overtake(&mut self, head: usize, temperature: f64) -> Option<usize> {
         let nodes = &self.search.nodes;
         let (free, mut held) = self.ranks[nodes[head].rank];
-        let passed = &mut [head; REACH][..=(self.random.unit() * REACH as f64) as usize];
-        let (mut mover, mut peak) = (head, held);
+        let passed = &mut [head; REACH][..=(self.random.uniform() * REACH as f64) as usize];
+        let (mut moved, mut peak) = (head, held);
         for slot in passed.iter_mut() {
-            held += nodes.get(mover)?.rows;
+            held += nodes.get(moved)?.held_change;
             peak = peak.max(held);
-            (*slot, mover) = (mover, self.next[mover]);
+            (*slot, moved) = (moved, self.next[moved]);
         }
-        let node = nodes.get(mover)?;
-        let in_turn = self.search.previous_microbatch(mover).is_none_or(|previous| self.is_placed(previous));
-        if !self.is_placed(node.input) || !in_turn || peak + node.rows > self.search.room {
+        let node = nodes.get(moved)?;
+        let in_microbatch_order =
+            self.search.previous_microbatch(moved).is_none_or(|previous| self.is_placed(previous));
+        if !self.is_placed(node.input) || !in_microbatch_order || peak + node.held_change > self.search.held_cap {
             return None;
         }
 
         let mut tails = [0.0; REACH];
-        let mut tail = self.tails[self.next[mover]];
+        let mut tail = self.tails[self.next[moved]];
         for (slot, &index) in tails.iter_mut().zip(&*passed).rev() {
             tail = nodes[index].duration + later(self.onward[index], tail);
             *slot = tail;
         }
-        let mover_end = later(free, self.arrival(mover)) + node.duration;
-        let old = later(later(free, self.arrival(head)) + self.tails[head], self.arrival(mover) + self.tails[mover]);
-        let new = later(mover_end + self.onward[mover], later(mover_end, self.arrival(head)) + tail);
-        // Half of the moves that gain nothing are tried, most of them only if they lose next to nothing.
-        let luck = 2.0 * self.random.unit() - 1.0;
-        if new >= old && new - old > heat * luck * luck * luck {
+        let moved_end = later(free, self.arrival(moved)) + node.duration;
+        let old = later(later(free, self.arrival(head)) + self.tails[head], self.arrival(moved) + self.tails[moved]);
+        let new = later(moved_end + self.onward[moved], later(moved_end, self.arrival(head)) + tail);
+        // A move that shortens nothing is made only if its loss is within a random allowance. The allowance is
+        // negative half of the time, and the cube keeps it mostly small.
+        let draw = 2.0 * self.random.uniform() - 1.0;
+        if new >= old && new - old > temperature * draw * draw * draw {
             return None;
         }
 
-        self.next[passed[passed.len() - 1]] = self.next[mover];
+        self.next[passed[passed.len() - 1]] = self.next[moved];
         passed.iter().zip(tails).for_each(|(&index, tail)| self.tails[index] = tail);
-        Some(mover)
+        Some(moved)
     }
 }
 
-/// `f64::max` without its costly care for NaN.
+/// `f64::max` without its slow handling of NaN.
 fn later(a: f64, b: f64) -> f64 {
     if a > b { a } else { b }
 }

@@ -3,30 +3,34 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::{Order, Random, Search};
+use super::{NodeOrder, Random, Search};
 use crate::ActionKind::{Forward, InputGrad, WeightGrad};
 use crate::partition::running_sum;
 use crate::{Action, Microbatch, Rank, StageId};
 
-/// The taste of one greedy run. No setting wins everywhere, so the search draws many.
+/// The parameters of one greedy run. No values are best for all costs, so the search draws many at random.
 #[derive(Clone, Copy)]
 pub(super) struct Policy {
     /// How many microbatches should be between the first forward and the last input gradient, as a share of the cap.
     /// At 0 the oldest microbatch always goes first; more lets forwards get ahead.
     spread: f64,
     /// The share of the first rank's spare memory that new microbatches may take before they reach its last chunk.
-    eagerness: f64,
+    memory_share: f64,
     /// A rank stays idle if a more urgent action arrives within this share of the action that it could start.
-    patience: f64,
+    idle_tolerance: f64,
 }
 
 impl Policy {
     /// The first to try, and the only one when a schedule is so large that there is time for no other.
-    pub(super) const USUAL: Self = Self { spread: 1.2, eagerness: 0.65, patience: 0.25 };
+    pub(super) const USUAL: Self = Self { spread: 1.2, memory_share: 0.65, idle_tolerance: 0.25 };
 
     pub(super) fn draw(random: &mut Random) -> Self {
-        let [spread, eagerness, patience] = [(); 3].map(|()| random.unit());
-        Self { spread: 2.4 * spread, eagerness: 0.4 + 0.6 * eagerness, patience: (patience - 0.2).max(0.0) }
+        let [spread, memory_share, idle_tolerance] = [(); 3].map(|()| random.uniform());
+        Self {
+            spread: 2.4 * spread,
+            memory_share: 0.4 + 0.6 * memory_share,
+            idle_tolerance: (idle_tolerance - 0.2).max(0.0),
+        }
     }
 }
 
@@ -36,7 +40,7 @@ pub(super) struct Greedy<'a> {
     /// For each stage, the next microbatch of its forward, input gradient and weight gradient.
     next: Vec<[usize; 3]>,
     /// The rows of all microbatches before each.
-    before: Vec<i64>,
+    rows_before: Vec<i64>,
     /// `Policy::spread` in rows for each stage passed.
     spread: f64,
     held: Vec<i64>,
@@ -47,26 +51,26 @@ pub(super) struct Greedy<'a> {
 impl<'a> Greedy<'a> {
     pub(super) fn new(search: &'a Search<'a>, policy: Policy) -> Self {
         let sizes = (0..search.microbatches).map(|microbatch| search.costs.rows(Microbatch(microbatch)) as i64);
-        let mut ends = vec![f64::INFINITY; search.none()];
+        let mut ends = vec![f64::INFINITY; search.node_count()];
         ends.push(0.0);
         let placement = search.placement;
         // Twice as many microbatches as ranks fill a pipeline, whatever the cap allows.
-        let useful =
-            (search.room as f64 / placement.chunks() as f64).min(2.0 * placement.ranks() as f64 * search.costs.unit);
+        let useful = (search.held_cap as f64 / placement.chunks() as f64)
+            .min(2.0 * placement.ranks() as f64 * search.costs.unit);
         Self {
             search,
             policy,
             next: vec![[0; 3]; search.placement.stages()],
-            before: running_sum(sizes),
+            rows_before: running_sum(sizes),
             spread: policy.spread * useful / (2 * placement.stages()) as f64,
             held: vec![0; search.placement.ranks()],
             ends,
         }
     }
 
-    pub(super) fn run(mut self) -> Order {
+    pub(super) fn run(mut self) -> NodeOrder {
         let (search, placement) = (self.search, self.search.placement);
-        let mut order = Vec::with_capacity(search.none());
+        let mut order = Vec::with_capacity(search.node_count());
         let mut free = vec![0.0; placement.ranks()];
         // Times are not negative, so their bits sort as they do.
         let mut wake_ups = BinaryHeap::from([Reverse((0, Rank(0)))]);
@@ -76,12 +80,12 @@ impl<'a> Greedy<'a> {
             let index = search.index(action);
             let end = now + search.nodes[index].duration;
             (free[rank.0], self.ends[index]) = (end, end);
-            self.held[rank.0] += search.nodes[index].rows;
-            self.next[action.stage.0][action.kind.part()] += 1;
+            self.held[rank.0] += search.nodes[index].held_change;
+            self.next[action.stage.0][action.kind.phase()] += 1;
             order.push(index);
 
             wake_ups.push(Reverse((end.to_bits(), rank)));
-            if let Some(stage) = action.feeds(placement.stages()) {
+            if let Some(stage) = action.consumer_stage(placement.stages()) {
                 wake_ups.push(Reverse(((end + search.costs.hop).to_bits(), placement.rank_of(stage))));
             }
         }
@@ -89,39 +93,39 @@ impl<'a> Greedy<'a> {
     }
 
     fn choose(&self, rank: Rank, now: f64) -> Option<Action> {
-        let (action, turn) = self.most_urgent(rank, now)?;
-        let horizon = now + self.policy.patience * self.search.nodes[self.search.index(action)].duration;
-        self.most_urgent(rank, horizon).is_some_and(|(_, other)| other >= turn).then_some(action)
+        let (action, position) = self.most_urgent(rank, now)?;
+        let horizon = now + self.policy.idle_tolerance * self.search.nodes[self.search.index(action)].duration;
+        self.most_urgent(rank, horizon).is_some_and(|(_, other)| other >= position).then_some(action)
     }
 
-    /// Of the actions that a rank could start at `time`, the one whose turn is first.
+    /// Of the actions that a rank could start at `time`, the one with the least [`Self::position`].
     fn most_urgent(&self, rank: Rank, time: f64) -> Option<(Action, f64)> {
         let chunks = self.search.placement.chunks_of(rank);
         let mut first: Option<(Action, f64)> = None;
         for &stage in chunks {
             for kind in [Forward, InputGrad, WeightGrad] {
-                let action = Action::new(kind, stage, Microbatch(self.next[stage.0][kind.part()]));
+                let action = Action::new(kind, stage, Microbatch(self.next[stage.0][kind.phase()]));
                 let Some(node) = self.search.nodes.get(self.search.index(action)) else { continue };
                 if self.ends[node.input] + node.hop <= time
-                    && self.held[rank.0] + node.rows <= self.search.room
+                    && self.held[rank.0] + node.held_change <= self.search.held_cap
                     && (kind != Forward || self.leaves_room(action, chunks))
-                    && first.is_none_or(|(_, turn)| self.turn(action) < turn)
+                    && first.is_none_or(|(_, position)| self.position(action) < position)
                 {
-                    first = Some((action, self.turn(action)));
+                    first = Some((action, self.position(action)));
                 }
             }
         }
         first
     }
 
-    /// An action's place in an ideal steady flow, measured in rows. Weight gradients come last, and so fill gaps.
-    fn turn(&self, action: Action) -> f64 {
+    /// Where an action would run in an ideal steady state, in batch rows. Weight gradients come last, to fill gaps.
+    fn position(&self, action: Action) -> f64 {
         let stages_passed = match action.kind {
             Forward => action.stage.0,
             WeightGrad => return f64::MAX,
             _ => 2 * self.search.placement.stages() - 1 - action.stage.0,
         };
-        self.before[action.microbatch.0] as f64 + self.spread * stages_passed as f64
+        self.rows_before[action.microbatch.0] as f64 + self.spread * stages_passed as f64
     }
 
     /// A rank whose first chunks took all its memory could never run its last. So later microbatches must leave room
@@ -131,10 +135,11 @@ impl<'a> Greedy<'a> {
         if forward.microbatch.0 == oldest {
             return true;
         }
-        let later = |stage: &StageId| self.before[self.next[stage.0][0].max(oldest + 1)] - self.before[oldest + 1];
+        let later =
+            |stage: &StageId| self.rows_before[self.next[stage.0][0].max(oldest + 1)] - self.rows_before[oldest + 1];
         let rows = chunks.iter().map(later).sum::<i64>() + self.search.costs.rows(forward.microbatch) as i64;
-        let spare = self.search.room - self.search.largest * chunks.len() as i64;
-        let eagerness = if forward.stage.0 == 0 { self.policy.eagerness } else { 1.0 };
-        rows as f64 <= spare as f64 * eagerness
+        let spare = self.search.held_cap - self.search.largest_rows * chunks.len() as i64;
+        let memory_share = if forward.stage.0 == 0 { self.policy.memory_share } else { 1.0 };
+        rows as f64 <= spare as f64 * memory_share
     }
 }

@@ -27,12 +27,12 @@ pub(crate) fn faster(time: f64, than: f64) -> bool {
     time < than * (1.0 - ROUNDING)
 }
 
-/// Knuth's linear congruential generator. The stream of a crate's generator may change with its version.
+/// Knuth's linear congruential generator. A library's generator could give other numbers in another version.
 struct Random(u64);
 
 impl Random {
     /// Uniform in [0, 1).
-    fn unit(&mut self) -> f64 {
+    fn uniform(&mut self) -> f64 {
         self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         f64::from((self.0 >> 40) as u32) / f64::from(1 << 24)
     }
@@ -43,21 +43,21 @@ impl Random {
 struct Node {
     rank: usize,
     duration: f64,
-    /// The node whose result this one needs, or `Search::none`.
+    /// The node whose result this one needs, or `Search::no_node`.
     input: usize,
     /// The latency from the input's end.
     hop: f64,
-    /// The change in the rows that the rank holds, counted once for each chunk.
-    rows: i64,
+    /// How this changes the batch rows whose activations the rank holds. Each of its chunks counts them.
+    held_change: i64,
 }
 
-/// Nodes in an order that can run. Each rank's row is its part of it.
-type Order = Vec<usize>;
+/// Nodes in an order that can run. A rank's row of the schedule is that rank's nodes, in this order.
+type NodeOrder = Vec<usize>;
 
 #[derive(Clone)]
-struct Found {
+struct Candidate {
     makespan: f64,
-    order: Order,
+    order: NodeOrder,
 }
 
 /// The search for the fastest schedule on one placement.
@@ -65,13 +65,13 @@ pub(crate) struct Search<'a> {
     placement: &'a Placement,
     microbatches: usize,
     costs: &'a Costs,
-    /// The cap on each rank's sum of `Node::rows`.
-    room: i64,
+    /// The cap on each rank's sum of `Node::held_change`.
+    held_cap: i64,
     /// The rows of the largest microbatch.
-    largest: i64,
+    largest_rows: i64,
     nodes: Vec<Node>,
     /// No schedule that takes the microbatches in order is faster.
-    pub(crate) bound: f64,
+    pub(crate) lower_bound: f64,
 }
 
 impl<'a> Search<'a> {
@@ -83,29 +83,34 @@ impl<'a> Search<'a> {
         costs: &'a Costs,
         max_held: Option<usize>,
     ) -> Result<Self> {
-        let largest = (0..microbatches).map(|index| costs.rows(Microbatch(index)) as i64).max().unwrap_or(0);
-        let needed = largest as f64 / costs.unit;
+        let largest_rows = (0..microbatches).map(|index| costs.rows(Microbatch(index)) as i64).max().unwrap_or(0);
+        let needed = largest_rows as f64 / costs.unit;
         if let Some(cap) = max_held.filter(|&cap| !fits(needed, cap)) {
             refuse!("max-held", "a cap of {cap} cannot hold the largest microbatch, {needed:.2} times the mean size");
         }
         let chunks = placement.chunks();
         let cap = max_held.unwrap_or(placement.ranks()) as f64 * (1.0 + ROUNDING / 2.0);
-        let room = ((cap * costs.unit * chunks as f64) as i64).max(largest * chunks as i64);
+        let held_cap = ((cap * costs.unit * chunks as f64) as i64).max(largest_rows * chunks as i64);
 
-        let mut search = Self { placement, microbatches, costs, room, largest, nodes: Vec::new(), bound: 0.0 };
-        search.nodes = (0..search.none()).map(|index| search.node(search.action(index))).collect();
-        search.bound = search.fill_and_work();
+        let mut search =
+            Self { placement, microbatches, costs, held_cap, largest_rows, nodes: Vec::new(), lower_bound: 0.0 };
+        search.nodes = (0..search.node_count()).map(|index| search.node(search.action(index))).collect();
+        search.lower_bound = search.lower_bound();
         Ok(search)
     }
 
-    /// The index after the last node, which stands for no node.
-    fn none(&self) -> usize {
+    fn node_count(&self) -> usize {
         self.placement.stages() * self.microbatches * 3
+    }
+
+    /// The index that stands for no node. Tables of times have an extra entry for it, so a lookup needs no branch.
+    fn no_node(&self) -> usize {
+        self.node_count()
     }
 
     /// Microbatches vary slowest, so that nodes which run at about the same time are close in memory.
     fn index(&self, action: Action) -> usize {
-        (action.microbatch.0 * self.placement.stages() + action.stage.0) * 3 + action.kind.part()
+        (action.microbatch.0 * self.placement.stages() + action.stage.0) * 3 + action.kind.phase()
     }
 
     /// The same action on the microbatch before.
@@ -125,14 +130,14 @@ impl<'a> Search<'a> {
         Node {
             rank: rank.0,
             duration: self.costs.duration(action),
-            input: input.map_or(self.none(), |input| self.index(input)),
+            input: input.map_or(self.no_node(), |input| self.index(input)),
             hop: if remote { self.costs.hop } else { 0.0 },
-            rows: self.costs.rows(action.microbatch) as i64 * [1, 0, -1][action.kind.part()],
+            held_change: self.costs.rows(action.microbatch) as i64 * [1, 0, -1][action.kind.phase()],
         }
     }
 
     /// The latest time at which a rank has received the first microbatch and then done all its work.
-    fn fill_and_work(&self) -> f64 {
+    fn lower_bound(&self) -> f64 {
         let mut ends = vec![0.0; self.placement.ranks()];
         let mut time = 0.0;
         for node in self.nodes.iter().step_by(3).take(self.placement.ranks()) {
@@ -143,71 +148,71 @@ impl<'a> Search<'a> {
         ends.into_iter().fold(0.0, f64::max)
     }
 
-    fn is_optimal(&self, found: &Found) -> bool {
-        !faster(self.bound, found.makespan)
+    fn is_optimal(&self, candidate: &Candidate) -> bool {
+        !faster(self.lower_bound, candidate.makespan)
     }
 
-    /// Times an order, unless it holds too much.
-    fn measure(&self, order: Order) -> Option<Found> {
-        let mut ends = vec![0.0; self.none() + 1];
+    /// Times an order. Returns `None` if a rank holds more than the cap.
+    fn measure(&self, order: NodeOrder) -> Option<Candidate> {
+        let mut ends = vec![0.0; self.node_count() + 1];
         let mut ranks = vec![(0.0_f64, 0); self.placement.ranks()];
         for &index in &order {
             let node = &self.nodes[index];
             let (free, held) = &mut ranks[node.rank];
             *free = free.max(ends[node.input] + node.hop) + node.duration;
             ends[index] = *free;
-            *held += node.rows;
-            if *held > self.room {
+            *held += node.held_change;
+            if *held > self.held_cap {
                 return None;
             }
         }
-        Some(Found { makespan: ends.into_iter().fold(0.0, f64::max), order })
+        Some(Candidate { makespan: ends.into_iter().fold(0.0, f64::max), order })
     }
 
-    fn built_in(&self) -> Result<Vec<Found>> {
-        let mut found = Vec::new();
+    fn built_in(&self) -> Result<Vec<Candidate>> {
+        let mut candidates = Vec::new();
         for schedule in ScheduleKind::Auto.fixed_schedules(self.placement, self.microbatches)? {
-            let mut order = Vec::with_capacity(self.none());
+            let mut order = Vec::with_capacity(self.node_count());
             for &action in schedule.order() {
                 order.push(self.index(action));
                 order.extend((action.kind == Backward).then(|| self.index(action.with_kind(WeightGrad))));
             }
-            found.extend(self.measure(order));
+            candidates.extend(self.measure(order));
         }
-        Ok(found)
+        Ok(candidates)
     }
 
     /// The fastest schedule found, and its makespan. Effort grows with the square of the size up to the budgets, so
     /// small cases take milliseconds.
     pub(crate) fn run(&self) -> Result<(Schedule, f64)> {
-        let size = self.none().max(1);
+        let size = self.node_count().max(1);
         let mut random = Random(1);
-        let mut found = self.built_in()?;
+        let mut candidates = self.built_in()?;
         let drawn = (0..(GREEDY_BUDGET / size).min(size / 4)).map(|_| Policy::draw(&mut random));
         for policy in [Policy::USUAL].into_iter().chain(drawn) {
-            if !found.iter().any(|found| self.is_optimal(found)) {
-                found.extend(self.measure(Greedy::new(self, policy).run()));
+            if !candidates.iter().any(|candidate| self.is_optimal(candidate)) {
+                candidates.extend(self.measure(Greedy::new(self, policy).run()));
             }
         }
-        found.sort_by(|a, b| a.makespan.total_cmp(&b.makespan));
-        found.dedup_by(|a, b| a.makespan == b.makespan);
+        candidates.sort_by(|a, b| a.makespan.total_cmp(&b.makespan));
+        candidates.dedup_by(|a, b| a.makespan == b.makespan);
 
-        // Hot rounds from the two best starts change the schedule's shape; cool ones polish the best so far.
-        let rounds = [(found.first(), 1.0), (found.get(1), 1.0), (None, 0.3), (None, 0.1)];
+        // High temperatures make large changes to the two best candidates. Low ones then refine the best so far.
+        let rounds = [(candidates.first(), 1.0), (candidates.get(1), 1.0), (None, 0.3), (None, 0.1)];
         let sweeps = (ANNEALING_BUDGET / size).min(size * 6) / rounds.len();
-        let mut best = found[0].clone();
-        for (start, heat) in rounds {
+        let mut best = candidates[0].clone();
+        for (start, temperature) in rounds {
             if !self.is_optimal(&best) {
-                let annealed = anneal(self, start.unwrap_or(&best), sweeps, heat, &mut random);
+                let annealed = anneal(self, start.unwrap_or(&best), sweeps, temperature, &mut random);
                 if faster(annealed.makespan, best.makespan) {
                     best = annealed;
                 }
             }
         }
 
-        let Found { makespan, order } = best;
+        let Candidate { makespan, order } = best;
         let mut rows = vec![Vec::new(); self.placement.ranks()];
         order.into_iter().for_each(|index| rows[self.nodes[index].rank].push(self.action(index)));
-        Ok((Schedule::placed(self.placement, self.microbatches, rows, true)?, makespan))
+        Ok((Schedule::for_placement(self.placement, self.microbatches, rows, true)?, makespan))
     }
 }

@@ -65,7 +65,7 @@ fn an_invalid_file_names_the_cell() {
 }
 
 #[test]
-fn a_deadlock_shows_its_cycle_and_no_bystander() {
+fn a_deadlock_shows_only_the_ranks_in_its_cycle() {
     assert_eq!(
         problem("0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1\n2F0,2F1,2B0,2B1"),
         "the schedule deadlocks: rank 1 stops at 1B0 (row 2, column 2), which needs 2B0 from rank 2; \

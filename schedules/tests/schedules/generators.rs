@@ -69,14 +69,14 @@ proptest! {
 
     #[test]
     fn any_valid_schedule_lowers_to_a_plan_that_finishes(
-        homes in prop::collection::vec(0..4_usize, 0..5),
-        turns in prop::collection::vec((0..4_usize, any::<bool>(), any::<bool>()), 200),
+        more_ranks in prop::collection::vec(0..4_usize, 0..5),
+        choices in prop::collection::vec((0..4_usize, any::<bool>(), any::<bool>()), 200),
     ) {
-        let rank_of: Vec<usize> = (0..4).chain(homes).collect();
+        let rank_of: Vec<usize> = (0..4).chain(more_ranks).collect();
         let (stages, mut rows) = (rank_of.len(), vec![Vec::new(); 4]);
-        let (mut done, mut owed) = ([0; 4], Vec::new());
+        let (mut done, mut deferred) = ([0; 4], Vec::new());
         let rest = (0..4).flat_map(|microbatch| vec![(microbatch, false, true); 2 * stages]);
-        for (microbatch, split, pay) in turns.into_iter().take(6 * stages).chain(rest) {
+        for (microbatch, split, flush) in choices.into_iter().take(6 * stages).chain(rest) {
             let (kind, stage) = match done[microbatch] {
                 step if step < stages => (ActionKind::Forward, step),
                 step if step == 2 * stages => continue,
@@ -85,12 +85,12 @@ proptest! {
             done[microbatch] += 1;
             let action = |kind| Action::new(kind, StageId(stage), Microbatch(microbatch));
             rows[rank_of[stage]].push(action(kind));
-            owed.extend((kind == ActionKind::InputGrad).then(|| action(ActionKind::WeightGrad)));
-            if let Some(weight) = owed.pop_if(|_| pay) {
+            deferred.extend((kind == ActionKind::InputGrad).then(|| action(ActionKind::WeightGrad)));
+            if let Some(weight) = deferred.pop_if(|_| flush) {
                 rows[rank_of[weight.stage.0]].push(weight);
             }
         }
-        owed.into_iter().for_each(|weight| rows[rank_of[weight.stage.0]].push(weight));
+        deferred.into_iter().for_each(|weight| rows[rank_of[weight.stage.0]].push(weight));
 
         let kind = ScheduleKind::Custom(Schedule::new(rows).unwrap());
         let layout = Planner::new(kind, 4, stages).layout(None, &[]).unwrap();

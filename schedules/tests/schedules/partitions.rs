@@ -59,7 +59,7 @@ fn a_heavy_head_gets_a_rank_with_fewer_layers() {
 }
 
 #[test]
-fn noise_in_the_profile_does_not_buy_lopsided_chunks() {
+fn noise_in_the_profile_does_not_lead_to_uneven_chunks() {
     let times = [5, 98, 102, 101, 99, 97, 103, 100, 102, 10];
     let profile =
         Profile::new(times.iter().map(|&time| Cost::new(time.into(), time.into(), time.into())).collect(), 1.0);
