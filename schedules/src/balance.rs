@@ -1,59 +1,106 @@
 //! The `auto` partition.
+//!
+//! A split of the layers is given by its *cuts*: the first layer of each stage, then the number of layers. A rank's
+//! *load* is the time of all its stages. Times are whole ticks, so that equal splits tie exactly.
+
+use std::ops::Range;
 
 use crate::partition::{running_sum, uniform_cuts};
 use crate::{Cost, Placement, Rank, StageId};
 
 /// The most stages or actions that one search looks at. It counts work, not time, since all ranks must agree.
 const BUDGET: usize = 20_000_000;
-/// Ranks' times that differ by less than one part in this many are equal, for all that a short profile can tell.
+/// What a simulated action takes from the budget, since it is several times slower than adding up a stage.
+const BUDGET_PER_ACTION: usize = 16;
+/// Loads that differ by less than one part in this many count as equal, since a short profile is no more exact.
 const NOISE: u64 = 20;
+/// The time of the whole model.
+const TOTAL_TICKS: f64 = 1e12;
 
-/// The busiest rank's time, then the sum of the squares of the stages' times, which is least when they are even.
-type Score = (u64, u128);
+/// Cuts, and how good they are. A lower score is better. All scores compare their fields in the order of declaration.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Split<S> {
+    score: S,
+    cuts: Vec<usize>,
+}
 
-/// Finds the cuts that minimise the busiest rank's time. With one chunk per rank the first guess is already optimal.
-/// With several, the exhaustive search proves the optimum unless its budget runs out; then the best found stands.
+/// The score that [`Balancer::solve`] minimises.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Balance {
+    max_load: u64,
+    /// Of the stages' times. It is least when they are even.
+    sum_of_squares: u128,
+}
+
+/// A [`Balance`] with every rank's load, so that a local search makes progress when several ranks are the busiest.
+#[derive(PartialEq, PartialOrd)]
+struct Loads {
+    descending: Vec<u64>,
+    sum_of_squares: u128,
+}
+
+impl Loads {
+    fn balance(&self) -> Balance {
+        Balance { max_load: self.descending[0], sum_of_squares: self.sum_of_squares }
+    }
+}
+
+/// The score that [`Balancer::fastest`] minimises.
+#[derive(PartialEq, PartialOrd)]
+struct Speed {
+    /// How far the busiest rank's load is above the least possible one plus noise.
+    excess_load: u64,
+    makespan: f64,
+}
+
+/// Finds the cuts that minimise the busiest rank's load. With one chunk per rank the first guess is already optimal.
+/// With several, an exhaustive search finds the optimum, or the best split so far if its budget runs out.
 pub(crate) struct Balancer<'a> {
     placement: &'a Placement,
-    /// The time of all layers before each cut, in whole ticks so that equal splits tie exactly.
-    before: Vec<u64>,
-    best: (Score, Vec<usize>),
+    /// The time of all layers before each cut.
+    time_before: Vec<u64>,
+    best: Split<Balance>,
+    /// What the exhaustive search has left of [`BUDGET`].
     budget: usize,
 }
 
 impl<'a> Balancer<'a> {
     pub(crate) fn solve(costs: &[Cost], placement: &'a Placement) -> Self {
         let total = Cost::sum(costs).total().max(f64::MIN_POSITIVE);
-        let before = running_sum(costs.iter().map(|cost| (cost.total() / total * 1e12) as u64 + 1));
-        let mut this = Self { placement, before, best: ((u64::MAX, 0), Vec::new()), budget: BUDGET };
-        for guess in this.guesses() {
-            // All ranks' times are compared, to make progress when several ranks are the busiest.
-            let ((loads, squares), cuts) = descend(guess, BUDGET / placement.stages(), |cuts| this.loads(cuts));
-            this.best = this.best.min(((loads[0], squares), cuts));
+        let ticks = costs.iter().map(|cost| (cost.total() / total * TOTAL_TICKS) as u64 + 1);
+        let worst = Split { score: Balance { max_load: u64::MAX, sum_of_squares: 0 }, cuts: Vec::new() };
+        let mut balancer = Self { placement, time_before: running_sum(ticks), best: worst, budget: BUDGET };
+        // A good split from the start lets the exhaustive search skip most others.
+        for guess in balancer.guesses() {
+            let Split { score, cuts } = local_search(guess, BUDGET / placement.stages(), |cuts| balancer.loads(cuts));
+            balancer.best = balancer.best.min(Split { score: score.balance(), cuts });
         }
-        this.branch(&mut vec![0], &mut vec![0; placement.ranks()], (0, 0));
-        this
+        balancer.branch_and_bound(&mut vec![0], &mut vec![0; placement.ranks()], Balance::default());
+        balancer
     }
 
     pub(crate) fn cuts(self) -> Vec<usize> {
-        self.best.1
+        self.best.cuts
     }
 
     /// Of the splits whose busiest rank is within noise of the least, the fastest found, with its makespan. Many splits
-    /// over several chunks are that close, and the lopsided among them have far larger bubbles. `makespan` simulates
+    /// over several chunks are that close, and those with uneven stages have far larger bubbles. `makespan` simulates
     /// a schedule of `actions` actions.
     pub(crate) fn fastest(&self, actions: usize, makespan: impl Fn(&[usize]) -> f64) -> (f64, Vec<usize>) {
-        let tolerated = self.best.0.0 + self.best.0.0 / NOISE;
-        let score = |cuts: &[usize]| (self.loads(cuts).0[0].max(tolerated), makespan(cuts));
-        // An action takes several times as long to simulate as a stage takes to add up.
-        let improve = |cuts| descend(cuts, BUDGET / 16 / actions, score);
-        let mut best = improve(self.best.1.clone());
-        for found in self.guesses().map(improve) {
-            if found.0 < best.0 {
-                best = found;
+        let least_load = self.best.score.max_load;
+        let tolerated_load = least_load + least_load / NOISE;
+        let speed = |cuts: &[usize]| Speed {
+            excess_load: self.loads(cuts).balance().max_load.saturating_sub(tolerated_load),
+            makespan: makespan(cuts),
+        };
+        let improve = |cuts| local_search(cuts, BUDGET / BUDGET_PER_ACTION / actions, speed);
+        let mut fastest = improve(self.best.cuts.clone());
+        for split in self.guesses().map(improve) {
+            if split.score < fastest.score {
+                fastest = split;
             }
         }
-        (best.0.1, best.1)
+        (fastest.score.makespan, fastest.cuts)
     }
 
     fn guesses(&self) -> [Vec<usize>; 2] {
@@ -61,91 +108,136 @@ impl<'a> Balancer<'a> {
     }
 
     fn layers(&self) -> usize {
-        self.before.len() - 1
+        self.time_before.len() - 1
     }
 
-    /// The last layer's end that a stage may have and still leave a layer for each later stage.
-    fn last_cut(&self, stage: usize) -> usize {
+    fn time_of(&self, layers: Range<usize>) -> u64 {
+        self.time_before[layers.end] - self.time_before[layers.start]
+    }
+
+    /// The latest cut at which a stage may end and still leave a layer for each later stage.
+    fn latest_end(&self, stage: usize) -> usize {
         self.layers() - (self.placement.stages() - 1 - stage)
     }
 
     /// The cuts that minimise the slowest stage, by bisection on its time.
     fn even_stages(&self) -> Vec<usize> {
-        let fill = |limit: u64| {
-            let mut cuts = vec![0];
-            for stage in 0..self.placement.stages() {
-                let reach = self.before.partition_point(|&time| time <= self.before[cuts[stage]] + limit) - 1;
-                cuts.push(reach.min(self.last_cut(stage)));
-            }
-            cuts
-        };
-        let slowest_layer = self.before.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
-        let (mut low, mut high) = (slowest_layer, self.before[self.layers()]);
+        let slowest_layer = (0..self.layers()).map(|layer| self.time_of(layer..layer + 1)).max().unwrap_or(0);
+        let (mut low, mut high) = (slowest_layer, self.time_of(0..self.layers()));
         while low < high {
-            let middle = low.midpoint(high);
-            if fill(middle).last() == Some(&self.layers()) { high = middle } else { low = middle + 1 }
+            let limit = low.midpoint(high);
+            let takes_all_layers = self.fill_stages(limit).last() == Some(&self.layers());
+            if takes_all_layers { high = limit } else { low = limit + 1 }
         }
-        fill(low)
+        self.fill_stages(low)
     }
 
-    /// The ranks' times, slowest first, and the sum of the squares of the stages' times.
-    fn loads(&self, cuts: &[usize]) -> (Vec<u64>, u128) {
-        let (mut loads, mut squares) = (vec![0; self.placement.ranks()], 0);
+    /// Gives each stage in turn as many layers as fit in the time `limit`. Layers may be left over.
+    fn fill_stages(&self, limit: u64) -> Vec<usize> {
+        let mut cuts = vec![0];
+        for stage in 0..self.placement.stages() {
+            let end_time = self.time_before[cuts[stage]] + limit;
+            let end = self.time_before.partition_point(|&time| time <= end_time) - 1;
+            cuts.push(end.min(self.latest_end(stage)));
+        }
+        cuts
+    }
+
+    fn loads(&self, cuts: &[usize]) -> Loads {
+        let (mut loads, mut sum_of_squares) = (vec![0; self.placement.ranks()], 0);
         for (stage, pair) in cuts.windows(2).enumerate() {
-            let time = self.before[pair[1]] - self.before[pair[0]];
+            let time = self.time_of(pair[0]..pair[1]);
             loads[self.placement.rank_of(StageId(stage)).0] += time;
-            squares += u128::from(time).pow(2);
+            sum_of_squares += u128::from(time).pow(2);
         }
         loads.sort_unstable_by(|a, b| b.cmp(a));
-        (loads, squares)
+        Loads { descending: loads, sum_of_squares }
     }
 
-    /// Tries every end of the next stage that can still beat the best split.
-    fn branch(&mut self, cuts: &mut Vec<usize>, loads: &mut [u64], (busiest, squares): Score) {
-        let (stage, start) = (cuts.len() - 1, cuts[cuts.len() - 1]);
+    /// Tries every end of the next stage that can still beat the best split. The arguments describe the stages so far:
+    /// their cuts, the load that they give each rank, and their score.
+    fn branch_and_bound(&mut self, cuts: &mut Vec<usize>, loads: &mut [u64], so_far: Balance) {
+        let stage = cuts.len() - 1;
+        let start = cuts[stage];
         if stage == self.placement.stages() {
-            self.best = ((busiest, squares), cuts.clone());
+            self.best = Split { score: so_far, cuts: cuts.clone() };
             return;
         }
         self.budget = self.budget.saturating_sub(loads.len());
-        let unfinished = |rank: &Rank| self.placement.stages_of(*rank).any(|later| later.0 >= stage);
-        let room = self.placement.each_rank().filter(unfinished).map(|rank| self.best.0.0 - loads[rank.0]);
-        if room.sum::<u64>() < self.before[self.layers()] - self.before[start] {
+        if self.spare_time(stage, loads) < self.time_of(start..self.layers()) {
             return;
         }
         let rank = self.placement.rank_of(StageId(stage)).0;
-        let first_cut = if stage + 1 == self.placement.stages() { self.layers() } else { start + 1 };
-        for end in first_cut..=self.last_cut(stage) {
-            let time = self.before[end] - self.before[start];
-            let score = (busiest.max(loads[rank] + time), squares + u128::from(time).pow(2));
-            if score >= self.best.0 || self.budget == 0 {
+        let is_last_stage = stage + 1 == self.placement.stages();
+        let earliest_end = if is_last_stage { self.layers() } else { start + 1 };
+        for end in earliest_end..=self.latest_end(stage) {
+            let time = self.time_of(start..end);
+            let score = Balance {
+                max_load: so_far.max_load.max(loads[rank] + time),
+                sum_of_squares: so_far.sum_of_squares + u128::from(time).pow(2),
+            };
+            // A later end, or another stage, can only raise the score.
+            if score >= self.best.score || self.budget == 0 {
                 break;
             }
             cuts.push(end);
             loads[rank] += time;
-            self.branch(cuts, loads, score);
+            self.branch_and_bound(cuts, loads, score);
             loads[rank] -= time;
             cuts.pop();
         }
     }
+
+    /// How much more time the ranks that have `stage` or a later one can take, before one is busier than the busiest
+    /// rank of the best split.
+    fn spare_time(&self, stage: usize, loads: &[u64]) -> u64 {
+        let has_stages_left = |rank: &Rank| self.placement.stages_of(*rank).any(|later| later.0 >= stage);
+        self.placement.each_rank().filter(has_stages_left).map(|rank| self.best.score.max_load - loads[rank.0]).sum()
+    }
 }
 
-/// Shifts runs of cuts by one layer, at most `tries` times, while that lowers `score`.
-fn descend<S: PartialOrd>(mut cuts: Vec<usize>, mut tries: usize, score: impl Fn(&[usize]) -> S) -> (S, Vec<usize>) {
+/// Makes each [`Shift`] that lowers `score`, until none does or `tries` shifts have been tried.
+fn local_search<S: PartialOrd>(cuts: Vec<usize>, mut tries: usize, score: impl Fn(&[usize]) -> S) -> Split<S> {
     let stages = cuts.len() - 1;
-    let mut least = score(&cuts);
-    let mut improved = true;
-    while std::mem::take(&mut improved) {
-        let runs = (1..stages).flat_map(|length| (1..=stages - length).map(move |first| first..first + length));
-        for (run, step) in runs.flat_map(|run| [(run.clone(), -1), (run, 1)]).take(tries) {
+    let mut best = Split { score: score(&cuts), cuts };
+    loop {
+        let mut improved = false;
+        for shift in Shift::all(stages).take(tries) {
             tries -= 1;
-            let mut shifted = cuts.clone();
-            shifted[run].iter_mut().for_each(|cut| *cut = cut.saturating_add_signed(step));
-            let scored = shifted.is_sorted_by(|a, b| a < b).then(|| score(&shifted));
-            if let Some(lower) = scored.filter(|scored| *scored < least) {
-                (least, cuts, improved) = (lower, shifted, true);
+            let Some(cuts) = shift.apply(&best.cuts) else { continue };
+            let shifted = Split { score: score(&cuts), cuts };
+            if shifted.score < best.score {
+                best = shifted;
+                improved = true;
             }
         }
+        if !improved {
+            return best;
+        }
     }
-    (least, cuts)
+}
+
+/// A move of consecutive cuts by one layer.
+struct Shift {
+    /// Indices into the cuts. The first and the last cut never move.
+    moved: Range<usize>,
+    /// -1 or 1.
+    by: isize,
+}
+
+impl Shift {
+    /// Those that move the fewest cuts come first.
+    fn all(stages: usize) -> impl Iterator<Item = Self> {
+        let ranges = (1..stages).flat_map(move |count| (1..=stages - count).map(move |first| first..first + count));
+        ranges.flat_map(|moved| [Self { moved: moved.clone(), by: -1 }, Self { moved, by: 1 }])
+    }
+
+    /// The new cuts, unless they leave a stage without a layer.
+    fn apply(self, cuts: &[usize]) -> Option<Vec<usize>> {
+        let mut cuts = cuts.to_vec();
+        for cut in &mut cuts[self.moved] {
+            *cut = cut.saturating_add_signed(self.by);
+        }
+        cuts.is_sorted_by(|a, b| a < b).then_some(cuts)
+    }
 }
