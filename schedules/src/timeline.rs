@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::Serialize;
+
 use crate::{Action, ActionKind, Rank, Transfer};
 
 #[derive(Clone, Debug)]
@@ -76,13 +78,11 @@ impl Timeline {
     pub fn to_trace(&self) -> String {
         let mut events = Vec::new();
         for (rank, lane) in self.lanes.iter().enumerate() {
-            events.push(format!(r#"{{"name":"process_name","ph":"M","pid":{rank},"args":{{"name":"rank {rank}"}}}}"#));
-            let mut add = |name: &dyn fmt::Display, category: &str, track: usize, start: f64, end: f64| {
-                let name = serde_json::Value::from(name.to_string());
-                let [ts, dur] = [start, end - start].map(|time| serde_json::Value::from(time * 1e6));
-                events.push(format!(
-                    r#"{{"name":{name},"cat":"{category}","ph":"X","pid":{rank},"tid":{track},"ts":{ts},"dur":{dur}}}"#
-                ));
+            let args = ProcessName { name: format!("rank {rank}") };
+            events.push(TraceEvent::Metadata { name: "process_name", ph: 'M', pid: rank, args });
+            let mut add = |name: &dyn fmt::Display, category: &'static str, track: usize, start: f64, end: f64| {
+                let (name, ts, dur) = (name.to_string(), start * 1e6, (end - start) * 1e6);
+                events.push(TraceEvent::Complete { name, cat: category, ph: 'X', pid: rank, tid: track, ts, dur });
             };
             for span in &lane.actions {
                 add(&span.what, span.what.kind.describe(), 0, span.start, span.end);
@@ -107,8 +107,25 @@ impl Timeline {
                 );
             }
         }
-        format!("{{\"traceEvents\":[\n{}\n]}}\n", events.join(",\n"))
+        // One event on each line, which neither of serde_json's styles gives.
+        let line = |event| serde_json::to_string(event).expect("an event holds only strings and numbers");
+        let lines: Vec<_> = events.iter().map(line).collect();
+        format!("{{\"traceEvents\":[\n{}\n]}}\n", lines.join(",\n"))
     }
+}
+
+/// An event of Chrome's trace format, with that format's field names. `ph` is the kind of event, and the start `ts`
+/// and the duration `dur` are in microseconds.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum TraceEvent {
+    Metadata { name: &'static str, ph: char, pid: usize, args: ProcessName },
+    Complete { name: String, cat: &'static str, ph: char, pid: usize, tid: usize, ts: f64, dur: f64 },
+}
+
+#[derive(Serialize)]
+struct ProcessName {
+    name: String,
 }
 
 pub(crate) fn intervals<T>(spans: &[Span<T>]) -> impl Iterator<Item = (f64, f64)> {

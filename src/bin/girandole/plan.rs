@@ -3,6 +3,8 @@
 use std::io::IsTerminal;
 
 use girandole_schedules::{Cost, Error, Microbatches, Plan, Planner, ScheduleKind};
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
 
 /// Verify, simulate and draw a schedule, with no model
 #[derive(clap::Args)]
@@ -57,13 +59,13 @@ enum Format {
 
 /// Returns the output, or the message for a bad argument.
 pub fn plan(args: &PlanArgs) -> Result<String, String> {
-    let kind = ScheduleKind::from_name_or_file(&args.schedule).map_err(flagged)?;
+    let kind = ScheduleKind::from_name_or_file(&args.schedule).map_err(with_flag)?;
     let file = if let ScheduleKind::Custom(schedule) = &kind { Some(schedule) } else { None };
     let needed = |flag: &str| format!("--{flag} is needed, unless --schedule is a file");
 
     let ranks = args.ranks.or(file.map(|file| file.placement().ranks())).ok_or_else(|| needed("ranks"))?;
     let sizes = match &args.microbatches {
-        Some(text) => match text.parse().map_err(flagged)? {
+        Some(text) => match text.parse().map_err(with_flag)? {
             Microbatches::Count(count) => vec![1; count],
             Microbatches::Sizes(sizes) => sizes,
             other => return Err(format!("--microbatches: {other} is neither a count nor sizes")),
@@ -73,7 +75,7 @@ pub fn plan(args: &PlanArgs) -> Result<String, String> {
     let (cost, hop) = parse_costs(&args.costs)?;
 
     let planner = Planner::without_model(kind.clone(), ranks, cost, hop).chunks(args.chunks).max_held(args.max_held);
-    let plan = planner.layout(None, &sizes).and_then(|layout| layout.plan(&sizes)).map_err(flagged)?;
+    let plan = planner.layout(None, &sizes).and_then(|layout| layout.plan(&sizes)).map_err(with_flag)?;
     Ok(match args.format {
         Format::Text => text(&kind, &plan, args.width),
         Format::Csv => plan.schedule().to_csv(),
@@ -83,7 +85,7 @@ pub fn plan(args: &PlanArgs) -> Result<String, String> {
     })
 }
 
-fn flagged(error: Error) -> String {
+fn with_flag(error: Error) -> String {
     error.setting().map_or_else(|| error.to_string(), |flag| format!("--{flag}: {error}"))
 }
 
@@ -96,44 +98,76 @@ fn parse_costs(text: &str) -> Result<(Cost, f64), String> {
     }
 }
 
-/// The counts that describe a plan, by name.
-fn shape(plan: &Plan) -> [(&'static str, usize); 4] {
-    let (placement, microbatches) = (plan.schedule().placement(), plan.schedule().microbatches());
-    let (ranks, stages) = (placement.ranks(), placement.stages());
-    [("ranks", ranks), ("chunks", stages.div_ceil(ranks)), ("stages", stages), ("microbatches", microbatches)]
+/// The counts that describe a plan.
+#[derive(Serialize)]
+struct Shape {
+    ranks: usize,
+    chunks: usize,
+    stages: usize,
+    microbatches: usize,
+}
+
+impl Shape {
+    fn of(plan: &Plan) -> Self {
+        let (placement, microbatches) = (plan.schedule().placement(), plan.schedule().microbatches());
+        let (ranks, stages) = (placement.ranks(), placement.stages());
+        Self { ranks, chunks: stages.div_ceil(ranks), stages, microbatches }
+    }
 }
 
 fn text(kind: &ScheduleKind, plan: &Plan, width: Option<u16>) -> String {
     let width = width.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).unwrap_or(100);
     let colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let timeline = plan.simulate();
+    let Shape { ranks, chunks, stages, microbatches } = Shape::of(plan);
     format!(
-        "{kind}: {}\n\n{}\nmakespan {}, bubble {:.2}%, span bubble {:.2}%, peak held {}\n",
-        shape(plan).map(|(name, count)| format!("{name} {count}")).join(", "),
+        "{kind}: ranks {ranks}, chunks {chunks}, stages {stages}, microbatches {microbatches}\n\n\
+         {}\nmakespan {}, bubble {:.2}%, span bubble {:.2}%, peak held {}\n",
         timeline.to_text(width.into(), colour),
-        short(timeline.makespan()),
+        rounded(timeline.makespan()),
         timeline.bubble() * 100.0,
         timeline.span_bubble() * 100.0,
-        short(plan.peak_held()),
+        rounded(plan.peak_held()),
     )
 }
 
 /// A number to six significant digits, since costs come in any unit.
-fn short(number: f64) -> f64 {
+fn rounded(number: f64) -> f64 {
     format!("{number:.5e}").parse().unwrap_or(number)
+}
+
+/// The output of `--format json`.
+#[derive(Serialize)]
+struct Summary {
+    schedule: String,
+    #[serde(flatten)]
+    shape: Shape,
+    makespan: Decimal,
+    bubble: Decimal,
+    span_bubble: Decimal,
+    peak_held: Decimal,
+}
+
+/// A number that is written as `16` or `0.0000001`, where serde_json would write `16.0` or `1e-7`.
+struct Decimal(f64);
+
+impl Serialize for Decimal {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        RawValue::from_string(self.0.to_string()).map_err(serde::ser::Error::custom)?.serialize(serializer)
+    }
 }
 
 fn json(kind: &ScheduleKind, plan: &Plan) -> String {
     let timeline = plan.simulate();
-    let figures = [
-        ("makespan", timeline.makespan()),
-        ("bubble", timeline.bubble()),
-        ("span_bubble", timeline.span_bubble()),
-        ("peak_held", plan.peak_held()),
-    ];
-    let counts = shape(plan).map(|(name, count)| format!(",\n  \"{name}\": {count}")).concat();
-    let figures = figures.map(|(name, figure)| format!(",\n  \"{name}\": {figure}")).concat();
-    format!("{{\n  \"schedule\": \"{kind}\"{counts}{figures}\n}}\n")
+    let summary = Summary {
+        schedule: kind.to_string(),
+        shape: Shape::of(plan),
+        makespan: Decimal(timeline.makespan()),
+        bubble: Decimal(timeline.bubble()),
+        span_bubble: Decimal(timeline.span_bubble()),
+        peak_held: Decimal(plan.peak_held()),
+    };
+    serde_json::to_string_pretty(&summary).expect("the limit on costs keeps every figure finite") + "\n"
 }
 
 #[cfg(test)]
@@ -153,9 +187,19 @@ mod tests {
     #[test]
     fn json_has_the_figures_of_the_simulation() {
         let json = run("--schedule gpipe --ranks 2 --microbatches 3 --costs 2,1,1,0 --format json").unwrap();
-        let json: serde_json::Value = serde_json::from_str(&json).unwrap();
-        let figures = ["makespan", "bubble", "span_bubble", "peak_held"].map(|name| json[name].as_f64().unwrap());
-        assert_eq!(figures, [16.0, 0.25, 0.25, 3.0]);
+        let expected = r#"{
+  "schedule": "gpipe",
+  "ranks": 2,
+  "chunks": 1,
+  "stages": 2,
+  "microbatches": 3,
+  "makespan": 16,
+  "bubble": 0.25,
+  "span_bubble": 0.25,
+  "peak_held": 3
+}
+"#;
+        assert_eq!(json, expected);
     }
 
     #[test]
