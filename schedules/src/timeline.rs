@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::Serialize;
+
 use crate::{Action, ActionKind, Rank, Transfer};
 
 #[derive(Clone, Debug)]
@@ -51,7 +53,7 @@ impl Timeline {
 
     /// The time from the start of the first action to the end of the last.
     pub fn makespan(&self) -> f64 {
-        extent(self.lanes.iter().flat_map(|lane| times(&lane.actions))).1
+        extent(self.lanes.iter().flat_map(|lane| intervals(&lane.actions))).1
     }
 
     /// The share of the makespan in which the busiest rank is idle.
@@ -62,11 +64,11 @@ impl Timeline {
     /// The same as a share of the longest time between one rank's first and last action: the bubble if ranks did not
     /// wait for each other between steps.
     pub fn span_bubble(&self) -> f64 {
-        self.idle_share(self.lanes.iter().map(|lane| extent(times(&lane.actions)).1).fold(0.0, f64::max))
+        self.idle_share(self.lanes.iter().map(|lane| extent(intervals(&lane.actions)).1).fold(0.0, f64::max))
     }
 
     fn idle_share(&self, of: f64) -> f64 {
-        let work = |lane: &Lane| times(&lane.actions).map(|(start, end)| end - start).sum::<f64>();
+        let work = |lane: &Lane| intervals(&lane.actions).map(|(start, end)| end - start).sum::<f64>();
         let busiest = self.lanes.iter().map(work).fold(0.0, f64::max);
         if of > 0.0 { (1.0 - busiest / of).max(0.0) } else { 0.0 }
     }
@@ -76,13 +78,11 @@ impl Timeline {
     pub fn to_trace(&self) -> String {
         let mut events = Vec::new();
         for (rank, lane) in self.lanes.iter().enumerate() {
-            events.push(format!(r#"{{"name":"process_name","ph":"M","pid":{rank},"args":{{"name":"rank {rank}"}}}}"#));
-            let mut add = |name: &dyn fmt::Display, category: &str, track: usize, start: f64, end: f64| {
-                let name = serde_json::Value::from(name.to_string());
-                let [ts, dur] = [start, end - start].map(|time| serde_json::Value::from(time * 1e6));
-                events.push(format!(
-                    r#"{{"name":{name},"cat":"{category}","ph":"X","pid":{rank},"tid":{track},"ts":{ts},"dur":{dur}}}"#
-                ));
+            let args = ProcessName { name: format!("rank {rank}") };
+            events.push(TraceEvent::Metadata { name: "process_name", ph: 'M', pid: rank, args });
+            let mut add = |name: &dyn fmt::Display, category: &'static str, track: usize, start: f64, end: f64| {
+                let (name, ts, dur) = (name.to_string(), start * 1e6, (end - start) * 1e6);
+                events.push(TraceEvent::Complete { name, cat: category, ph: 'X', pid: rank, tid: track, ts, dur });
             };
             for span in &lane.actions {
                 add(&span.what, span.what.kind.describe(), 0, span.start, span.end);
@@ -97,9 +97,9 @@ impl Timeline {
             for Span { what, start, end } in transfers {
                 let track = busy_until.iter().position(|until| until <= start).unwrap_or(0);
                 busy_until[track] = *end;
-                let load = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
+                let payload = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
                 add(
-                    &format_args!("{load} of {} to rank {}", what.producer, what.to),
+                    &format_args!("{payload} of {} to rank {}", what.producer, what.to),
                     "transfer",
                     track + 1,
                     *start,
@@ -107,16 +107,33 @@ impl Timeline {
                 );
             }
         }
-        format!("{{\"traceEvents\":[\n{}\n]}}\n", events.join(",\n"))
+        // One event on each line, which neither of serde_json's styles gives.
+        let line = |event| serde_json::to_string(event).expect("an event holds only strings and numbers");
+        let lines: Vec<_> = events.iter().map(line).collect();
+        format!("{{\"traceEvents\":[\n{}\n]}}\n", lines.join(",\n"))
     }
 }
 
-pub(crate) fn times<T>(spans: &[Span<T>]) -> impl Iterator<Item = (f64, f64)> {
+/// An event of Chrome's trace format, with that format's field names. `ph` is the kind of event, and the start `ts`
+/// and the duration `dur` are in microseconds.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum TraceEvent {
+    Metadata { name: &'static str, ph: char, pid: usize, args: ProcessName },
+    Complete { name: String, cat: &'static str, ph: char, pid: usize, tid: usize, ts: f64, dur: f64 },
+}
+
+#[derive(Serialize)]
+struct ProcessName {
+    name: String,
+}
+
+pub(crate) fn intervals<T>(spans: &[Span<T>]) -> impl Iterator<Item = (f64, f64)> {
     spans.iter().map(|span| (span.start, span.end))
 }
 
 /// The earliest start, and the time from there to the latest end.
-pub(crate) fn extent(times: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
-    let (start, end) = times.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
+pub(crate) fn extent(intervals: impl Iterator<Item = (f64, f64)>) -> (f64, f64) {
+    let (start, end) = intervals.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or_default();
     (start, end - start)
 }
