@@ -1,28 +1,27 @@
 #!/usr/bin/env python3
-"""Run Girandole and torch.distributed.pipelining in alternation, and print medians, spread and ratios.
+"""Run Girandole and PyTorch in alternation, and print medians, spread and ratios.
 
-    pip install torch
-    python benches/compare.py                  # every case
+    pip install torch transformers
+    python benches/compare.py                  # every case, on 2 CPU cores
     python benches/compare.py bench overhead   # some
+    python benches/compare.py --device cuda    # kernels and whole steps, on this host's GPUs
 
-Both sides train the same GPT-2 on random tokens in f32 with AdamW, with no dropout and no clipping, one process per
-rank, over loopback. A run's figure is its median step, after two steps that are not timed.
+Both sides train the same model on random tokens with AdamW, with no dropout and no clipping. A run's figure is its
+median step, after one or two steps that are not timed.
 """
 
 import argparse
-import json
-import random
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-WARM_UP_STEPS = 2
+import compare_gpus
+import make_ragged
+from running import build, run_ours, run_script, write_inputs
+
 TORCH_SCHEDULES = ["gpipe", "1f1b", "interleaved", "looped-bfs", "interleaved-zb", "zbv", "dualpipe-v"]
+TWO_PROCESSES = "--ranks 2 --threads 1 --microbatches 8"
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Entry:
     side: str
     flags: str
     baseline: bool = False
+    data: str = "data.txt"
 
 
 @dataclass(frozen=True)
@@ -41,107 +41,141 @@ class Case:
     changes: dict[str, int] = field(default_factory=dict)
     batch_size: int = 16
     seq_len: int = 128
-    microbatches: int = 8
     steps: int = 10
+    untimed: int = 2
 
 
-def ours(*schedules: str) -> list[Entry]:
-    return [Entry("girandole", f"--schedule {schedule}") for schedule in schedules]
+def ours(*flags: str, baseline: bool = False) -> list[Entry]:
+    return [Entry("girandole", each, baseline) for each in flags]
 
 
-def theirs(*schedules: str) -> list[Entry]:
-    return [Entry("pytorch", f"--schedule {schedule}", baseline=True) for schedule in schedules]
+def over_tcp(*schedules: str, baseline: bool = False) -> list[Entry]:
+    return ours(*(f"{TWO_PROCESSES} --transport tcp --schedule {name}" for name in schedules), baseline=baseline)
+
+
+def pipelining(*schedules: str) -> list[Entry]:
+    return [Entry("pipelining", f"{TWO_PROCESSES} --schedule {name}", baseline=True) for name in schedules]
 
 
 def shape(width: int, heads: int, length: int, layers: int = 8) -> Case:
     changes = {"n_embd": width, "n_head": heads, "n_positions": length, "n_layer": layers}
-    return Case(theirs("interleaved", "interleaved-zb", "zbv") + ours("zbv"), changes=changes, seq_len=length, steps=5)
+    entries = pipelining("interleaved", "interleaved-zb", "zbv") + over_tcp("zbv")
+    return Case(entries, changes=changes, seq_len=length, steps=5)
+
+
+def beside_transformers(config: str, length: int) -> Case:
+    entries = [Entry("transformers", "--threads 2", baseline=True), *ours("--ranks 1 --threads 2", "--schedule zbv")]
+    return Case(entries, config, batch_size=4, seq_len=length, steps=2, untimed=1)
+
+
+def first_is_baseline(*flags: str) -> list[Entry]:
+    return ours(flags[0], baseline=True) + ours(*flags[1:])
 
 
 CASES = {
-    "bench": Case(theirs(*TORCH_SCHEDULES) + ours("1f1b", "zb-h2", "interleaved-zb", "zbv")),
+    "bench": Case(pipelining(*TORCH_SCHEDULES) + over_tcp("1f1b", "zb-h2", "interleaved-zb", "zbv")),
     "narrow": shape(width=128, heads=4, length=64),
     "odd": shape(width=200, heads=5, length=100),
     "long": shape(width=192, heads=3, length=512, layers=4),
     "wide": shape(width=768, heads=12, length=96, layers=4),
-    "overhead": Case(theirs("1f1b") + ours("1f1b"), "gpt2-overhead", {}, 32, 16, microbatches=32, steps=100),
+    "overhead": Case(
+        pipelining("1f1b --microbatches 32") + over_tcp("1f1b --microbatches 32"), "gpt2-overhead", {}, 32, 16, 100
+    ),
+    "smollm2": beside_transformers("smollm2-shape", 1024),
+    "4096": beside_transformers("llama-bench", 4096),
+    "ragged": Case(
+        [
+            Entry("girandole", "--schedule zbv --microbatches 8", baseline=True, data="even.jsonl"),
+            Entry("girandole", "--schedule zbv", data="ragged.jsonl"),
+            Entry("girandole", "--schedule zbv --microbatches 8", data="ragged.jsonl"),
+        ],
+        "llama-bench",
+        batch_size=64,
+        seq_len=1024,
+        steps=3,
+        untimed=1,
+    ),
+    "length": Case(
+        first_is_baseline("--microbatches 1", "--microbatches 1 --batch-size 1 --seq-len 4096"),
+        "llama-bench",
+        seq_len=256,
+        steps=1,
+        untimed=1,
+    ),
+    "logits": Case(
+        first_is_baseline("--ranks 1 --seq-len 16", "--ranks 1"),
+        "gpt2-overhead",
+        {"vocab_size": 50_000, "n_positions": 4096},
+        batch_size=1,
+        seq_len=4096,
+        steps=1,
+        untimed=1,
+    ),
+    "bf16": Case(
+        first_is_baseline("--schedule zbv", "--schedule zbv --dtype bf16"), "llama-bench", {}, 4, 2048, 2, untimed=1
+    ),
     "scaling": Case(
-        [Entry("girandole", "--ranks 1", baseline=True), Entry("girandole", "--ranks 1 --threads 2")]
-        + ours("zbv", "zbv --transport threads")
+        first_is_baseline("--ranks 1 --threads 1", "--ranks 1 --threads 2", "--schedule zbv") + over_tcp("zbv")
     ),
     "partition": Case(
-        [Entry("girandole", "--partition uniform", baseline=True)]
-        + [Entry("girandole", f"--partition {partition}") for partition in ["6,4", "7,3", "8,2", "auto"]],
+        over_tcp("1f1b --partition uniform", baseline=True)
+        + over_tcp(*(f"1f1b --partition {partition}" for partition in ["6,4", "7,3", "8,2", "auto"])),
         changes={"vocab_size": 8192},
     ),
 }
 
 
-def output_of(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return done.stdout
-
-
-def build() -> str:
-    """Builds the example, and returns its path."""
-    cargo = ["cargo", "build", "--release", "--example", "pipeline_gpt", "--message-format", "json"]
-    messages = output_of([*cargo, "--manifest-path", str(HERE.parent / "Cargo.toml")]).splitlines()
-    return next(str(path) for message in messages if (path := json.loads(message).get("executable")))
-
-
-def prepare(case: Case, folder: Path) -> None:
-    config = json.loads((HERE / "configs" / case.config / "config.json").read_text()) | case.changes
-    (folder / "config.json").write_text(json.dumps(config))
-    letters = random.Random(0).choices(range(32, 127), k=case.batch_size * case.seq_len * 8 + 1)
-    (folder / "data.txt").write_bytes(bytes(letters))
-
-
-def measure(program: str, case: Case, entry: Entry, folder: Path) -> tuple[float, int]:
+def measure(programs: Path, case: Case, entry: Entry, folder: Path) -> tuple[float, float]:
     """Tokens per second, and the sum of the processes' peak memory in MiB."""
-    sizes = f"--batch-size {case.batch_size} --seq-len {case.seq_len} --microbatches {case.microbatches}"
-    flags = f"--ranks 2 --threads 1 {sizes} {entry.flags}".split()
-    if entry.side == "pytorch":
-        script = [sys.executable, str(HERE / "torch_pipeline.py"), str(folder / "config.json")]
-        result = json.loads(output_of([*script, "--steps", str(case.steps), *flags]))
-        return result["tokens_per_second"], result["peak_mib_all_ranks"]
-    files = ["--model", str(folder), "--data", str(folder / "data.txt"), "--metrics", str(folder / "metrics")]
-    settings = f"--transport tcp --lr 1e-4 --clip 0 --sample 0 --steps {WARM_UP_STEPS + case.steps}".split()
-    memory = re.search(r"memory(.*)MiB", output_of([program, *files, *settings, *flags]))
-    seconds = [json.loads(line)["seconds"] for line in (folder / "metrics").read_text().splitlines()]
-    rate = case.batch_size * case.seq_len / statistics.median(seconds[WARM_UP_STEPS:])
-    return rate, sum(int(peak) for peak in memory[1].split("+")) if memory else 0
+    flags = f"--batch-size {case.batch_size} --seq-len {case.seq_len} {entry.flags}".split()
+    if entry.side == "girandole":
+        flags += ["--data", str(folder / entry.data), "--steps", str(case.untimed + case.steps)]
+        return run_ours(programs, folder, flags, case.untimed)
+    flags += ["--steps", str(case.steps)]
+    if entry.side == "pipelining":
+        figures = run_script("torch_pipeline.py", [str(folder / "config.json"), *flags])
+        return figures["tokens_per_second"], figures["peak_mib_all_ranks"]
+    figures = run_script("torch_finetune.py", [str(folder), *flags])
+    return figures["tokens_per_second"], figures["peak_mib"]
 
 
-def compare(program: str, name: str, runs: int) -> None:
+def compare(programs: Path, name: str, runs: int) -> None:
     case = CASES[name]
-    results: dict[Entry, list[tuple[float, int]]] = {entry: [] for entry in case.entries}
+    results: dict[Entry, list[tuple[float, float]]] = {entry: [] for entry in case.entries}
     with tempfile.TemporaryDirectory() as folder:
-        prepare(case, Path(folder))
+        write_inputs(Path(folder), case.config, case.changes, 8 * case.batch_size * case.seq_len)
+        make_ragged.write(Path(folder))
         for _ in range(runs):
             for entry in case.entries:
-                results[entry].append(measure(program, case, entry, Path(folder)))
-    medians = {entry: statistics.median(rate for rate, _ in found) for entry, found in results.items()}
-    baseline = max(median for entry, median in medians.items() if entry.baseline)
+                results[entry].append(measure(programs, case, entry, Path(folder)))
+    medians = {entry: [statistics.median(column) for column in zip(*found, strict=True)] for entry, found in results.items()}
+    base_rate, base_peak = max(median for entry, median in medians.items() if entry.baseline)
     print(f"\n{name}: {case.config} {case.changes or ''} batch {case.batch_size} x {case.seq_len}, {runs} runs")
-    print(f"{'':46}{'tokens/s':>9}{'least':>9}{'most':>9}{'ratio':>7}{'MiB':>7}")
-    for entry, found in results.items():
-        rates, peaks = zip(*found, strict=True)
-        figures = f"{medians[entry]:9.0f}{min(rates):9.0f}{max(rates):9.0f}{medians[entry] / baseline:7.2f}"
-        print(f"{entry.side:10}{entry.flags:36}{figures}{statistics.median(peaks):7.0f}", flush=True)
+    print(f"{'tokens/s':>9}{'least':>9}{'most':>9}{'ratio':>7}{'MiB':>7}{'ratio':>7}")
+    for entry, (rate, peak) in medians.items():
+        rates = [rate for rate, _ in results[entry]]
+        speed = f"{rate:9.0f}{min(rates):9.0f}{max(rates):9.0f}{rate / base_rate:7.2f}"
+        data = "" if entry.data == "data.txt" else f" on {entry.data}"
+        print(f"{speed}{peak:7.0f}{peak / base_peak:7.2f}  {entry.side} {entry.flags}{data}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--runs", type=int, default=5, help="of each entry, in alternation")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"on the CPU, any of {', '.join(CASES)}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--runs", type=int, help="of each entry, in alternation (default: 5, or 3 on GPUs)")
+    parser.add_argument("--programs", type=Path, help="a folder with the built examples, in place of building them")
     args = parser.parse_args()
-    if args.runs < 1 or not set(args.cases) <= set(CASES):
-        parser.error(f"give at least one run, and cases from {', '.join(CASES)}")
-    program = build()
+    known = set(CASES if args.device == "cpu" else compare_gpus.CASES)
+    if (args.runs is not None and args.runs < 1) or not set(args.cases) <= known:
+        parser.error(f"give at least one run, and cases from {', '.join(sorted(known))}")
+    if args.device == "cuda":
+        programs = args.programs or build(["pipeline_gpt", "time_kernels"], "cuda")
+        compare_gpus.compare(programs, args.cases or compare_gpus.CASES, args.runs or 3)
+        return
+    programs = args.programs or build(["pipeline_gpt"])
     for name in args.cases or CASES:
-        compare(program, name, args.runs)
+        compare(programs, name, args.runs or 5)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ cd "$(dirname "$0")/.."
 # build CARGO_FLAG...: puts the programs into their folder.
 build() {
     mkdir -p "$programs"
-    cargo build --workspace --example pipeline_gpt --test conformance --test simulated_gpu "$@" \
+    cargo build --workspace --example pipeline_gpt --example time_kernels --test conformance --test simulated_gpu "$@" \
         --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
         while read -r path; do
             name=${path##*/}
@@ -84,16 +84,25 @@ train_on_cpu() {
     "$programs/pipeline_gpt" "${case_flags[@]}" --ranks 3 "$@" > "$scratch/cpu" 2>&1 || { cat "$scratch/cpu"; exit 1; }
 }
 
+# check_case NAME LAYOUT: six steps give transformers' figures. A layout is a schedule, and then any flags.
+check_case() {
+    use_case "$1"
+    # shellcheck disable=SC2086 # A layout is several words.
+    train --schedule $2 --steps 6 --metrics "$scratch/metrics"
+    check_metrics "$scratch/metrics" "$([[ $2 != *bf16 ]] || echo 2e-2)"
+    passed "$1 with $2"
+}
+
 step_reference() {
     for name in gpt2-tiny llama-tiny; do
-        use_case $name
-        for layout in gpipe 1f1b zbv "1f1b --microbatches 3 --replicas 2 --recompute" "zbv --dtype bf16"; do
-            # shellcheck disable=SC2086 # A layout is several words.
-            train --schedule $layout --steps 6 --metrics "$scratch/metrics"
-            check_metrics "$scratch/metrics" "$([[ $layout != *bf16 ]] || echo 2e-2)"
-            passed "$name with $layout"
+        for layout in gpipe "1f1b --microbatches auto" zbv "1f1b --microbatches 3 --replicas 2 --recompute" \
+            "zbv --dtype bf16"; do
+            check_case $name "$layout"
         done
     done
+    check_case llama-tiny "1f1b --composed"
+    check_case llama-long 1f1b
+    check_case llama-long "zb-h1 --microbatches auto --dtype bf16"
 }
 
 step_outputs() {

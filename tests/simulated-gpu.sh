@@ -6,6 +6,7 @@
 #   tests/simulated-gpu.sh gpt FLAGS     pipeline_gpt --device cuda FLAGS
 #   tests/simulated-gpu.sh count FLAGS   the same with no kernel run, and then each rank's totals as JSON
 #   tests/simulated-gpu.sh clippy        lints the `cuda` build
+#   tests/simulated-gpu.sh assemble      fails on a warning, a register spill or an atomic operation in our kernels
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}
@@ -40,7 +41,7 @@ export CARGO_BUILD_BUILD_DIR=${CARGO_BUILD_BUILD_DIR:-$target} CARGO_TARGET_DIR=
 # The first setting keeps candle's kernels, some of which are left empty, apart from those of a real `cuda` build. The
 # others save minutes of compiling code that only launches kernels here.
 profile=(--config profile.dev.package.candle-kernels.opt-level=2)
-for package in candle-core candle-nn girandole-models; do
+for package in candle-core candle-nn; do
     profile+=(--config "profile.dev.package.$package.opt-level=0")
 done
 cuda_build=(--manifest-path "$root/Cargo.toml" --workspace --features cuda "${profile[@]}")
@@ -49,7 +50,21 @@ if [ "${1:-}" = clippy ]; then
     exec cargo clippy "${cuda_build[@]}" --all-targets -- -D warnings
 fi
 
-cargo build --manifest-path "$root/Cargo.toml" --package simulated-driver
+if [ "${1:-}" = assemble ]; then
+    ptx=$(mktemp --suffix .ptx)
+    trap 'rm "$ptx"' EXIT
+    for source in "$root"/kernels/cuda/*.cu; do
+        "$SIMULATED_NVCC" -std=c++17 -arch=compute_80 --ptx -Werror all-warnings -o "$ptx" "$source"
+        if grep -E '^\s*(@\S+\s+)?(atom|red)\.' "$ptx"; then exit 1; fi
+        for card in sm_80 sm_90; do
+            "$SIMULATED_NVCC" -arch=$card --cubin -Xptxas --warn-on-spills,--warning-as-error -o /dev/null "$ptx"
+        done
+    done
+    exit
+fi
+
+# The driver, which the programs link to.
+cargo build "${cuda_build[@]}" --lib
 mkdir -p "$CARGO_TARGET_DIR/driver"
 for name in cuda cudart nccl cublas cublasLt curand nvrtc; do
     link=$CARGO_TARGET_DIR/driver/lib$name.so

@@ -4,8 +4,12 @@
 //! `girandole` does not re-export it, and any version may change it.
 
 mod buffer;
+pub mod check;
 mod composed;
 pub mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
 mod key;
 mod limits;
 mod mask;
@@ -15,10 +19,10 @@ mod sum;
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Result, Tensor};
-use half::bf16;
+use candle_core::{Result, Tensor};
 
 pub use self::buffer::Buffer;
+pub use self::device::{fastest, note_idle, prepare, upload};
 pub use self::key::Key;
 pub use self::limits::check_size;
 pub use self::mask::Mask;
@@ -31,15 +35,6 @@ pub const NONE: u32 = u32::MAX;
 
 /// The backend that is made of candle's operations. It serves every device and dtype, and the others are tested on it.
 pub const COMPOSED: &dyn Kernels = &composed::Composed;
-
-/// The fastest backend for buffers of this dtype on this device.
-pub fn fastest(device: &Device, dtype: DType) -> &'static dyn Kernels {
-    match (device, dtype) {
-        (Device::Cpu, DType::F32) => &cpu::Cpu::<f32>::KERNELS,
-        (Device::Cpu, DType::BF16) => &cpu::Cpu::<bf16>::KERNELS,
-        _ => COMPOSED,
-    }
-}
 
 /// What each backend computes. A buffer has a row for each token.
 ///

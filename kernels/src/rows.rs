@@ -7,23 +7,45 @@ use std::sync::Arc;
 #[derive(Clone, Debug)]
 pub struct Rows(Arc<Table>);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Table {
     /// Each row's first token, and then the number of tokens.
     starts: Vec<usize>,
     /// Each row's place among all the rows of the step, which keys its dropout.
     places: Vec<usize>,
+    #[cfg(feature = "cuda")]
+    on_device: std::sync::OnceLock<crate::Buffer>,
 }
 
 impl Rows {
     /// From each row's place in the step, and its length.
     pub fn new(rows: impl IntoIterator<Item = (usize, usize)>) -> Self {
-        let mut table = Table { starts: vec![0], places: Vec::new() };
+        let mut table = Table { starts: vec![0], ..Table::default() };
         for (place, length) in rows {
             table.starts.push(table.starts[table.places.len()] + length);
             table.places.push(place);
         }
         Self(Arc::new(table))
+    }
+
+    /// The number of rows.
+    pub fn count(&self) -> usize {
+        self.0.places.len()
+    }
+
+    /// The starts and then the places, which `upload` puts on the device the first time.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn on_device(
+        &self,
+        upload: impl FnOnce(&[u32]) -> candle_core::Result<crate::Buffer>,
+    ) -> candle_core::Result<&crate::Buffer> {
+        if let Some(table) = self.0.on_device.get() {
+            return Ok(table);
+        }
+        // Kernels count a row's positions in signed 32 bits.
+        let narrow = |&number: &usize| i32::try_from(number).map(i32::cast_unsigned).map_err(candle_core::Error::wrap);
+        let table = upload(&self.0.starts.iter().chain(&self.0.places).map(narrow).collect::<Result<Vec<_>, _>>()?)?;
+        Ok(self.0.on_device.get_or_init(|| table))
     }
 
     /// The tokens of all rows.

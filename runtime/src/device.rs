@@ -1,14 +1,14 @@
 //! What a rank's device can hold, how tensors get there, and what to tell a user when a GPU refuses.
 
-use candle_core::{DType, Device, Result, Tensor};
-use girandole_kernels::{COMPOSED, Kernels, check_size};
+use candle_core::{DType, Device, Error, Result, Tensor};
+use girandole_kernels::{COMPOSED, Kernels, check, check_size};
 
 pub(crate) fn kernels(device: &Device, dtype: DType, composed: bool) -> &'static dyn Kernels {
     if composed { COMPOSED } else { girandole_kernels::fastest(device, dtype) }
 }
 
 /// Refuses bf16 where there are no kernels for it. candle would say only that a symbol is not found.
-pub(crate) fn check_dtype(dtype: DType, device: &Device) -> Result<()> {
+fn check_dtype(dtype: DType, device: &Device) -> Result<()> {
     #[cfg(feature = "cuda")]
     if let (DType::BF16, Device::Cuda(gpu)) = (dtype, device) {
         use candle_core::bail;
@@ -29,10 +29,24 @@ pub(crate) fn check_dtype(dtype: DType, device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The tensor on `device`. candle would copy all the storage behind a view: for a microbatch, the whole batch.
+/// Gets a GPU's kernels ready, and tries them on a small input.
+pub(crate) fn prepare(device: &Device, dtype: DType, composed: bool) -> Result<()> {
+    check_dtype(dtype, device)?;
+    if composed || !device.is_cuda() {
+        return Ok(());
+    }
+    let way_round = |cause| {
+        let advice = "To train without Girandole's kernels, add --composed, or call PipelineBuilder::force_composed";
+        Error::Msg(format!("{cause}. {advice}"))
+    };
+    girandole_kernels::prepare(device).map_err(way_round)?;
+    let dtype = if dtype == DType::BF16 { dtype } else { DType::F32 };
+    check::compare(device, dtype, &check::Case::small()).map_err(way_round)
+}
+
 pub(crate) fn upload(what: &str, tensor: &Tensor, device: &Device) -> Result<Tensor> {
     check_size(what, tensor.dims(), device)?;
-    if tensor.device().same_device(device) { Ok(tensor.clone()) } else { tensor.force_contiguous()?.to_device(device) }
+    girandole_kernels::upload(tensor, device)
 }
 
 /// What a rank was allocating when it failed.

@@ -8,7 +8,7 @@ use girandole_comm::Message;
 use girandole_kernels::{Kernels, check_size};
 
 use crate::context::PassSettings;
-use crate::device::{check_dtype, kernels, upload};
+use crate::device::{kernels, upload};
 use crate::error::{catching, within};
 use crate::graph::node;
 use crate::microbatch::Selection;
@@ -93,7 +93,6 @@ impl OnDevice {
 impl<'m> Shard<'m> {
     /// Builds `layers`, which must ascend.
     pub fn build(model: &'m dyn Model, layers: impl Iterator<Item = usize>, source: Source) -> Result<Self> {
-        check_dtype(source.dtype, source.device)?;
         let mut parameters = Parameters::default();
         let build = |index| {
             let layer = parameters.record(source, index, |vb| catching(|| model.build_layer(index, vb)));

@@ -1,4 +1,4 @@
-//! Each fused layer against its composed form and against finite differences.
+//! Each layer on the CPU's kernels, against the composed ones and against finite differences.
 
 use std::sync::Mutex;
 
@@ -84,10 +84,11 @@ fn gelu_and_swiglu_are_right() {
 }
 
 #[test]
-fn attention_is_right_with_groups_and_dropout() {
+fn attention_is_right_with_groups_dropout_and_a_window() {
     assert_operation_is_right(|width| (9 * width, 3 * width), |width, _| CausalAttention::new(3, 3, width));
     let grouped = |width, _: VarBuilder| Ok(CausalAttention::new(4, 2, width)?.dropout(Dropout::new(0.3, "a")?));
     assert_operation_is_right(|width| (8 * width, 4 * width), grouped);
+    assert_operation_is_right(|width| (4 * width, 2 * width), |width, _| CausalAttention::new(2, 1, width)?.window(7));
 }
 
 #[test]

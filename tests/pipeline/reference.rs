@@ -39,8 +39,24 @@ fn assert_matches(case: &str, options: &LaunchOptions, setup: &Setup) {
         assert_near(report.loss, figure("loss"), 1e-4, &what);
         assert_near(report.grad_norm, figure("grad_norm"), 1e-3, &what);
     }
-    let gradients = safetensors::load(reference(case).join("gradients.safetensors"), &Device::Cpu).unwrap();
-    assert_tensors_near(&run.gradients, &gradients.into_iter().collect(), 1e-4, &what);
+    if CASES.contains(&case) {
+        let gradients = safetensors::load(reference(case).join("gradients.safetensors"), &Device::Cpu).unwrap();
+        assert_tensors_near(&run.gradients, &gradients.into_iter().collect(), 1e-4, &what);
+    }
+}
+
+#[test]
+fn automatic_microbatches_match_also_with_rows_that_cross_attentions_tiles() {
+    for case in CASES.into_iter().chain(["llama-long"]) {
+        let setup = Setup { microbatches: "auto", ..Setup::default() };
+        assert_matches(case, &threads(3), &setup);
+        assert_matches(case, &threads(2), &Setup { microbatches: "3,1,3", composed: true, ..setup.clone() });
+        assert_matches(
+            case,
+            &tcp(4),
+            &Setup { schedule: ScheduleKind::Zbv, replicas: Some(2), recompute: true, ..setup },
+        );
+    }
 }
 
 fn tcp(ranks: usize) -> LaunchOptions {
@@ -112,7 +128,7 @@ fn replicas_match_with_uneven_shares_and_with_none() {
 
 #[test]
 fn bf16_stays_close_and_keeps_f32_weights_and_gradients() {
-    for case in CASES {
+    for case in CASES.into_iter().chain(["llama-long"]) {
         let (model, batches) = open_case(case, 3);
         let full = unsplit(&model, &batches);
         let half =

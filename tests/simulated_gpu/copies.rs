@@ -107,7 +107,7 @@ fn a_microbatch_uploads_only_its_own_rows() {
     model.assert_all_arrived(3, &ScheduleKind::default());
     // The first rank takes the inputs, and the second the labels.
     for device in [0, 1] {
-        let sizes = log.on(device, "upload").map(|call| call.detail.parse::<usize>().unwrap());
+        let sizes = log.on(device, "pinned upload").map(|call| call.detail.parse::<usize>().unwrap());
         assert_eq!(sizes.filter(|&bytes| bytes >= 4000).collect::<Vec<_>>(), [12_000, 4000, 24_000]);
     }
 }

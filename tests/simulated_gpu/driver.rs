@@ -33,6 +33,12 @@ pub fn break_network(device: usize) {
     call!(c"simulated_break_network", fn(usize), device);
 }
 
+/// The bytes that the kernels whose names start with `prefix` have moved since the last time.
+pub fn take_traffic(prefix: &str) -> u64 {
+    let prefix = std::ffi::CString::new(prefix).unwrap();
+    call!(c"simulated_take_traffic", fn(*const c_char) -> u64, prefix.as_ptr())
+}
+
 /// Resets the machine and its log.
 pub fn job(ranks: usize) -> LaunchOptions {
     show_gpus(8, false);

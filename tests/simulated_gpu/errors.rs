@@ -71,6 +71,16 @@ fn bf16_on_an_old_card_is_refused_and_f32_is_not() {
 
 #[test]
 #[ignore = "needs the simulated driver"]
+fn a_wrong_kernel_stops_the_job_at_the_start_with_its_name_and_the_way_round() {
+    let broken = |kernel, flags| run(("SIMULATED_BROKEN_KERNEL", kernel), flags);
+    let report = broken("flash_128_backward_keys", &["--dtype", "bf16"]);
+    assert_has(report, &["building the pipeline", "the gradient of attention with heads of 128", "--composed"]);
+    assert_has(broken("adamw", &[]), &["the F32 kernel for AdamW", "--composed"]);
+    assert_eq!(broken("adamw", &["--composed"]), None);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
 fn running_out_of_memory_names_the_rank_its_work_and_a_way_out() {
     let with = |bytes, flags| run(("SIMULATED_MEMORY_BYTES", bytes), flags);
     let full = "its GPU is out of memory";
@@ -88,15 +98,18 @@ fn a_tensor_past_32_bit_counts_is_refused_before_any_kernel_sees_it() {
     let folder = tempfile::tempdir().unwrap();
     let (path, text) = (folder.path().to_str().unwrap(), folder.path().join("text"));
     std::fs::write(&text, "a".repeat(40_000)).unwrap();
-    let count = |vocabulary, heads, length: &str| {
+    let count = |vocabulary, heads, length: &str, more: &[&str]| {
         std::fs::write(folder.path().join("config.json"), thin_model(vocabulary, heads)).unwrap();
         let flags = ["--model", path, "--data", text.to_str().unwrap(), "--batch-size", "1", "--seq-len", length];
-        run(("SIMULATED_COUNT_INTO", path), &flags)
+        run(("SIMULATED_COUNT_INTO", path), &[&flags, more].concat())
     };
-    assert_eq!(count(256, 32, "8192"), None);
-    assert_has(count(256, 32, "8193"), &["attention's scores would have the shape [1, 32, 8193, 8193]", "2^31"]);
-    assert_has(count(1 << 18, 2, "8193"), &["a linear layer's output would have the shape [1, 8193, 262144]"]);
-    assert_has(count(1 << 22, 513, "8"), &["wte.weight would have the shape [4194304, 513]"]);
+    // Neither the scores nor the logits of a whole row ever exist.
+    assert_eq!(count(1 << 18, 32, "8193", &[]), None);
+    assert_has(
+        count(256, 520, "16384", &["--composed"]),
+        &["attention's scores would have the shape [520, 256,", "2^31"],
+    );
+    assert_has(count(1 << 22, 513, "8", &[]), &["wte.weight would have the shape [4194304, 513]"]);
 }
 
 #[test]
@@ -111,7 +124,7 @@ fn a_token_or_label_outside_the_vocabulary_names_its_row() {
             Ok(())
         });
         assert_has(error.err().map(|error| error.to_string()), &[words, "at position 2 of row 3 of the batch"]);
-        assert_eq!(Log::take().count(0, "download"), 0, "the check costs no read from the device");
+        assert_eq!(Log::take().count(0, "download"), 1, "only the trial of the kernels reads from the device");
     }
 }
 

@@ -5,7 +5,7 @@
 
 constexpr int THREADS = 64;
 
-extern "C" __global__ void bounds(int *values, int fault) {
+extern "C" __global__ void bounds(int* values, int fault) {
     __shared__ int shared[THREADS], next[THREADS];
     volatile int local[4] = {1, 2, 3, 4};
     const int thread = threadIdx.x;
@@ -16,16 +16,16 @@ extern "C" __global__ void bounds(int *values, int fault) {
     values[thread + (fault == 5)] = shared[THREADS - 1 - thread] + next[thread ^ 1];
 }
 
-extern "C" __global__ void alignment(int *values, int fault) {
+extern "C" __global__ void alignment(int* values, int fault) {
     __shared__ int4 shared[THREADS + 1];
     const int thread = threadIdx.x;
-    const int4 four = *reinterpret_cast<int4 *>(values + (fault == 1));
-    *reinterpret_cast<int4 *>(reinterpret_cast<int *>(shared + thread) + (fault == 2)) = four;
+    const int4 four = *reinterpret_cast<int4*>(values + (fault == 1));
+    *reinterpret_cast<int4*>(reinterpret_cast<int*>(shared + thread) + (fault == 2)) = four;
     __syncthreads();
     values[thread] = shared[thread ^ 1].y;
 }
 
-extern "C" __global__ void races(int *values, int fault) {
+extern "C" __global__ void races(int* values, int fault) {
     __shared__ volatile int shared[THREADS];
     __shared__ int total;
     const int thread = threadIdx.x;
@@ -41,14 +41,14 @@ extern "C" __global__ void races(int *values, int fault) {
     if (fault != 4) __syncwarp();
     atomicAdd(&total, shared[thread ^ 1]);
     if (fault != 5) __syncthreads();
-    values[thread] = *static_cast<volatile int *>(&total);
+    values[thread] = *static_cast<volatile int*>(&total);
 }
 
-extern "C" __global__ void copies(int *values, int fault) {
+extern "C" __global__ void copies(int* values, int fault) {
     __shared__ volatile int shared[2][THREADS];
     const int thread = threadIdx.x;
     for (int stage = 0; stage < 2; stage++) {
-        const unsigned to = __cvta_generic_to_shared(const_cast<int *>(&shared[stage][thread]));
+        const unsigned to = __cvta_generic_to_shared(const_cast<int*>(&shared[stage][thread]));
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(values + thread));
         asm volatile("cp.async.commit_group;");
     }
@@ -60,7 +60,7 @@ extern "C" __global__ void copies(int *values, int fault) {
     values[thread] = value;
 }
 
-extern "C" __global__ void control(int *values, int fault) {
+extern "C" __global__ void control(int* values, int fault) {
     const int thread = threadIdx.x;
     assert(fault != 1 || thread != 7);
     if (fault == 3) __syncwarp(2);
@@ -72,12 +72,12 @@ extern "C" __global__ void control(int *values, int fault) {
     }
 }
 
-extern "C" __global__ void increment(int *values, int) { values[threadIdx.x] += 1; }
+extern "C" __global__ void increment(int* values, int) { values[threadIdx.x] += 1; }
 
-extern "C" __global__ void inspect(const int *values, int never) { assert(values[threadIdx.x] != never); }
+extern "C" __global__ void inspect(const int* values, int never) { assert(values[threadIdx.x] != never); }
 
 struct Table {
-    int *lists[3];
+    int* lists[3];
     long long addend;
 };
 

@@ -4,11 +4,14 @@
 #![cfg(feature = "cuda")]
 
 mod copies;
+mod costs;
 mod counts;
 mod driver;
 mod errors;
 mod faults;
 mod gpu;
+#[path = "../pipeline/kernel_cases.rs"]
+mod kernel_cases;
 #[path = "../pipeline/schedule_files.rs"]
 mod schedule_files;
 mod streams;

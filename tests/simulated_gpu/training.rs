@@ -2,7 +2,7 @@
 
 use girandole::candle_core::{DType, Device, Result, Tensor};
 use girandole::candle_nn::{self, Activation, VarBuilder};
-use girandole::models::{Cursor, Dataset, LanguageModel};
+use girandole::models::{Cursor, Dataset, LanguageModel, TokenBatch};
 use girandole::{Activations, Batch, Communicator, Context, LaunchOptions, Layer, Loss, Model, TensorBatch};
 use girandole::{Outcome, Pipeline, PipelineBuilder, ScheduleKind, launch};
 
@@ -59,12 +59,16 @@ fn compare<B: Batch + Sync>(model: &dyn Model, batches: &[B; 3], tolerance: f64,
     log.unwrap()
 }
 
-/// Trains a language model with dropout and uneven microbatches.
-fn train(config: &str, dtype: DType, configure: impl Fn(PipelineBuilder) -> PipelineBuilder + Sync) -> Log {
+fn model_and_batches(config: &str) -> (LanguageModel, [TokenBatch; 3]) {
     let rows = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/gpt2-tiny/data.jsonl");
     let model = LanguageModel::from_config(config).unwrap().dropout(0.1);
     let (data, mut cursor) = (Dataset::open(rows, &model, None).unwrap(), Cursor::new(None));
-    let batches = [7, 7, 5].map(|rows| data.next_batch(&mut cursor, rows).unwrap());
+    (model, [7, 7, 5].map(|rows| data.next_batch(&mut cursor, rows).unwrap()))
+}
+
+/// Trains a language model with dropout and uneven microbatches.
+fn train(config: &str, dtype: DType, configure: impl Fn(PipelineBuilder) -> PipelineBuilder + Sync) -> Log {
+    let (model, batches) = model_and_batches(config);
     let tolerance = if dtype == DType::BF16 { 2e-2 } else { 1e-4 };
     let log = compare(&model, &batches, tolerance, &|builder| configure(builder.dtype(dtype)));
     log.assert_each_rank_kept_to_its_device();
@@ -74,11 +78,8 @@ fn train(config: &str, dtype: DType, configure: impl Fn(PipelineBuilder) -> Pipe
         assert_eq!(log.count(device, "synchronize") + log.count(device, "load module"), 0);
         assert!(log.count(device, "send") > 0 && log.count(device, "receive") > 0 && launches("gemm") > 0);
         assert!(log.count(device, "all-reduce") >= 2, "the loss and the norm are summed on the device");
-        // AdamW takes a square root and then stores the weight, after the step's one read.
-        let calls: Vec<_> = log.0.iter().filter(|call| call.device == device).collect();
-        let after_read = calls.rsplit(|call| call.name == "download").next().unwrap();
-        let roots = after_read.iter().filter(|call| call.detail == "usqrt_f32").count();
-        assert!(roots > 0 && after_read.iter().filter(|call| call.name == "copy").count() >= roots);
+        assert_eq!(log.count(device, "upload"), 0, "every upload is from pinned memory");
+        assert!((2..=4).contains(&launches("adamw")), "AdamW takes one or two launches a step");
     }
     log
 }
@@ -118,6 +119,14 @@ fn replicas_recompute_and_bf16_run_clean() {
         });
         assert!((0..RANKS).all(|device| sizes(&all, device, "all-reduce").iter().any(|&bytes| bytes > 101 * 8 * 4)));
     }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn the_composed_kernels_train_too_and_launch_none_of_ours() {
+    let (model, batches) = model_and_batches(LLAMA);
+    let log = compare(&model, &batches, 1e-4, &|builder| builder.force_composed(true).schedule(ScheduleKind::ZbH1));
+    assert!(log.0.iter().all(|call| call.detail != "adamw" && !call.detail.starts_with("attention")));
 }
 
 #[test]

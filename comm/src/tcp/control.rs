@@ -82,7 +82,8 @@ pub(super) fn start(
     }
     let mut control = Control { monitor: monitor.clone(), peers, diagnosis: None };
     monitor.spawn_service("control", move || {
-        if let Some(failure) = control.run(alarms, messages) {
+        // `alarms` stays open until the failure is set. A rank that found it closed would diagnose by itself.
+        if let Some(failure) = control.run(alarms.clone(), messages) {
             // Sent to rank 0 too, so that a resumed rank 0 reports the same failure.
             control.send_to_all(&ControlMessage::Failure(failure.clone()));
             control.monitor.fail(failure);

@@ -295,7 +295,7 @@ fn assemble<T: Element, R: Sync>(
     fill: impl Fn(&mut [T], &[R], usize) + Sync,
 ) -> Buffer {
     let (mut values, task) = (T::zeros(rows.tokens() * width), rows_per_task(width));
-    let (mut rest, heads) = (&mut values[..], results.len() / rows.spans().count());
+    let (mut rest, heads) = (&mut values[..], results.len() / rows.count());
     for ((_, tokens), results) in rows.spans().zip(results.chunks(heads)) {
         let own = rest.split_off_mut(..tokens.len() * width).expect("the rows add up to the tokens");
         own.par_chunks_mut(task * width).enumerate().for_each(|(index, vectors)| {

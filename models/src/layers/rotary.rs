@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use candle_core::{Device, Result, Tensor, bail};
-use girandole_kernels::{Buffer, Rotation};
+use girandole_kernels::{Buffer, Rotation, upload};
 
 use super::operation::{Backward, Call, Hidden, Origin, Passes};
 
@@ -39,8 +39,8 @@ impl Rotary {
             let angles = self.frequencies.iter().map(move |frequency| position as f32 * frequency);
             angles.clone().map(f32::cos).chain(angles.map(f32::sin))
         };
-        let table = Tensor::from_iter((0..positions).flat_map(of_position), device)?.reshape((positions, ()))?;
-        Ok(kept.insert(Buffer::of(&table)?).clone())
+        let table = Tensor::from_iter((0..positions).flat_map(of_position), &Device::Cpu)?.reshape((positions, ()))?;
+        Ok(kept.insert(Buffer::of(&upload(&table, device)?)?).clone())
     }
 }
 

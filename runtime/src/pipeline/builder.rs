@@ -16,7 +16,7 @@ use crate::parameters::Source;
 use crate::shard::Shard;
 use crate::splitting::Splitter;
 use crate::timing::Timer;
-use crate::{AdamW, Batch, Checkpoint, Error, FolderLock, LearningRate, Model, Optimizer, Result, profile};
+use crate::{AdamW, Batch, Checkpoint, Error, FolderLock, LearningRate, Model, Optimizer, Result, device, profile};
 
 /// The settings of a [`Pipeline`]. Every rank must give the same ones, which is checked.
 #[must_use]
@@ -180,6 +180,7 @@ impl<'m> PipelineBuilder<'m> {
         comm.agree("optimizer", &self.optimizer.settings().unwrap_or_default())?;
 
         let Settings { seed, dtype, composed, .. } = self.settings;
+        device::prepare(comm.device(), dtype, composed)?;
         let source = Source { model, checkpoint, seed, dtype, device: comm.device(), composed };
         let microbatches = self.settings.microbatches.clone();
         let splitter = Splitter::new(microbatches, &self.schedule, self.max_held.is_some(), coordinates);

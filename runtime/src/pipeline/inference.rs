@@ -66,7 +66,7 @@ impl Pipeline<'_> {
                     outputs.push((0..count).map(share).collect::<Result<Activations, _>>()?);
                 }
             }
-            comm.synchronize()?;
+            this.wait_for_device()?;
             Ok(outputs)
         })
     }

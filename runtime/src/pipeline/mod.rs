@@ -157,17 +157,23 @@ impl<'m> Pipeline<'m> {
         Ok(tensors.chunk_by(|a, b| a.dtype() == b.dtype()).map(of_dtype).collect::<candle_core::Result<_>>()?)
     }
 
+    fn wait_for_device(&self) -> Result<()> {
+        self.comm.synchronize()?;
+        girandole_kernels::note_idle(self.comm.device());
+        Ok(())
+    }
+
     /// Adds up each list of scalars over all ranks. This is a step's one read from the device.
     fn totals<const N: usize>(&self, lists: [&[Tensor]; N]) -> Result<[f64; N]> {
         let device = self.comm.device();
+        // One addition after another, since candle's reductions upload their shapes.
         let add_up = |scalars: &[Tensor]| {
-            let widened = scalars.iter().map(|scalar| scalar.flatten_all()?.to_dtype(DType::F64));
-            let terms = widened.chain([Tensor::zeros(1, DType::F64, device)]).collect::<candle_core::Result<Vec<_>>>();
-            Tensor::cat(&terms?, 0)?.sum_keepdim(0)
+            let mut terms = scalars.iter().map(|scalar| scalar.flatten_all()?.to_dtype(DType::F64));
+            terms.try_fold(Tensor::zeros(1, DType::F64, device)?, |sum, term| sum + term?)
         };
         let own = Tensor::cat(&lists.into_iter().map(add_up).collect::<candle_core::Result<Vec<_>>>()?, 0)?;
         let all = self.comm.all_reduce(&own, &Group::world(self.comm.world_size()))?;
-        self.comm.synchronize()?;
+        self.wait_for_device()?;
         let all = all.to_vec1::<f64>()?;
         Ok(std::array::from_fn(|index| all[index]))
     }

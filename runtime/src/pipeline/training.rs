@@ -164,7 +164,7 @@ impl Pipeline<'_> {
             (loss, grad_norm) = (loss_sum / weight, squares.sqrt() / weight);
             outcome = if loss.is_finite() && grad_norm.is_finite() { Outcome::Applied } else { Outcome::NotFinite };
         } else {
-            comm.synchronize()?;
+            self.wait_for_device()?;
         }
         let (step, stop_requested) = (self.steps + 1, summaries.iter().any(|summary| summary.stop));
         Ok(StepReport {

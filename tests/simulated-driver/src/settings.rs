@@ -16,6 +16,8 @@ pub struct Settings {
     pub compute_capability: i32,
     /// As `ncclGetVersion` gives it: 22809 for 2.28.9.
     pub nccl_version: i32,
+    /// Kernels whose names start with this do nothing, as a fault to be found.
+    pub broken_kernel: Option<String>,
     /// The devices that the process sees, in the order of their ordinals.
     pub visible: Vec<usize>,
 }
@@ -38,6 +40,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         memory_bytes: number("SIMULATED_MEMORY_BYTES", if count_into.is_some() { usize::MAX } else { 80 << 30 }),
         compute_capability: number("SIMULATED_COMPUTE_CAP", 80),
         nccl_version: number("SIMULATED_NCCL_VERSION", 22809),
+        broken_kernel: std::env::var("SIMULATED_BROKEN_KERNEL").ok(),
         count_into,
         visible,
     }

@@ -67,7 +67,7 @@ fn input(thread: u64, operand: u64, bits: u32) -> u64 {
     let random = Key::new(thread).with(operand).with(bits.into()).bits();
     let exponent_bits = if bits == 64 {
         11
-    } else if bits == 16 && thread % 2 == 0 && thread >= 1024 {
+    } else if bits == 16 && thread.is_multiple_of(2) && thread >= 1024 {
         5
     } else {
         8

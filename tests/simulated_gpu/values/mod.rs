@@ -2,6 +2,7 @@
 
 mod candle;
 mod instructions;
+mod kernels;
 mod limits;
 mod products;
 mod triton;

@@ -1,13 +1,21 @@
 //! The tests' own interface to the machine.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 
-use crate::machine::machine;
+use crate::machine::{TRAFFIC, machine};
 
 /// Returns the calls since the last time, a line each: `thread|device|stream|call|detail`. The text is never freed.
 #[unsafe(no_mangle)]
 extern "C" fn simulated_take_log() -> *const c_char {
     CString::new(machine().log.replace(String::new()).unwrap_or_default()).unwrap_or_default().into_raw()
+}
+
+/// Returns the bytes that the kernels whose names start with `prefix` have loaded and stored since the last time.
+#[unsafe(no_mangle)]
+extern "C" fn simulated_take_traffic(prefix: *const c_char) -> u64 {
+    // SAFETY: the caller passes a C string.
+    let prefix = unsafe { CStr::from_ptr(prefix) }.to_string_lossy();
+    TRAFFIC.lock().extract_if(.., |name, _| name.starts_with(&*prefix)).map(|(_, bytes)| bytes).sum()
 }
 
 /// Stops or resumes all work on a device, as a long kernel would.

@@ -115,6 +115,18 @@ calls! {
 
 #[unsafe(no_mangle)]
 #[rustfmt::skip]
+extern "C" fn cublasGemmEx(
+    handle: &Handle, on_a: c_int, on_b: c_int, m: c_int, n: c_int, k: c_int, alpha: *const c_void,
+    a: u64, a_type: c_int, lda: c_int, b: u64, b_type: c_int, ldb: c_int,
+    beta: *const c_void, c: u64, c_type: c_int, ldc: c_int, compute_type: c_int,
+) -> c_int {
+    cublasGemmStridedBatchedEx(
+        handle, on_a, on_b, m, n, k, alpha, a, a_type, lda, 0, b, b_type, ldb, 0, beta, c, c_type, ldc, 0, 1, compute_type,
+    )
+}
+
+#[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn cublasDgemmStridedBatched(
     handle: &Handle, on_a: c_int, on_b: c_int, m: c_int, n: c_int, k: c_int, alpha: *const c_void,
     a: u64, lda: c_int, a_stride: i64, b: u64, ldb: c_int, b_stride: i64,

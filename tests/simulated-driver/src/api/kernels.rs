@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::{Out, code, refuse};
 use crate::machine::machine;
 use crate::ptx::{self, Kernel, Launch, Module};
+use crate::settings::SETTINGS;
 use crate::violation;
 
 const MOST_THREADS: usize = 1024;
@@ -135,6 +136,7 @@ calls! {
         if machine.stream(stream).device != function.device {
             violation(format_args!("wrong device: kernel {} was loaded on device {}", kernel.name, function.device));
         }
-        machine.launch(stream, "launch", &kernel.name, move |access| access.run_kernel(kernel, &launch))
+        let is_broken = SETTINGS.broken_kernel.as_ref().is_some_and(|start| kernel.name.starts_with(start));
+        machine.launch(stream, "launch", &kernel.name, move |access| if !is_broken { access.run_kernel(kernel, &launch) })
     }
 }

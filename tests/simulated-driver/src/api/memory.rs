@@ -1,4 +1,4 @@
-//! The driver's allocations and copies. Host memory is always pageable.
+//! The driver's allocations and copies.
 
 use std::ffi::c_int;
 use std::sync::mpsc;
@@ -51,13 +51,17 @@ calls! {
     fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, size: usize, stream: usize) {
         machine().launch(stream, "copy", size, move |access| access.write(to, &access.read(from, size)))
     }
-    fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, size: usize, stream: usize) {
-        // SAFETY: the caller passes `size` bytes.
-        let bytes = if only_counts() { &[] } else { unsafe { std::slice::from_raw_parts(from, size) } }.to_vec();
+    fn cuMemHostRegister_v2(start: usize, size: usize) { machine().pinned.push(start..start + size) }
+    /// Pageable memory is read now, and pinned memory when the stream gets there.
+    fn cuMemcpyHtoDAsync_v2(to: u64, from: usize, size: usize, stream: usize) {
+        // SAFETY: the caller passes `size` bytes, and keeps them until they are read.
+        let read = move || unsafe { std::slice::from_raw_parts(from as *const u8, size) }.to_vec();
         let mut machine = machine();
-        let access = machine.begin(stream, "upload", size);
+        let is_pinned = machine.pinned.iter().any(|range| range.start <= from && from + size <= range.end);
+        let access = machine.begin(stream, if is_pinned { "pinned upload" } else { "upload" }, size);
         machine.devices[access.device].totals.uploaded_bytes += size;
-        machine.run(access, move |access| access.write(to, &bytes))
+        let now = (!is_pinned && !only_counts()).then(read);
+        machine.run(access, move |access| access.write(to, &now.unwrap_or_else(read)))
     }
     /// This blocks. When calls are only counted it gives zeros, with which a step goes on to its optimizer.
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, stream: usize) {

@@ -19,7 +19,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use self::clock::{Clock, Stamp};
 use self::device::Device;
-pub use self::memory::Access;
+pub use self::memory::{Access, TRAFFIC};
 pub use self::stream::{Point, Stream, Watched};
 use crate::settings::{DEVICES, SETTINGS, only_counts};
 use crate::violation;
@@ -55,6 +55,8 @@ pub struct Machine {
     pub own_device_only: bool,
     pub streams: BTreeMap<usize, Stream>,
     pub events: BTreeMap<usize, Event>,
+    /// The addresses of pinned host memory.
+    pub pinned: Vec<std::ops::Range<usize>>,
     /// Kept only once a test has asked for it.
     pub log: Option<String>,
     handles: usize,
@@ -68,6 +70,7 @@ pub fn machine() -> MutexGuard<'static, Machine> {
             own_device_only: false,
             streams: BTreeMap::new(),
             events: BTreeMap::new(),
+            pinned: Vec::new(),
             log: None,
             handles: FIRST_HANDLE,
         })

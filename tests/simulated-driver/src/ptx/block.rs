@@ -11,6 +11,8 @@ pub struct Region {
     pub start: u64,
     pub bytes: Vec<u8>,
     pub was_written: bool,
+    /// Loaded and stored. A load of one place by a whole warp counts once.
+    pub moved_bytes: u64,
 }
 
 /// Lends the allocation that holds an address, if there is one.
@@ -134,6 +136,7 @@ impl<'a> Block<'a> {
         }
         let region = &mut self.regions[self.latest];
         region.was_written |= is_write;
+        region.moved_bytes += size as u64;
         region.bytes[(address - region.start) as usize..].get_mut(..size)
     }
 

@@ -1,0 +1,231 @@
+//! The kernels of `kernels/cuda`, and cuBLAS, for f32 and bf16 on GPUs of compute capability 8.0 or later.
+//!
+//! Nothing here waits for the device, and nothing adds with atomics, so results repeat bit for bit.
+
+mod attention;
+#[allow(unsafe_code)]
+mod driver;
+mod launch;
+mod linear;
+mod norm;
+mod optimizer;
+mod staging;
+
+use std::ops::Range;
+
+use candle_core::cuda::WrapErr;
+use candle_core::{CudaDevice, DType, Result, Tensor, bail};
+
+use self::launch::{CROSS_ENTROPY, ELEMENTWISE, Gpu, Offset, SUMS, THREADS, block_size};
+pub(crate) use self::staging::{is_open, reset, upload};
+use crate::{
+    Activation, AdamWUpdate, Affine, Attended, Attention, Buffer, Kernels, Mask, NONE, Norm, NormExtras, Rotation,
+    Rows, Sum,
+};
+
+/// As in `cuda/elementwise.cu`.
+const ROWS_PER_THREAD: usize = 16;
+/// A thread of `rotate` reads its angles once for at least this many heads, where there are as many.
+const HEADS_PER_THREAD: usize = 12;
+
+pub(crate) struct Cuda;
+
+/// Loads the kernels and pins memory for uploads, unless the GPU is too old for them.
+pub(crate) fn open(device: &CudaDevice) -> Result<()> {
+    if device.cuda_stream().context().compute_capability().w()?.0 < 8 {
+        return Ok(());
+    }
+    Gpu(device.clone()).load_modules()?;
+    staging::open(device)
+}
+
+/// A kernel would read any other dtype as this one.
+fn expect_dtype<'a>(dtype: DType, buffers: impl IntoIterator<Item = &'a Buffer>) -> Result<()> {
+    match buffers.into_iter().find(|buffer| buffer.dtype() != dtype) {
+        Some(odd) => bail!("expected {dtype:?}, but got {:?}", odd.dtype()),
+        None => Ok(()),
+    }
+}
+
+/// The buffer, copied if anything else holds it, so that a kernel may change it.
+fn exclusive(mut buffer: Buffer) -> Result<Buffer> {
+    let (rows, width) = (buffer.rows(), buffer.width());
+    if buffer.storage_mut().is_some() { Ok(buffer) } else { Ok(Buffer::owning(buffer.into_storage()?, rows, width)) }
+}
+
+/// The sum of f64 terms, as a scalar.
+fn total(gpu: &Gpu, terms: &Buffer, dtype: DType) -> Result<Tensor> {
+    let (total, kernel) = (gpu.allocate(dtype, 1, 1)?, format!("total_{}", dtype.as_str()));
+    let threads = block_size(terms.count().max(1), 1024);
+    gpu.arguments(&[terms, &total, &terms.count()])?.launch(SUMS, &kernel, [1, 1], threads)?;
+    total.into_tensor(())
+}
+
+fn activation_kernel(activation: Activation) -> &'static str {
+    match activation {
+        Activation::Gelu => "gelu",
+        Activation::ExactGelu => "exact_gelu",
+        Activation::SwiGlu => "swiglu",
+    }
+}
+
+impl Kernels for Cuda {
+    fn add(&self, mut a: Buffer, b: &Buffer) -> Result<Buffer> {
+        expect_dtype(a.dtype(), [b])?;
+        let gpu = Gpu::of(&a.device())?;
+        let (sum, width) = (gpu.reuse(&mut a)?, a.width());
+        gpu.arguments(&[&a, b, &sum, &width])?.launch_over_rows(ELEMENTWISE, "add", a.dtype(), a.rows(), &[width])?;
+        Ok(sum)
+    }
+
+    fn linear(&self, input: &Buffer, maps: &[Affine]) -> Result<Buffer> {
+        linear::forward(&Gpu::of(&input.device())?, input, maps)
+    }
+
+    fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
+        linear::backward(&Gpu::of(&gradient.device())?, gradient, maps)
+    }
+
+    fn add_weight_gradient(&self, input: &Buffer, gradient: &Buffer, map: &Affine, sum: &mut Sum) -> Result<()> {
+        linear::add_weight_gradient(&Gpu::of(&input.device())?, input, gradient, map, sum)
+    }
+
+    fn add_column_sums(&self, values: &Buffer, columns: Range<usize>, sum: &mut Sum) -> Result<()> {
+        linear::add_column_sums(&Gpu::of(&values.device())?, values, columns, sum)
+    }
+
+    fn norm(&self, input: Buffer, addend: Option<&Buffer>, norm: &Norm) -> Result<(Buffer, Buffer)> {
+        norm::forward(&Gpu::of(&input.device())?, input, addend, norm)
+    }
+
+    fn norm_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        norm: &Norm,
+        extras: NormExtras,
+    ) -> Result<(Buffer, Option<Buffer>)> {
+        norm::backward(&Gpu::of(&input.device())?, input, gradient, norm, extras)
+    }
+
+    fn activate(&self, input: &Buffer, activation: Activation) -> Result<Buffer> {
+        let (gpu, width) = (Gpu::of(&input.device())?, activation.outputs(input.width()));
+        let output = gpu.allocate(input.dtype(), input.rows(), width)?;
+        let arguments = gpu.arguments(&[input, &output, &width])?;
+        arguments.launch_over_rows(
+            ELEMENTWISE,
+            activation_kernel(activation),
+            input.dtype(),
+            input.rows(),
+            &[width],
+        )?;
+        Ok(output)
+    }
+
+    fn activate_backward(&self, input: Buffer, gradient: Buffer, activation: Activation) -> Result<(Buffer, Buffer)> {
+        expect_dtype(input.dtype(), [&gradient])?;
+        let (gpu, input, gradient) = (Gpu::of(&input.device())?, exclusive(input)?, exclusive(gradient)?);
+        let (kernel, width) = (format!("{}_backward", activation_kernel(activation)), gradient.width());
+        let arguments = gpu.arguments(&[&input, &gradient, &width])?;
+        arguments.launch_over_rows(ELEMENTWISE, &kernel, input.dtype(), input.rows(), &[width])?;
+        Ok((input, gradient))
+    }
+
+    fn rotate(&self, values: Buffer, Rotation { heads, table, reverse }: &Rotation, rows: &Rows) -> Result<Buffer> {
+        expect_dtype(DType::F32, [table])?;
+        let (gpu, values, half) = (Gpu::of(&values.device())?, exclusive(values)?, table.width() / 2);
+        let (runs, direction) = ((heads / HEADS_PER_THREAD).max(1), if *reverse { -1f64 } else { 1f64 });
+        let mut arguments = gpu.arguments(&[&values, table, rows, &values.rows(), &values.width(), heads, &half])?;
+        arguments.extend(&[&heads.div_ceil(runs), &direction])?;
+        let form = arguments.form(values.dtype(), &[half, values.width()]);
+        let blocks = (values.rows() * half / form.run).div_ceil(THREADS);
+        arguments.launch(ELEMENTWISE, &form.name("rotate"), [blocks, runs], THREADS)?;
+        Ok(values)
+    }
+
+    fn dropout(&self, mut values: Buffer, mask: Mask, rows: &Rows) -> Result<Buffer> {
+        let (gpu, tokens, width) = (Gpu::of(&values.device())?, values.rows(), values.width());
+        let output = gpu.reuse(&mut values)?;
+        let arguments = gpu.arguments(&[&values, &output, rows, &Some(mask), &tokens, &width])?;
+        arguments.launch_over_rows(
+            ELEMENTWISE,
+            "dropout",
+            values.dtype(),
+            tokens.div_ceil(ROWS_PER_THREAD),
+            &[width],
+        )?;
+        Ok(output)
+    }
+
+    fn attention(&self, input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
+        attention::forward(&Gpu::of(&input.device())?, input, attention, rows)
+    }
+
+    fn attention_backward(
+        &self,
+        input: &Buffer,
+        attended: &Attended,
+        gradient: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+    ) -> Result<Buffer> {
+        attention::backward(&Gpu::of(&input.device())?, input, attended, gradient, attention, rows)
+    }
+
+    fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {
+        let (gpu, width) = (Gpu::of(&table.device())?, table.width());
+        let (output, indices) = (gpu.allocate(table.dtype(), indices.len(), width)?, gpu.upload(indices)?);
+        let arguments = gpu.arguments(&[table, &output, &indices, &width])?;
+        arguments.launch_over_rows(ELEMENTWISE, "gather", table.dtype(), output.rows(), &[width])?;
+        Ok(output)
+    }
+
+    fn scatter(&self, target: Buffer, indices: &[u32], values: &Buffer) -> Result<Buffer> {
+        expect_dtype(target.dtype(), [values])?;
+        let (gpu, target, width) = (Gpu::of(&values.device())?, exclusive(target)?, values.width());
+        let indices = gpu.upload(indices)?;
+        let arguments = gpu.arguments(&[values, &target, &indices, &width])?;
+        arguments.launch_over_rows(ELEMENTWISE, "scatter", values.dtype(), values.rows(), &[width])?;
+        Ok(target)
+    }
+
+    /// The host sorts the tokens by their index, so that one thread adds up all that go to an element.
+    fn add_to_rows(&self, values: &Buffer, indices: &[u32], sum: &mut Sum) -> Result<()> {
+        let mut tokens: Vec<u32> = (0..indices.len() as u32).filter(|&token| indices[token as usize] != NONE).collect();
+        tokens.sort_by_key(|&token| indices[token as usize]);
+        let (mut rows, mut starts) = (Vec::new(), vec![0]);
+        for run in tokens.chunk_by(|&a, &b| indices[a as usize] == indices[b as usize]) {
+            starts.push(starts[rows.len()] + run.len() as u32);
+            rows.push(indices[run[0] as usize]);
+        }
+        let (gpu, count, width) = (Gpu::of(&values.device())?, rows.len(), values.width());
+        let (sum, lists) = (Buffer::of(sum.or_zeros()?)?, gpu.upload(&[rows, starts, tokens].concat())?);
+        expect_dtype(DType::F32, [&sum])?;
+        let arguments =
+            gpu.arguments(&[values, &sum, &lists, &Offset(&lists, count), &Offset(&lists, 2 * count + 1), &width])?;
+        arguments.launch_over_rows(SUMS, "add_to_rows", values.dtype(), count, &[width])
+    }
+
+    fn cross_entropy(&self, logits: Buffer, targets: &[u32]) -> Result<(Tensor, Buffer)> {
+        let (gpu, logits) = (Gpu::of(&logits.device())?, exclusive(logits)?);
+        let (targets, losses) = (gpu.upload(targets)?, gpu.allocate(DType::F64, logits.rows(), 1)?);
+        let arguments = gpu.arguments(&[&logits, &targets, &losses, &logits.width()])?;
+        let form = arguments.form(logits.dtype(), &[logits.width()]);
+        let threads = block_size(logits.width().div_ceil(4 * form.run), 1024);
+        arguments.launch(CROSS_ENTROPY, &form.name("cross_entropy"), [logits.rows(), 1], threads)?;
+        Ok((total(&gpu, &losses, DType::F32)?, logits))
+    }
+
+    /// Each block of logits also reads and writes the head's whole gradient, so blocks are larger than on the CPU.
+    fn logit_bytes(&self) -> usize {
+        1 << 30
+    }
+
+    fn adamw(&self, updates: &[AdamWUpdate]) -> Result<()> {
+        updates.first().map_or(Ok(()), |first| optimizer::adamw(&Gpu::of(first.weight.device())?, updates))
+    }
+
+    fn sum_of_squares(&self, tensors: &[Tensor]) -> Result<Tensor> {
+        optimizer::sum_of_squares(&Gpu::of(tensors[0].device())?, tensors)
+    }
+}

@@ -1,0 +1,52 @@
+//! Seeded cases for the kernels, which the tests of each backend share.
+
+use girandole::candle_core::{DType, Device};
+use girandole_kernels::check::{Case, compare};
+use girandole_kernels::{Attention, Key, Mask};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+/// Empty rows, short ones, and lengths on both sides of every backend's tiles.
+fn lengths() -> impl Strategy<Value = Vec<usize>> {
+    let near_a_tile = (select(&[16, 32, 48, 64, 96, 128][..]), 0..3usize).prop_map(|(tile, step)| tile + step - 1);
+    let others = proptest::collection::vec(prop_oneof![Just(0), 1..20usize], 0..3);
+    (near_a_tile, others).prop_map(|(one, others)| [vec![one], others].concat()).prop_shuffle()
+}
+
+fn attention() -> impl Strategy<Value = Attention> {
+    let widths = select(&[2, 6, 8, 16, 22, 40, 64, 64, 70, 80, 128, 128, 136][..]);
+    let window = proptest::option::weighted(0.4, prop_oneof![1..10usize, 30..70usize, Just(usize::MAX)]);
+    (1..3usize, 1..3usize, widths, window, any::<Option<u64>>()).prop_map(
+        |(key_heads, group, head_width, window, seed)| {
+            let mask = seed.map(|seed| Mask::new(Key::new(seed), 0.3));
+            Attention { heads: key_heads * group, key_heads, head_width, window, mask }
+        },
+    )
+}
+
+/// Each kernel agrees with the composed one on `cases` random cases, and on a few large ones.
+pub fn assert_kernels_agree(device: &Device, dtype: DType, cases: u32) {
+    let width = prop_oneof![1..70usize, select(&[8, 64, 136, 257, 264][..])];
+    let strategy = (lengths(), width, attention(), any::<u64>());
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        max_shrink_iters: 0,
+        ..Config::default()
+    };
+    let outcome = TestRunner::new(config).run(&strategy, |(lengths, width, attention, seed)| {
+        Ok(compare(device, dtype, &Case { lengths, width, attentions: vec![attention], seed })?)
+    });
+    outcome.unwrap_or_else(|error| panic!("{error}"));
+
+    // Several tiles of every kernel, some of which the window hides; and rows wider than a block.
+    let windowed = |head_width| Attention { heads: 1, key_heads: 1, head_width, window: Some(70), mask: None };
+    let many_heads = Attention { heads: 24, key_heads: 3, head_width: 16, window: None, mask: None };
+    for (lengths, width, attentions) in
+        [(vec![290], 8, vec![windowed(64), windowed(128)]), (vec![3], 2056, vec![many_heads])]
+    {
+        compare(device, dtype, &Case { lengths, width, attentions, seed: 1 }).unwrap();
+    }
+}
