@@ -148,7 +148,9 @@ def compare(programs: Path, name: str, runs: int) -> None:
         for _ in range(runs):
             for entry in case.entries:
                 results[entry].append(measure(programs, case, entry, Path(folder)))
-    medians = {entry: [statistics.median(column) for column in zip(*found, strict=True)] for entry, found in results.items()}
+    medians = {
+        entry: [statistics.median(column) for column in zip(*found, strict=True)] for entry, found in results.items()
+    }
     base_rate, base_peak = max(median for entry, median in medians.items() if entry.baseline)
     print(f"\n{name}: {case.config} {case.changes or ''} batch {case.batch_size} x {case.seq_len}, {runs} runs")
     print(f"{'tokens/s':>9}{'least':>9}{'most':>9}{'ratio':>7}{'MiB':>7}{'ratio':>7}")

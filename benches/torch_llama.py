@@ -69,7 +69,9 @@ def run_rank(rank: int, args: argparse.Namespace, store: str) -> None:
     if args.ranks > 1:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{store}/store", rank=rank, world_size=args.ranks)
-        schedule = pipelining.Schedule1F1B(pipelining.PipelineStage(stage, rank, args.ranks, device), args.batch_size, loss)
+        schedule = pipelining.Schedule1F1B(
+            pipelining.PipelineStage(stage, rank, args.ranks, device), args.batch_size, loss
+        )
 
     seconds = []
     for _ in range(args.steps):

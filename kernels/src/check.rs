@@ -1,7 +1,7 @@
 //! Compares a device's kernels with the composed ones on the CPU. Tests do so on many cases, and a GPU on a small one
 //! before it trains.
 
-use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var};
 
 use crate::{
     Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, COMPOSED, Kernels, Key, Mask, NONE, Norm,
@@ -44,7 +44,9 @@ pub fn compare(device: &Device, dtype: DType, case: &Case) -> Result<()> {
         let own = rest.split_off(..expected.elem_count()).expect("the sizes were subtracted");
         let allowed = tolerance * expected.to_vec1::<f32>()?.iter().fold(0.1, |largest, x| x.abs().max(largest));
         if let Some(gap) = own.iter().find(|gap| gap.is_nan() || gap.abs() > allowed) {
-            bail!("the {dtype:?} kernel for {name} is off by {gap:e}, where at most {allowed:.1e} is rounding");
+            let reason =
+                format!("the {dtype:?} kernel for {name} is off by {gap:e}, where rounding explains {allowed:.1e}");
+            return Err(Error::Msg(reason));
         }
     }
     Ok(())
@@ -129,7 +131,7 @@ impl Runner<'_> {
             let bias = is_layer_norm.then(|| self.buffer(1, width)).transpose()?;
             let norm = Norm { weight: self.buffer(1, width)?, bias, epsilon: 0.1 };
             // Over the seeds, each norm is tried with and without what it can do on the side.
-            let has_extras = self.key.bits() % 4 != 0;
+            let has_extras = !self.key.bits().is_multiple_of(4);
             let addend = has_extras.then(|| self.buffer(tokens, width)).transpose()?;
             let (input, output) = self.kernels.norm(self.buffer(tokens, width)?, addend.as_ref(), &norm)?;
             [&input, &output].into_iter().try_for_each(|result| self.keep(name, result))?;
@@ -168,8 +170,11 @@ impl Runner<'_> {
     fn attention(&mut self, attention: &Attention) -> Result<()> {
         let (x, dy) = (self.buffer(self.tokens, attention.inputs())?, self.buffer(self.tokens, attention.outputs())?);
         let table = Buffer::of(&self.tensor((self.rows.longest(), attention.head_width), DType::F32)?)?;
-        let rotation =
-            Rotation { heads: attention.heads + attention.key_heads, table, reverse: self.key.bits() % 2 == 0 };
+        let rotation = Rotation {
+            heads: attention.heads + attention.key_heads,
+            table,
+            reverse: self.key.bits().is_multiple_of(2),
+        };
         self.keep("the rotary embedding", &self.kernels.rotate(x.clone(), &rotation, &self.rows)?)?;
 
         let name = format!("attention with heads of {}", attention.head_width);
@@ -188,7 +193,7 @@ impl Runner<'_> {
         };
         let (table, values) = (self.buffer(7, width)?, self.buffer(tokens, width)?);
         self.keep("the embedding", &self.kernels.gather(&table, &draw(7).collect::<Vec<_>>())?)?;
-        let mut sum = self.sum((7, width), key.bits() % 2 == 0)?;
+        let mut sum = self.sum((7, width), key.bits().is_multiple_of(2))?;
         self.kernels.add_to_rows(&values, &some(7), &mut sum)?;
         self.keep_tensor("the embedding's gradient", sum.or_zeros()?)?;
 

@@ -4,9 +4,10 @@ use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, TensorId};
 use girandole_kernels::{Buffer, Kernels, Rows, check_size};
 
+use crate::device::kernels;
 use crate::graph::node;
 use crate::microbatch::Selection;
-use crate::shard::Shard;
+use crate::parameters::Parameters;
 use crate::{Activations, Deferred, Gradient, Key, Saved};
 
 /// What a forward pass is for. A recomputed one gets the same seed, step and rows.
@@ -30,7 +31,9 @@ pub struct Context<'a> {
     pub(crate) settings: PassSettings,
     pub(crate) selection: &'a Selection,
     pub(crate) layer: usize,
-    pub(crate) shard: &'a Shard<'a>,
+    pub(crate) parameters: &'a Parameters,
+    pub(crate) anchor: &'a Tensor,
+    pub(crate) composed: bool,
     pub(crate) deferred: &'a Deferred,
     pub(crate) host_labels: Option<&'a Activations>,
     /// The microbatch's inputs and labels on the device, each with the tensor that it was copied from.
@@ -90,12 +93,12 @@ impl Context<'_> {
     /// Refuses a tensor of these dimensions if the rank's device cannot compute it: on a GPU, past 2³¹ elements. The
     /// runtime checks weights and layers' outputs. Call this before you make a larger tensor inside a layer.
     pub fn check_size(&self, what: &str, dims: &[usize]) -> Result<()> {
-        check_size(what, dims, self.shard.device())
+        check_size(what, dims, self.anchor.device())
     }
 
     /// The gradient sum of a tensor that came from the layer's `VarBuilder`, or `None` if it is not being trained.
     pub fn gradient(&self, parameter: &Tensor) -> Option<Gradient> {
-        self.shard.parameters.gradient(parameter.id()).filter(|_| self.settings.training).cloned()
+        self.parameters.gradient(parameter.id()).filter(|_| self.settings.training).cloned()
     }
 
     /// Makes `output` a tensor computed from `input`, with a hand-written backward pass.
@@ -114,7 +117,7 @@ impl Context<'_> {
             return Ok(Tensor::from_storage(output, shape, BackpropOp::none(), false));
         }
         let deferred = self.deferred.clone();
-        node(input, &self.shard.anchor, (output, shape), move |gradient| backward(gradient, &deferred))
+        node(input, self.anchor, (output, shape), move |gradient| backward(gradient, &deferred))
     }
 }
 
@@ -122,7 +125,7 @@ impl Context<'_> {
 #[doc(hidden)]
 impl Context<'_> {
     pub fn kernels(&self, dtype: DType) -> &'static dyn Kernels {
-        self.shard.kernels(dtype)
+        kernels(self.anchor.device(), dtype, self.composed)
     }
 
     pub fn unpadded_rows(&self) -> Option<&Rows> {

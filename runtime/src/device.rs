@@ -35,9 +35,9 @@ pub(crate) fn prepare(device: &Device, dtype: DType, composed: bool) -> Result<(
     if composed || !device.is_cuda() {
         return Ok(());
     }
-    let way_round = |cause| {
+    let way_round = |cause: Error| {
         let advice = "To train without Girandole's kernels, add --composed, or call PipelineBuilder::force_composed";
-        Error::Msg(format!("{cause}. {advice}"))
+        if is_out_of_memory(&cause.to_string()) { cause } else { Error::Msg(format!("{cause}. {advice}")) }
     };
     girandole_kernels::prepare(device).map_err(way_round)?;
     let dtype = if dtype == DType::BF16 { dtype } else { DType::F32 };
@@ -57,11 +57,14 @@ pub(crate) enum Allocating {
     Weights,
 }
 
+fn is_out_of_memory(cause: &str) -> bool {
+    ["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|name| cause.contains(name))
+}
+
 /// The cause of a failure, with what to try if it is one of CUDA's terse errors. They reach us only as text.
 pub(crate) fn explain(cause: &impl ToString, allocating: Allocating) -> String {
     let cause = cause.to_string();
-    let is_out_of_memory =
-        ["CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED"].iter().any(|name| cause.contains(name));
+    let is_out_of_memory = is_out_of_memory(&cause);
     let advice = match allocating {
         Allocating::Activations if is_out_of_memory => {
             "its GPU is out of memory. Try more and smaller microbatches, recomputation, shorter rows, or more ranks"

@@ -21,8 +21,8 @@ pub(crate) struct Shard<'m> {
     pub parameters: Parameters,
     pub saved_bytes: SavedBytes,
     /// A variable that attached nodes take as an argument, so that candle never skips them.
-    pub anchor: Var,
-    pub composed: bool,
+    anchor: Var,
+    composed: bool,
     layers: BTreeMap<usize, Box<dyn Layer>>,
 }
 
@@ -103,7 +103,7 @@ impl<'m> Shard<'m> {
         Ok(Self { model, parameters, saved_bytes: SavedBytes::default(), anchor, composed: source.composed, layers })
     }
 
-    pub fn device(&self) -> &Device {
+    fn device(&self) -> &Device {
         self.anchor.device()
     }
 
@@ -119,7 +119,9 @@ impl<'m> Shard<'m> {
             settings,
             selection: input.selection,
             layer,
-            shard: self,
+            parameters: &self.parameters,
+            anchor: &self.anchor,
+            composed: self.composed,
             deferred: &deferred,
             host_labels,
             uploads: &uploads,

@@ -102,6 +102,33 @@ fn dropout_in_a_residual_is_right() {
     assert_operation_is_right(|width| (width, width), |_, _| Ok(Sequence::residual().then(Dropout::new(0.4, "a")?)));
 }
 
+/// As an expert does that gets no token.
+#[test]
+fn a_sequence_takes_no_rows_at_all() {
+    let model = toy(1, |_, vb| {
+        let chain = Sequence::residual().then(Norm::rms(4, 1e-5, vb.pp("a"))?).then(Linear::new(4, 12, true, vb)?);
+        let chain = chain.then(Gelu).then(CausalAttention::new(1, 1, 4)?);
+        layer(move |x, context| {
+            let none = chain.apply(&x[0].narrow(0, 0, 0)?, context)?;
+            Ok(Tensor::cat(&[&none, &x[0]], 0)?.into())
+        })
+    });
+    let run = unsplit(&model, &[TensorBatch::new(noise(&[2, 3, 4], 1), noise(&[2, 3, 4], 2)).unwrap()]);
+    assert_eq!((run.gradients.len(), run.reports[0].grad_norm), (3, 0.0));
+}
+
+#[test]
+fn a_layer_can_share_its_context_with_other_threads() {
+    let model = toy(1, |_, vb| {
+        let weight = vb.get(4, "weight")?;
+        layer(move |x, context| {
+            assert_eq!(std::thread::scope(|scope| scope.spawn(|| context.step()).join()).unwrap(), 1);
+            Ok(x[0].broadcast_add(&weight)?.into())
+        })
+    });
+    unsplit(&model, &[TensorBatch::new(noise(&[2, 4], 1), noise(&[2, 4], 2)).unwrap()]);
+}
+
 #[test]
 fn dropout_drops_its_share_independently_by_element_step_and_seed() {
     let masks = std::sync::Arc::new(Mutex::new(Vec::new()));

@@ -82,14 +82,15 @@ fn a_wrong_kernel_stops_the_job_at_the_start_with_its_name_and_the_way_round() {
 #[test]
 #[ignore = "needs the simulated driver"]
 fn running_out_of_memory_names_the_rank_its_work_and_a_way_out() {
-    let with = |bytes, flags| run(("SIMULATED_MEMORY_BYTES", bytes), flags);
+    // Its weights take 25 MB, nearly all on the second rank.
+    let model = ["--model", concat!(env!("CARGO_MANIFEST_DIR"), "/benches/configs/gpt2-bench"), "--partition", "1,9"];
+    let with = |bytes, flags: &[&str]| run(("SIMULATED_MEMORY_BYTES", bytes), &[&model, flags].concat());
     let full = "its GPU is out of memory";
-    // The second rank holds eight of the ten layers.
-    let flags = ["--partition", "1,9", "--microbatches", "1"];
-    assert_has(with("100000", &flags), &["rank 1 failed", "building layer", full, "fewer layers"]);
-    assert_has(with("2000000", &flags), &["rank 1 failed", "in the forward of microbatch 0", full, "recomputation"]);
-    let flags = ["--partition", "1,9", "--batch-size", "1", "--seq-len", "12", "--recompute", "--no-shuffle"];
-    assert_has(with("1400000", &flags), &["rank 1 failed", "finishing a step", full, "more ranks"]);
+    assert_has(with("10000000", &[]), &["rank 1 failed", "building layer", full, "fewer layers"]);
+    let report = with("28000000", &["--microbatches", "1"]);
+    assert_has(report, &["rank 1 failed", "in the forward of microbatch 0", full, "recomputation"]);
+    let report = with("60000000", &["--batch-size", "1", "--seq-len", "12", "--no-shuffle"]);
+    assert_has(report, &["rank 1 failed", "finishing a step", full, "more ranks"]);
 }
 
 #[test]

@@ -61,7 +61,7 @@ fn faults_inside_kernels_are_caught() -> Outcome {
         (("races", 2), "reads what another thread wrote"),
         (("races", 3), "writes what another thread read"),
         (("races", 4), "at byte 4: lane 0 reads what another thread wrote"),
-        (("races", 5), "at byte 256: lane 0 reads what another thread wrote"),
+        (("races", 5), "at byte 512: lane 0 reads what another thread wrote"),
         (("copies", 0), ""),
         (("copies", 1), "reads the target of a cp.async that nobody waited for"),
         (("copies", 2), "reads what another thread wrote"),

@@ -83,6 +83,10 @@ impl<'a> Row<'a> {
 }
 
 pub(super) fn forward(input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
+    if rows.tokens() == 0 {
+        let empty = |width| Buffer::of(&Tensor::zeros((0, width), input.dtype(), &input.device())?);
+        return Ok(Attended { output: empty(attention.outputs())?, log_sums: empty(attention.heads)? });
+    }
     let (all, mut outputs, mut log_sums) = (wide(input)?, Vec::new(), Vec::new());
     for span in rows.spans().filter(|(_, tokens)| !tokens.is_empty()) {
         let row = Row::new(&all, attention, span)?;
@@ -109,6 +113,9 @@ pub(super) fn backward(
     attention: &Attention,
     rows: &Rows,
 ) -> Result<Buffer> {
+    if rows.tokens() == 0 {
+        return Ok(input.clone());
+    }
     let (all, gradient, log_sums) = (wide(input)?, wide(gradient)?, (wide(&attended.log_sums)? * LN_2)?);
     let mut results = Vec::new();
     for span in rows.spans().filter(|(_, tokens)| !tokens.is_empty()) {

@@ -157,14 +157,29 @@ fn readable<'a, T: Element>(matrix: Matrix<'a, T>, scratch: &'a mut Vec<f32>) ->
 fn pack<T: Element>(arch: Arch, block: Matrix<T>, packed: &mut [f32], scratch: &mut Vec<f32>) {
     let (width, depth) = (panel_width(arch), block.rows);
     if block.column_stride == 1 {
-        return vectorized!(for row in 0..depth {
-            for (panel, from) in block.row(row).chunks(width).enumerate() {
-                convert(&mut packed[(panel * depth + row) * width..], from);
-            }
+        return vectorized!(match width {
+            16 => pack_rows(block, packed, 16),
+            64 => pack_rows(block, packed, 64),
+            _ => pack_rows(block, packed, width),
         });
     }
     for (columns, panel) in pieces(0..block.columns, width).zip(packed.chunks_mut(depth * width)) {
         transpose(arch, readable(block.columns(columns).t(), scratch), panel, width);
+    }
+}
+
+/// With a constant `width`, a row of a panel is a few instructions.
+#[inline(always)]
+fn pack_rows<T: Element>(block: Matrix<T>, packed: &mut [f32], width: usize) {
+    for row in 0..block.rows {
+        let (mut whole_panels, mut at) = (block.row(row).chunks_exact(width), row * width);
+        for from in &mut whole_panels {
+            convert(&mut packed[at..][..width], from);
+            at += block.rows * width;
+        }
+        if !whole_panels.remainder().is_empty() {
+            convert(&mut packed[at..], whole_panels.remainder());
+        }
     }
 }
 

@@ -229,7 +229,8 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     let mut factors = a.values.as_ptr();
     // SAFETY: reads stay within `a` and the panel, and writes within the output.
     unsafe {
-        for row in 0..ROWS {
+        // A short tile would end before the output arrives, and attention's are in the cache.
+        for row in 0..if a.columns >= 128 { ROWS } else { 0 } {
             prefetch(out.start.wrapping_add(row * out.stride) as usize, VECTORS * size_of::<S::f32s>());
         }
         for _ in 0..a.columns {

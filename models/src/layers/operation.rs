@@ -38,9 +38,8 @@ impl<'a> Call<'a> {
             bail!("a layer takes rows of vectors, but got one vector or less");
         };
         let length: usize = within_row.iter().product();
-        if rows * length == 0 {
-            bail!("a layer takes at least one vector, but got {tokens:?} of them");
-        }
+        // Only the composed kernels take an empty tensor.
+        let composed = composed || rows * length == 0;
         let unpadded = context.unpadded_rows().filter(|unpadded| unpadded.tokens() == rows * length).cloned();
         let rows = unpadded.unwrap_or_else(|| Rows::new((0..rows).map(|row| (context.row(row), length))));
         Ok(Self { context, kernels: if composed { COMPOSED } else { context.kernels(dtype) }, rows })
