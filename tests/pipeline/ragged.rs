@@ -66,6 +66,10 @@ impl Model for Wrapper<'_> {
         assert_eq!((output[0].dims3()?.2, context.row_lengths()), (self.0.vocabulary(), None));
         CrossEntropy::new().apply(&output[0], &labels[0], context)
     }
+
+    fn initial_value(&self, name: &str) -> Result<Option<Tensor>> {
+        self.0.initial_value(name)
+    }
 }
 
 #[test]
