@@ -19,9 +19,9 @@ const TOTAL_TICKS: f64 = 1e12;
 
 /// Cuts, and how good they are. A lower score is better. All scores compare their fields in the order of declaration.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Split<S> {
+pub(crate) struct Split<S> {
     score: S,
-    cuts: Vec<usize>,
+    pub cuts: Vec<usize>,
 }
 
 /// The score that [`Balancer::solve`] minimises.
@@ -197,7 +197,11 @@ impl<'a> Balancer<'a> {
 }
 
 /// Makes each [`Shift`] that lowers `score`, until none does or `tries` shifts have been tried.
-fn local_search<S: PartialOrd>(cuts: Vec<usize>, mut tries: usize, score: impl Fn(&[usize]) -> S) -> Split<S> {
+pub(crate) fn local_search<S: PartialOrd>(
+    cuts: Vec<usize>,
+    mut tries: usize,
+    score: impl Fn(&[usize]) -> S,
+) -> Split<S> {
     let stages = cuts.len() - 1;
     let mut best = Split { score: score(&cuts), cuts };
     loop {

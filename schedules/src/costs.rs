@@ -48,12 +48,32 @@ pub(crate) fn check_costs(costs: &[Cost], hop: f64) -> Result<()> {
 pub struct Profile {
     pub(crate) layers: Vec<Cost>,
     pub(crate) hop: f64,
+    /// Each layer's forward when no backward follows it.
+    bare_forwards: Vec<f64>,
 }
 
 impl Profile {
     /// One cost for each layer, and the latency of a transfer between two ranks.
     pub fn new(layers: Vec<Cost>, hop: f64) -> Self {
-        Self { layers, hop }
+        Self { bare_forwards: layers.iter().map(|cost| cost.forward).collect(), layers, hop }
+    }
+
+    /// For a last layer that takes its gradients in the forward: its time when no backward follows.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn bare_last_forward(mut self, time: f64) -> Self {
+        self.bare_forwards.iter_mut().rev().take(1).for_each(|last| *last = time);
+        self
+    }
+
+    /// A recomputed layer runs its forward again and then its whole backward, all in the input gradient.
+    pub(crate) fn cost(&self, layer: usize, is_recomputed: bool) -> Cost {
+        let cost = self.layers[layer];
+        if is_recomputed { Cost::new(self.bare_forwards[layer], cost.total(), 0.0) } else { cost }
+    }
+
+    pub(crate) fn recomputing(&self, recomputed: &[bool]) -> Self {
+        Self::new(recomputed.iter().enumerate().map(|(layer, &is)| self.cost(layer, is)).collect(), self.hop)
     }
 
     pub(crate) fn costs(&self, cuts: &[usize]) -> Costs {

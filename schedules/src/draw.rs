@@ -1,6 +1,6 @@
 //! Pictures of a timeline: for the terminal and as SVG.
 
-use crate::timeline::{Lane, extent, intervals};
+use crate::timeline::{Lane, Span, extent, intervals};
 use crate::{ActionKind, Timeline};
 
 /// A colour as an index into a terminal's 256 and as RGB.
@@ -14,6 +14,7 @@ const COLOURS: [[Colour; 2]; 4] = [
     [(183, "#dcc8f0"), (140, "#b08ad9")],
 ];
 const OTHER: Colour = (250, "#c4c4c4");
+const REDUCTION: &str = "#c0392b";
 
 /// One box of a picture, placed in shares of the picture's width.
 struct Block {
@@ -87,17 +88,7 @@ impl Timeline {
             let paint = format!(r#"fill="{fill}" stroke="white" stroke-width="{stroke:.2}""#);
             format!("<rect x=\"{x:.2}\" y=\"{y}\" {size} {paint}><title>{}</title></rect>\n", escape(title))
         };
-        let text = |x: f64, y: usize, anchor: &str, text: &str| {
-            format!("<text x=\"{x:.2}\" y=\"{y}\" text-anchor=\"{anchor}\">{}</text>\n", escape(text))
-        };
-
-        let height = bottom + 34;
-        let mut svg = format!(
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
-             viewBox=\"0 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"12\" fill=\"#1c1c1c\">\n\
-             <style>text {{ pointer-events: none }}</style>\n\
-             <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n"
-        );
+        let (text, mut svg) = (svg_text, svg_start(width, bottom + 34));
         let window = self.window();
         for (rank, lane) in self.lanes.iter().enumerate() {
             let y = 10 + ROW * rank;
@@ -111,6 +102,10 @@ impl Timeline {
                 if label.chars().count() as f64 * CHARACTER <= width {
                     svg += &text(x + width / 2.0, y + 18, "middle", label);
                 }
+            }
+            for Span { what, start, end } in &lane.reductions {
+                let [left, right] = [start, end].map(|time| ((time - window.0) / window.1).clamp(0.0, 1.0) * WIDTH);
+                svg += &rect(LEFT + left, y + ROW - 8, (right - left).max(1.0), 6, REDUCTION, what);
             }
         }
         let mut x = LEFT;
@@ -148,6 +143,20 @@ fn blocks(lane: &Lane, (origin, length): (f64, f64)) -> Vec<Block> {
     let mut blocks: Vec<_> = actions.chain(others).collect();
     blocks.sort_by(|a, b| a.left.total_cmp(&b.left));
     blocks
+}
+
+/// The start of a picture with a white background.
+pub(crate) fn svg_start(width: f64, height: usize) -> String {
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
+         viewBox=\"0 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"12\" fill=\"#1c1c1c\">\n\
+         <style>text {{ pointer-events: none }}</style>\n\
+         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n"
+    )
+}
+
+pub(crate) fn svg_text(x: f64, y: usize, anchor: &str, text: &str) -> String {
+    format!("<text x=\"{x:.2}\" y=\"{y}\" text-anchor=\"{anchor}\">{}</text>\n", escape(text))
 }
 
 fn escape(text: &str) -> String {

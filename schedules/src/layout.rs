@@ -22,9 +22,17 @@ pub struct Layout {
     pub(crate) max_held: Option<usize>,
     /// The sizes that `Auto` chose this layout for, and what it found, to save searching again.
     pub(crate) typical: Option<(Vec<usize>, Schedule)>,
+    /// For each layer.
+    pub(crate) recomputed: Vec<bool>,
+    pub(crate) reductions: Vec<Vec<StageId>>,
 }
 
 impl Layout {
+    /// The schedule. Under a budget it is the built-in one that was chosen.
+    pub fn kind(&self) -> &ScheduleKind {
+        &self.kind
+    }
+
     /// Where the stages are.
     pub fn placement(&self) -> &Placement {
         &self.placement
@@ -33,6 +41,19 @@ impl Layout {
     /// The layers of a stage. Panics if there is no such stage.
     pub fn layers(&self, stage: StageId) -> Range<usize> {
         self.cuts[stage.0]..self.cuts[stage.0 + 1]
+    }
+
+    /// The layers whose activations are computed again for their backward passes, in ascending order.
+    pub fn recomputed(&self) -> impl Iterator<Item = usize> {
+        (0..self.recomputed.len()).filter(|&layer| self.recomputed[layer])
+    }
+
+    /// Has plans sum gradients over ranks. Each entry lists the stages that use some weights, and is reduced once
+    /// they have all finished, but not before the entries ahead of it. Replicas must give the same list, and then wait
+    /// for each other in one order whatever their microbatches. Panics if there is no such stage.
+    pub fn set_reductions(&mut self, reductions: Vec<Vec<StageId>>) {
+        assert!(reductions.iter().flatten().all(|stage| stage.0 < self.placement.stages()), "there is no such stage");
+        self.reductions = reductions;
     }
 
     /// The directed links that plans of this layout use, sorted.
@@ -51,6 +72,10 @@ impl Layout {
 
     /// The plan that trains on microbatches with these numbers of rows. With no microbatches it has no steps.
     pub fn plan(&self, sizes: &[usize]) -> Result<Plan> {
+        Plan::new(self.schedule(sizes)?, self.costs.for_batch(sizes), &self.reductions)
+    }
+
+    pub(crate) fn schedule(&self, sizes: &[usize]) -> Result<Schedule> {
         self.kind.check_batch(&self.placement, sizes)?;
         let costs = self.costs.for_batch(sizes);
         let schedule = match (&self.kind, &self.typical) {
@@ -62,20 +87,21 @@ impl Layout {
         if let Some(cap) = self.max_held.filter(|&cap| !fits(held, cap)) {
             refuse!("max-held", "the {kind} schedule holds {held:.2} microbatches, over the cap of {cap}: try auto");
         }
-        Plan::new(schedule, costs)
+        Ok(schedule)
     }
 
     /// The plan that only runs forwards, for evaluation and prediction.
     pub fn forward_plan(&self, microbatches: usize) -> Result<Plan> {
         limits::check_forwards(self.placement.stages(), microbatches)?;
-        Plan::new(forward_only(&self.placement, microbatches)?, self.costs.clone().sizes(&[]))
+        Plan::new(forward_only(&self.placement, microbatches)?, self.costs.clone().sizes(&[]), &[])
     }
 }
 
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (ranks, chunks) = (self.placement.ranks(), self.placement.chunks());
-        write!(f, "{} on {ranks} rank{}", self.kind, if ranks == 1 { "" } else { "s" })?;
+        let reordered = if self.kind != ScheduleKind::Auto && self.typical.is_some() { ", reordered," } else { "" };
+        write!(f, "{}{reordered} on {ranks} rank{}", self.kind, if ranks == 1 { "" } else { "s" })?;
         if chunks > 1 {
             let shape = if self.placement == Placement::v(ranks, chunks) { " in a V" } else { "" };
             write!(f, " of {chunks} chunks{shape}")?;

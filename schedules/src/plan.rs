@@ -1,7 +1,8 @@
 //! Lowering: from a schedule to the steps of each rank, transfers included.
 
+use crate::reduction::{Unfinished, members};
 use crate::verify::verify;
-use crate::{Costs, Rank, Result, Schedule, Step, Timeline};
+use crate::{Costs, Rank, Reduction, Result, Schedule, StageId, Step, Timeline};
 
 /// What each rank does in one step of training or evaluation.
 ///
@@ -11,19 +12,31 @@ use crate::{Costs, Rank, Result, Schedule, Step, Timeline};
 pub struct Plan {
     schedule: Schedule,
     costs: Costs,
-    steps: Vec<Vec<Step>>,
+    rows: Vec<Row>,
+}
+
+/// One rank's part of a plan.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Row {
+    pub steps: Vec<Step>,
+    pub reductions: Vec<Reduction>,
 }
 
 impl Plan {
-    pub(crate) fn new(schedule: Schedule, costs: Costs) -> Result<Self> {
-        let steps = lower(&schedule, &costs);
-        verify(&schedule, &steps)?;
-        Ok(Self { schedule, costs, steps })
+    pub(crate) fn new(schedule: Schedule, costs: Costs, reductions: &[Vec<StageId>]) -> Result<Self> {
+        let rows = lower(&schedule, &costs, reductions);
+        verify(&schedule, &rows, reductions)?;
+        Ok(Self { schedule, costs, rows })
     }
 
     /// A rank's steps in order. Panics if there is no such rank.
     pub fn steps(&self, rank: Rank) -> &[Step] {
-        &self.steps[rank.0]
+        &self.rows[rank.0].steps
+    }
+
+    /// Where a rank starts its [reductions](crate::Layout::set_reductions), in order. Panics if there is no such rank.
+    pub fn reductions(&self, rank: Rank) -> &[Reduction] {
+        &self.rows[rank.0].reductions
     }
 
     /// The compute of the plan.
@@ -43,29 +56,41 @@ impl Plan {
     }
 }
 
-/// Puts all transfers in one global order and gives each rank its part of it, so the earliest unfinished transfer is
-/// always next for both of its ends. Any order that can run would be safe; that of the producers' simulated ends
-/// makes no transfer queue behind a later one.
-fn lower(schedule: &Schedule, costs: &Costs) -> Vec<Vec<Step>> {
+/// Puts all transfers and reductions in one global order and gives each rank its part of it, so the earliest unfinished
+/// one is always next for all of its ranks. Any order that can run would be safe; that of the producers' simulated ends
+/// makes none queue behind a later one.
+fn lower(schedule: &Schedule, costs: &Costs, reductions: &[Vec<StageId>]) -> Vec<Row> {
     let mut action_times = schedule.action_times(costs);
     // The sort is stable, so actions that take no time stay behind their inputs.
     action_times.sort_by(|(_, _, a), (_, _, b)| a.total_cmp(b));
 
     let placement = schedule.placement();
-    let mut steps = vec![Vec::new(); placement.ranks()];
-    // Computes are held back until their rank next sends, so that receives come before them and are posted early.
+    let mut rows = vec![Row::default(); placement.ranks()];
+    // Computes are held back until their rank next sends or reduces, so that receives are posted early.
     let mut computes = vec![Vec::new(); placement.ranks()];
-    for (action, ..) in action_times {
-        let rank = placement.rank_of(action.stage).0;
-        computes[rank].push(Step::Compute(action));
-        if let Some(transfer) = schedule.transfer_from(action) {
-            steps[rank].append(&mut computes[rank]);
-            steps[rank].push(Step::Send(transfer));
-            steps[transfer.to.0].push(Step::Recv(transfer));
+    let (mut unfinished, mut reductions) = (Unfinished::new(schedule), reductions.iter().enumerate().peekable());
+    // The `None` places the reductions of a plan with no actions.
+    for action in action_times.into_iter().map(|(action, ..)| Some(action)).chain([None]) {
+        if let Some(action) = action {
+            let rank = placement.rank_of(action.stage).0;
+            computes[rank].push(Step::Compute(action));
+            unfinished.note(action);
+            if let Some(transfer) = schedule.transfer_from(action) {
+                rows[rank].steps.append(&mut computes[rank]);
+                rows[rank].steps.push(Step::Send(transfer));
+                rows[transfer.to.0].steps.push(Step::Recv(transfer));
+            }
+        }
+        while let Some((index, stages)) = reductions.next_if(|(_, stages)| unfinished.are_final(stages)) {
+            for Rank(rank) in members(placement, stages) {
+                let row = &mut rows[rank];
+                row.steps.append(&mut computes[rank]);
+                row.reductions.push(Reduction { index, after_steps: row.steps.len() });
+            }
         }
     }
-    for (row, rest) in steps.iter_mut().zip(computes) {
-        row.extend(rest);
+    for (row, rest) in rows.iter_mut().zip(computes) {
+        row.steps.extend(rest);
     }
-    steps
+    rows
 }

@@ -17,19 +17,20 @@ enum Work {
 /// The settings that decide a [`Layout`].
 #[derive(Clone, Debug)]
 pub struct Planner {
-    kind: ScheduleKind,
-    ranks: usize,
+    pub(crate) kind: ScheduleKind,
+    pub(crate) ranks: usize,
     work: Work,
     chunks: Option<usize>,
-    max_held: Option<usize>,
-    partition: Partition,
+    pub(crate) max_held: Option<usize>,
+    pub(crate) partition: Partition,
+    recomputed: Vec<usize>,
 }
 
 impl Planner {
     /// Plans a model of `layer_count` layers over `ranks` ranks.
     pub fn new(kind: ScheduleKind, ranks: usize, layer_count: usize) -> Self {
         let work = Work::Layers(layer_count);
-        Self { kind, ranks, work, chunks: None, max_held: None, partition: Partition::Uniform }
+        Self { kind, ranks, work, chunks: None, max_held: None, partition: Partition::Uniform, recomputed: Vec::new() }
     }
 
     /// Plans for ranks that each spend `cost` on a microbatch, shared equally by their chunks, with a latency of `hop`
@@ -57,6 +58,23 @@ impl Planner {
         Self { partition, ..self }
     }
 
+    /// The layers whose activations are computed again for their backward passes, which counts in their costs.
+    #[must_use]
+    pub fn recompute(self, layers: impl IntoIterator<Item = usize>) -> Self {
+        Self { recomputed: layers.into_iter().collect(), ..self }
+    }
+
+    /// Refuses a batch that [`Layout::plan`] would, if the layout were made for `typical` sizes. It does not search.
+    pub fn check_batch(&self, typical: &[usize], sizes: &[usize]) -> Result<()> {
+        let placement = self.placements()?.swap_remove(0);
+        let layout = self.with_cuts(placement.clone(), self.given_cuts(&placement), None, typical);
+        if self.kind != ScheduleKind::Auto {
+            return layout.schedule(sizes).map(drop);
+        }
+        self.kind.check_batch(&placement, sizes)?;
+        Search::new(&placement, sizes.len(), &layout.costs.for_batch(sizes), self.max_held).map(drop)
+    }
+
     /// Checks the settings, as far as that needs neither a profile nor a batch.
     pub fn check(&self) -> Result<()> {
         self.placements().map(drop)
@@ -68,7 +86,7 @@ impl Planner {
     }
 
     /// The placements that suit all settings; at least one.
-    fn placements(&self) -> Result<Vec<Placement>> {
+    pub(crate) fn placements(&self) -> Result<Vec<Placement>> {
         let mut placements = self.kind.placements(self.ranks, self.chunks)?;
         if self.max_held == Some(0) {
             refuse!("max-held", "a rank must be allowed to hold at least 1 microbatch, not 0");
@@ -76,6 +94,9 @@ impl Planner {
         match self.work {
             Work::PerRank { cost, hop } => check_costs(&[cost], hop)?,
             Work::Layers(layers) => {
+                if let Some(layer) = self.recomputed.iter().find(|&&layer| layer >= layers) {
+                    refuse!("recompute-layers", "there is no layer {layer}: the model has {layers}, counted from 0");
+                }
                 let suits = |placement: &Placement| self.partition.check(layers, placement);
                 if placements.iter().all(|placement| suits(placement).is_err()) {
                     // The error is clearest for the placement that has as many stages as there are counts.
@@ -126,26 +147,53 @@ impl Planner {
 
     fn lay_out(&self, placement: Placement, profile: Option<&Profile>, sizes: &[usize]) -> Result<Layout> {
         self.kind.check_batch(&placement, sizes)?;
-        let (cuts, costs) = match self.work {
+        let cuts = match (self.work, &self.partition, profile) {
+            (Work::Layers(_), Partition::Auto, Some(profile)) => {
+                self.balance(&placement, &profile.recomputing(&self.recomputed()), sizes)?
+            }
+            _ => self.given_cuts(&placement),
+        };
+        Ok(self.with_cuts(placement, cuts, profile, sizes))
+    }
+
+    /// The cuts that need no search: those of the counts given, or else uniform ones.
+    pub(crate) fn given_cuts(&self, placement: &Placement) -> Vec<usize> {
+        match (self.work, &self.partition) {
+            (Work::PerRank { .. }, _) => (0..=placement.stages()).collect(),
+            (_, Partition::Layers(counts)) => running_sum(counts.iter().copied()),
+            (Work::Layers(layers), _) => uniform_cuts(layers, placement.stages()),
+        }
+    }
+
+    /// For each layer, whether it is recomputed.
+    pub(crate) fn recomputed(&self) -> Vec<bool> {
+        let Work::Layers(layers) = self.work else { return Vec::new() };
+        let mut recomputed = vec![false; layers];
+        self.recomputed.iter().for_each(|&layer| recomputed[layer] = true);
+        recomputed
+    }
+
+    pub(crate) fn with_cuts(
+        &self,
+        placement: Placement,
+        cuts: Vec<usize>,
+        profile: Option<&Profile>,
+        sizes: &[usize],
+    ) -> Layout {
+        let recomputed = self.recomputed();
+        let costs = match self.work {
             Work::PerRank { cost, hop } => {
                 let chunks = |stage| placement.chunks_of(placement.rank_of(StageId(stage))).len();
                 let stages = (0..placement.stages()).map(|stage| cost.scaled(1.0 / chunks(stage) as f64));
-                ((0..=placement.stages()).collect(), Costs::per_stage(stages.collect(), hop))
+                Costs::per_stage(stages.collect(), hop)
             }
             Work::Layers(layers) => {
-                let cuts = match (&self.partition, profile) {
-                    (Partition::Layers(counts), _) => running_sum(counts.iter().copied()),
-                    (Partition::Auto, Some(profile)) => self.balance(&placement, profile, sizes)?,
-                    _ => uniform_cuts(layers, placement.stages()),
-                };
-                let guess = |cut: &[usize]| Cost::new(1.0, 1.0, 1.0).scaled((cut[1] - cut[0]) as f64);
-                let guessed = || Costs::per_stage(cuts.windows(2).map(guess).collect(), 0.0);
-                let costs = profile.map_or_else(guessed, |profile| profile.costs(&cuts));
-                (cuts, costs)
+                let guessed = Profile::new(vec![Cost::new(1.0, 1.0, 1.0); layers], 0.0);
+                profile.unwrap_or(&guessed).recomputing(&recomputed).costs(&cuts)
             }
         };
-        let (kind, costs) = (self.kind.clone(), costs.sizes(sizes));
-        Ok(Layout { kind, placement, cuts, costs, max_held: self.max_held, typical: None })
+        let (kind, costs, max_held) = (self.kind.clone(), costs.sizes(sizes), self.max_held);
+        Layout { kind, placement, cuts, costs, max_held, typical: None, recomputed, reductions: Vec::new() }
     }
 
     /// The cuts of `Partition::Auto`. The `Auto` schedule takes those of the fastest built-in one that fits its cap,

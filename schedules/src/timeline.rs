@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::{Action, ActionKind, Rank, Transfer};
+use crate::microbatches::comma_separated;
+use crate::{Action, ActionKind, Rank, StageId, Transfer};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Span<T> {
@@ -19,6 +20,7 @@ pub(crate) struct Lane {
     pub actions: Vec<Span<Action>>,
     pub transfers: Vec<Span<Transfer>>,
     pub others: Vec<Span<String>>,
+    pub reductions: Vec<Span<String>>,
 }
 
 /// The actions and transfers of all ranks with their times, from the simulator or from measurements in seconds.
@@ -49,6 +51,12 @@ impl Timeline {
     /// Records other work of a rank, such as the optimizer.
     pub fn add_span(&mut self, rank: Rank, name: &str, start: f64, end: f64) {
         self.lanes[rank.0].others.push(Span { what: name.into(), start, end: end.max(start) });
+    }
+
+    /// Records a sum of gradients over ranks, which runs beside the rank's actions.
+    pub fn add_reduction(&mut self, rank: Rank, stages: &[StageId], start: f64, end: f64) {
+        let what = format!("gradients of stage {}", comma_separated(stages));
+        self.lanes[rank.0].reductions.push(Span { what, start, end: end.max(start) });
     }
 
     /// The time from the start of the first action to the end of the last.
@@ -90,21 +98,19 @@ impl Timeline {
             for span in &lane.others {
                 add(&span.what, "other", 0, span.start, span.end);
             }
-            // Viewers drop events that overlap on one track, so each transfer takes the first track that is free.
-            let mut transfers: Vec<_> = lane.transfers.iter().collect();
-            transfers.sort_by(|a, b| a.start.total_cmp(&b.start));
-            let mut busy_until = [f64::NEG_INFINITY; 32];
-            for Span { what, start, end } in transfers {
-                let track = busy_until.iter().position(|until| until <= start).unwrap_or(0);
-                busy_until[track] = *end;
+            let transfers = lane.transfers.iter().map(|Span { what, start, end }| {
                 let payload = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
-                add(
-                    &format_args!("{payload} of {} to rank {}", what.producer, what.to),
-                    "transfer",
-                    track + 1,
-                    *start,
-                    *end,
-                );
+                (format!("{payload} of {} to rank {}", what.producer, what.to), "transfer", *start, *end)
+            });
+            let reductions = lane.reductions.iter().map(|span| (span.what.clone(), "reduction", span.start, span.end));
+            let mut beside_actions: Vec<_> = transfers.chain(reductions).collect();
+            beside_actions.sort_by(|a, b| a.2.total_cmp(&b.2));
+            // Viewers drop events that overlap on one track, so each takes the first track that is free.
+            let mut busy_until = [f64::NEG_INFINITY; 32];
+            for (name, category, start, end) in beside_actions {
+                let track = busy_until.iter().position(|&until| until <= start).unwrap_or(0);
+                busy_until[track] = end;
+                add(&name, category, track + 1, start, end);
             }
         }
         // One event on each line, which neither of serde_json's styles gives.

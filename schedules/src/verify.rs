@@ -1,22 +1,38 @@
 //! The verifier of plans. It runs a plan under the strictest rules that a backend may have, and knows nothing of how
 //! the plan was made.
 
+use crate::plan::Row;
+use crate::reduction::{Unfinished, members};
 use crate::schedule::find_cycle;
-use crate::{Action, Error, Rank, Result, Schedule, Step, Transfer};
+use crate::{Action, Error, Rank, Result, Schedule, StageId, Step, Transfer};
 
-/// Proves that `steps` compute the schedule, move each result to where it is needed exactly once, and finish although
+/// Proves that `rows` compute the schedule, move each result to where it is needed exactly once, and finish although
 /// each rank has a single queue in which a transfer blocks until its peer reaches the same transfer.
-pub(crate) fn verify(schedule: &Schedule, steps: &[Vec<Step>]) -> Result<()> {
+///
+/// A reduction blocks in that queue too, until all its ranks have reached it and the one before it is done. Other
+/// replicas pass the same reductions in the same order, so waiting for them as well cannot close a circle.
+pub(crate) fn verify(schedule: &Schedule, rows: &[Row], reductions: &[Vec<StageId>]) -> Result<()> {
     let check = || {
-        for (rank, row) in schedule.placement().each_rank().zip(steps) {
+        for (rank, row) in schedule.placement().each_rank().zip(rows) {
             let computes =
-                row.iter().filter_map(|step| if let Step::Compute(action) = step { Some(action) } else { None });
+                row.steps.iter().filter_map(|step| if let Step::Compute(action) = step { Some(action) } else { None });
             if !computes.eq(schedule.actions(rank)) {
                 return Err(format!("rank {rank} does not compute the actions of its schedule, in their order"));
             }
         }
-        let slots = vec![false; schedule.slots()];
-        Verifier { schedule, steps, at: vec![0; steps.len()], computed: slots.clone(), delivered: slots }.run()
+        let (slots, starts) = (vec![false; schedule.slots()], vec![0; rows.len()]);
+        Verifier {
+            schedule,
+            rows,
+            reductions,
+            at: starts.clone(),
+            reduced_by: starts,
+            reduced: 0,
+            unfinished: Unfinished::new(schedule),
+            computed: slots.clone(),
+            delivered: slots,
+        }
+        .run()
     };
     check().map_err(|problem| Error::Plan { problem })
 }
@@ -27,9 +43,14 @@ type CheckResult = std::result::Result<(), String>;
 /// The state of a simulated execution of the plan.
 struct Verifier<'a> {
     schedule: &'a Schedule,
-    steps: &'a [Vec<Step>],
+    rows: &'a [Row],
+    reductions: &'a [Vec<StageId>],
     /// The index of each rank's next step.
     at: Vec<usize>,
+    /// How many reductions each rank has passed, and how many are done in all.
+    reduced_by: Vec<usize>,
+    reduced: usize,
+    unfinished: Unfinished,
     computed: Vec<bool>,
     /// Whether an action's result has reached the other rank that needs it.
     delivered: Vec<bool>,
@@ -37,7 +58,30 @@ struct Verifier<'a> {
 
 impl Verifier<'_> {
     fn next(&self, rank: Rank) -> Option<Step> {
-        self.steps.get(rank.0)?.get(self.at[rank.0]).copied()
+        self.rows.get(rank.0)?.steps.get(self.at[rank.0]).copied().filter(|_| self.reducing(rank).is_none())
+    }
+
+    /// The reduction that a rank has reached, and must pass before its next step.
+    fn reducing(&self, rank: Rank) -> Option<usize> {
+        let next = self.rows[rank.0].reductions.get(self.reduced_by[rank.0])?;
+        (next.after_steps <= self.at[rank.0]).then_some(next.index)
+    }
+
+    /// Does each next reduction that all its ranks have reached, and lets them go on.
+    fn reduce(&mut self, runnable: &mut Vec<Rank>) -> CheckResult {
+        while let Some(stages) = self.reductions.get(self.reduced) {
+            let ranks = members(self.schedule.placement(), stages);
+            if ranks.iter().any(|&rank| self.reducing(rank) != Some(self.reduced)) {
+                break;
+            }
+            if !self.unfinished.are_final(stages) {
+                return Err(format!("reduction {} starts before its gradients are final", self.reduced));
+            }
+            ranks.iter().for_each(|rank| self.reduced_by[rank.0] += 1);
+            runnable.extend(ranks);
+            self.reduced += 1;
+        }
+        Ok(())
     }
 
     fn run(mut self) -> CheckResult {
@@ -58,6 +102,7 @@ impl Verifier<'_> {
                 }
                 self.at[rank.0] += 1;
             }
+            self.reduce(&mut runnable)?;
         }
         let waits = |rank: Rank| match self.next(rank)? {
             Step::Compute(_) => None,
@@ -65,7 +110,12 @@ impl Verifier<'_> {
                 Some((format!("rank {rank} waits for ever to {step}"), other_end(step, transfer).0))
             }
         };
-        find_cycle(self.steps.len(), waits).map_or(Ok(()), Err)
+        find_cycle(self.rows.len(), waits).map_or(Ok(()), Err)?;
+        let has_any_left = self.rows.iter().zip(&self.reduced_by).any(|(row, &done)| done < row.reductions.len());
+        if has_any_left || self.reduced < self.reductions.len() {
+            return Err(format!("the ranks do not all reach reduction {}", self.reduced));
+        }
+        Ok(())
     }
 
     fn compute(&mut self, rank: Rank, action: Action) -> CheckResult {
@@ -77,6 +127,7 @@ impl Verifier<'_> {
             }
         }
         self.computed[self.schedule.slot(action)] = true;
+        self.unfinished.note(action);
         Ok(())
     }
 
@@ -108,6 +159,12 @@ fn other_end(step: Step, transfer: Transfer) -> (Rank, Step) {
 mod tests {
     use super::*;
     use crate::{Planner, ScheduleKind};
+
+    /// Without reductions.
+    fn verify(schedule: &Schedule, steps: &[Vec<Step>]) -> Result<()> {
+        let rows: Vec<_> = steps.iter().map(|steps| Row { steps: steps.clone(), ..Row::default() }).collect();
+        super::verify(schedule, &rows, &[])
+    }
 
     fn lowered(kind: ScheduleKind) -> (Schedule, Vec<Vec<Step>>) {
         let plan = Planner::new(kind, 3, 6).layout(None, &[]).unwrap().plan(&[1; 4]).unwrap();
@@ -161,6 +218,33 @@ mod tests {
                 assert!(verify(&schedule, &doubled).is_err(), "rank {rank} may {step} twice");
             }
         }
+    }
+
+    #[test]
+    fn a_reduction_that_is_early_dropped_doubled_or_out_of_order_is_rejected() {
+        let reductions = [&[5][..], &[4], &[3], &[2], &[1], &[0], &[0, 5]];
+        let reductions = reductions.map(|stages| stages.iter().copied().map(StageId).collect::<Vec<_>>());
+        let mut layout = Planner::new(ScheduleKind::Interleaved, 3, 6).layout(None, &[]).unwrap();
+        layout.set_reductions(reductions.to_vec());
+        let plan = layout.plan(&[1; 6]).unwrap();
+        let problem = |edit: fn(&mut [Row])| {
+            let row = |rank| Row { steps: plan.steps(rank).to_vec(), reductions: plan.reductions(rank).to_vec() };
+            let mut rows = [0, 1, 2].map(Rank).map(row);
+            edit(&mut rows);
+            super::verify(plan.schedule(), &rows, &reductions)
+                .map_or_else(|error| error.to_string(), |()| "none".into())
+        };
+        assert_eq!(problem(|_| {}), "none");
+        assert!(problem(|rows| rows[2].reductions[0].after_steps -= 2).contains("before its gradients are final"));
+        assert!(problem(|rows| _ = rows[2].reductions.pop()).contains("do not all reach reduction 6"));
+        assert!(problem(|rows| rows[1].reductions.push(rows[1].reductions[1])).contains("do not all reach"));
+        assert!(problem(|rows| rows[0].reductions.swap(1, 2)).contains("do not all reach reduction 5"));
+        // Rank 2 would hold back its tied weights' turn, and with it a gradient that rank 1 needs.
+        let tied_too_soon = |rows: &mut [Row]| {
+            let after_steps = rows[2].reductions[0].after_steps;
+            rows[2].reductions.iter_mut().for_each(|reduction| reduction.after_steps = after_steps);
+        };
+        assert!(problem(tied_too_soon).contains("waits for ever"));
     }
 
     #[test]

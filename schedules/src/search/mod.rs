@@ -1,6 +1,6 @@
 //! The `auto` schedule: start from the built-in schedules and from greedy ones, and anneal the fastest that fit.
 //!
-//! Every rank searches for itself and must find the same schedule. So effort is counted in actions visited, never in
+//! For a batch of new sizes each rank searches, and all must find the same. So effort is counted in actions, never in
 //! time, random numbers come from a fixed seed, and the arithmetic is that which IEEE 754 defines exactly.
 
 mod anneal;

@@ -171,3 +171,27 @@ fn a_forward_plan_keeps_ranks_busy_and_few_microbatches_under_way() {
         }
     }
 }
+
+#[test]
+fn reductions_are_planned_in_one_order_for_any_batch_and_start_as_soon_as_gradients_are_final() {
+    use girandole_schedules::{Planner, Rank, StageId, Step};
+
+    for (kind, ranks) in
+        ScheduleKind::BUILT_IN.into_iter().flat_map(|kind| [1, 2, 5].map(|ranks| (kind.clone(), ranks)))
+    {
+        let mut layout = Planner::new(kind.clone(), ranks, 10).layout(None, &[]).unwrap();
+        let stages = layout.placement().stages();
+        let of_each = (0..stages).rev().map(|stage| vec![StageId(stage)]);
+        layout.set_reductions(of_each.chain([vec![StageId(0), StageId(stages - 1)]]).collect());
+        for sizes in [&[][..], &[1], &[3, 1, 3], &[1; 12]] {
+            let plan = layout.plan(sizes).unwrap();
+            for rank in (0..ranks).map(Rank) {
+                let (reductions, chunks) = (plan.reductions(rank), layout.placement().stages_of(rank).count());
+                assert!(reductions.len() >= chunks && reductions.is_sorted_by_key(|reduction| reduction.index));
+                let rest = &plan.steps(rank)[reductions[0].after_steps..];
+                let overlaps = rest.iter().any(|step| matches!(step, Step::Compute(_)));
+                assert!(overlaps || chunks == 1 || sizes.len() < 12, "{kind} on {ranks} ranks");
+            }
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! One rank's memory along its row of a schedule, and which of its layers to recompute.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::stage::{Pass, Peak, Stage};
+use super::{Load, ModelMemory, RankMemory};
+use crate::{Action, ActionKind, Rank, Schedule, StageId};
+
+/// The share that is added for small tensors, and for the allocator's rounding.
+const UNCOUNTED: f64 = 0.02;
+
+/// What a rank holds at one moment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Level {
+    weights: f64,
+    optimizer: f64,
+    transfers: f64,
+    gradients: f64,
+    activations: f64,
+    workspace: f64,
+}
+
+impl Level {
+    pub fn total(&self) -> f64 {
+        let fixed = self.weights + self.optimizer + self.transfers;
+        (fixed + self.gradients + self.activations + self.workspace) * (1.0 + UNCOUNTED)
+    }
+
+    fn with(self, Peak { gradients, activations, workspace }: Peak) -> Self {
+        let (gradients, activations) = (self.gradients + gradients, self.activations + activations);
+        Self { gradients, activations, workspace: self.workspace + workspace, ..self }
+    }
+
+    fn in_bytes(&self) -> RankMemory {
+        let Self { weights, optimizer, transfers, gradients, activations, workspace } = *self;
+        let uncounted = self.total() * UNCOUNTED / (1.0 + UNCOUNTED);
+        let [weights, gradients, optimizer, activations, transfers, workspace] =
+            [weights, gradients, optimizer, activations, transfers, workspace + uncounted].map(|bytes| bytes as u64);
+        RankMemory { weights, gradients, optimizer, activations, transfers, workspace }
+    }
+}
+
+/// The layers that a rank recomputes, and what comes of that.
+pub(super) struct Choice {
+    pub recomputed: Vec<usize>,
+    pub peak: u64,
+    /// Of all its actions in a step.
+    pub time: f64,
+}
+
+pub(super) struct RankModel<'a> {
+    actions: &'a [Action],
+    stages: &'a [StageId],
+    /// The layers of each of those stages.
+    chunks: Vec<Range<usize>>,
+    load: &'a Load,
+    /// What it holds before its first action.
+    base: Level,
+    /// See [`Stage::gradients`].
+    gradients: Vec<f64>,
+    update_workspace: f64,
+}
+
+impl<'a> RankModel<'a> {
+    pub fn new(model: &ModelMemory, schedule: &'a Schedule, cuts: &[usize], load: &'a Load, rank: Rank) -> Self {
+        let placement = schedule.placement();
+        let (stages, layer_count) = (placement.chunks_of(rank), cuts[cuts.len() - 1]);
+        let chunks: Vec<_> = stages.iter().map(|stage| cuts[stage.0]..cuts[stage.0 + 1]).collect();
+        let is_own = |layer: usize| chunks.iter().any(|chunk| chunk.contains(&layer));
+
+        let mut base = Level { workspace: load.scratch, ..Level::default() };
+        let (mut gradients, mut update_workspace) = (vec![0.0; layer_count], 0f64);
+        for tensors in &model.tensors {
+            let Some(&last_user) = tensors.layers.iter().rfind(|&&layer| is_own(layer)) else { continue };
+            base.weights += tensors.weights;
+            base.optimizer += tensors.optimizer;
+            *if load.has_gradients { &mut base.gradients } else { &mut gradients[last_user] } += tensors.gradients;
+            let tied = if tensors.layers.iter().all(|&layer| is_own(layer)) { 0.0 } else { tensors.tied_workspace };
+            update_workspace = update_workspace.max(tensors.workspace).max(tied);
+        }
+        // The largest tensor that passes between the rank and each of its neighbours.
+        let mut crossing = BTreeMap::new();
+        for (chunk, stage) in chunks.iter().zip(stages) {
+            let tables = |layer: usize| load.shapes.iter().map(|layers| layers[layer].tables).fold(0.0, f64::max);
+            base.workspace += chunk.clone().map(tables).sum::<f64>();
+            let ends = [(chunk.start, stage.0.wrapping_sub(1)), (chunk.end, stage.0 + 1)];
+            for (cut, beyond) in ends.into_iter().filter(|&(_, beyond)| beyond < placement.stages()) {
+                let mean =
+                    load.shapes.iter().map(|layers| layers[cut - 1].output).sum::<f64>() / load.shapes.len() as f64;
+                let largest = crossing.entry(placement.rank_of(StageId(beyond))).or_insert(mean);
+                *largest = mean.max(*largest);
+            }
+        }
+        crossing.remove(&rank);
+        base.transfers = 2.0 * crossing.values().sum::<f64>();
+        Self { actions: schedule.actions(rank), stages, chunks, load, base, gradients, update_workspace }
+    }
+
+    fn chunk_of(&self, action: &Action) -> usize {
+        self.stages.partition_point(|&stage| stage < action.stage)
+    }
+
+    /// Calls `visit` for each action, with the most that is held during it and with what is left after it.
+    pub fn walk(&self, recomputed: &[bool], mut visit: impl FnMut(Level, Level)) {
+        let of_chunk = |range: &Range<usize>| {
+            let stage = |layers| Stage { range: range.clone(), layers, recomputed, gradients: &self.gradients };
+            self.load.shapes.iter().map(|layers| stage(layers).passes()).collect()
+        };
+        let passes: Vec<Vec<[Pass; 4]>> = self.chunks.iter().map(of_chunk).collect();
+        // For each chunk, the gradient sums that its forward and its backward passes have allocated.
+        let (mut level, mut allocated) = (self.base, vec![[0f64; 2]; self.chunks.len()]);
+        for action in self.actions {
+            let chunk = self.chunk_of(action);
+            let [forward, backward, input_grad, weight_grad] = &passes[chunk][self.load.shape_of[action.microbatch.0]];
+            let (pass, held_before) = match action.kind {
+                ActionKind::Forward => (forward, 0.0),
+                ActionKind::Backward => (backward, forward.held),
+                ActionKind::InputGrad => (input_grad, forward.held),
+                ActionKind::WeightGrad => (weight_grad, input_grad.held),
+            };
+            let allocated = &mut allocated[chunk][usize::from(action.kind != ActionKind::Forward)];
+            let new = (pass.gradients - *allocated).max(0.0);
+            let peak =
+                if new > 0.0 { Peak { gradients: pass.first.gradients.min(new), ..pass.first } } else { pass.later };
+            level.activations -= held_before;
+            let during = level.with(peak);
+            level.activations += pass.held;
+            (level.gradients, *allocated) = (level.gradients + new, *allocated + new);
+            visit(during, level);
+        }
+    }
+
+    pub fn peak(&self, recomputed: &[bool]) -> RankMemory {
+        let update =
+            Peak { gradients: self.gradients.iter().sum(), activations: 0.0, workspace: self.update_workspace };
+        let mut peak = self.base.with(update);
+        let mut most = peak.total();
+        self.walk(recomputed, |during, _| {
+            if during.total() > most {
+                (peak, most) = (during, during.total());
+            }
+        });
+        peak.in_bytes()
+    }
+
+    /// The fewest layers with which it fits `budget` or, if none do, those with which it takes least.
+    pub fn choose(&self, budget: u64, fixed: Option<&[bool]>) -> Choice {
+        if let Some(fixed) = fixed {
+            return self.with_layers(&self.layers().filter(|&layer| fixed[layer]).collect::<Vec<_>>());
+        }
+        let none = self.with_layers(&[]);
+        if none.peak <= budget {
+            return none;
+        }
+        // The last in the order gains least, and may cost more in its own backward pass.
+        let order = self.best_to_recompute();
+        let ends = [order.len().saturating_sub(1), order.len()].map(|count| self.with_layers(&order[..count]));
+        let mut best = ends.into_iter().fold(none, |best, other| if other.peak < best.peak { other } else { best });
+        let mut too_few = 0;
+        while best.peak <= budget && too_few + 1 < best.recomputed.len() {
+            let fewer = self.with_layers(&order[..too_few.midpoint(best.recomputed.len())]);
+            if fewer.peak <= budget { best = fewer } else { too_few = fewer.recomputed.len() }
+        }
+        best
+    }
+
+    fn layers(&self) -> impl Iterator<Item = usize> {
+        self.chunks.iter().cloned().flatten()
+    }
+
+    fn with_layers(&self, layers: &[usize]) -> Choice {
+        let mut recomputed = vec![false; self.gradients.len()];
+        layers.iter().for_each(|&layer| recomputed[layer] = true);
+        let time: f64 = self.layers().map(|layer| self.load.profile.cost(layer, recomputed[layer]).total()).sum();
+        let peak = self.peak(&recomputed).total();
+        Choice { recomputed: layers.to_vec(), peak, time: time * self.load.sizes.len() as f64 }
+    }
+
+    /// The layers that recomputation shrinks, by the bytes that it frees for its time. Among equals the earlier is
+    /// first, since the later ones have freed their activations by the time it is computed again.
+    fn best_to_recompute(&self) -> Vec<usize> {
+        let (mut held, mut most_held) = (vec![0; self.chunks.len()], vec![0; self.chunks.len()]);
+        for action in self.actions {
+            let chunk = self.chunk_of(action);
+            held[chunk] += [1, -1, 0, -1][action.kind as usize];
+            most_held[chunk] = most_held[chunk].max(held[chunk]);
+        }
+        let mut gains = Vec::new();
+        for (chunk, count) in self.chunks.iter().zip(most_held) {
+            for layer in chunk.clone() {
+                let (memory, profile) = (&self.load.shapes[0][layer], &self.load.profile);
+                let bytes =
+                    (memory.graph - memory.output + memory.saved.max(memory.saved_for_weights)) * f64::from(count);
+                let time = profile.cost(layer, true).total() - profile.cost(layer, false).total();
+                let saves_any = memory.graph - memory.output + memory.saved > 0.0;
+                gains.extend(saves_any.then_some((bytes / time.max(f64::MIN_POSITIVE), layer)));
+            }
+        }
+        gains.sort_by(|a, b| b.0.total_cmp(&a.0));
+        gains.into_iter().map(|(_, layer)| layer).collect()
+    }
+}
