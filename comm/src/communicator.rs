@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Device, Tensor};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::collectives::CpuCollective;
 use crate::endpoint::Endpoint;
 use crate::error::require;
 use crate::handle::{Label, ReceiveSource, Timestamp};
 use crate::header::Header;
+use crate::in_place::CollectiveThread;
 use crate::message::Route;
-use crate::{Error, Group, Mark, Message, RecvHandle, Result, SendHandle, os};
+use crate::{CollectiveHandle, Error, Group, InPlace, Mark, Message, RecvHandle, Result, SendHandle, os};
 
 /// One rank's end of a job, bound to one device. Clones are handles on the same rank.
 ///
@@ -29,6 +30,8 @@ struct Inner {
     world: Group,
     links: RwLock<BTreeSet<(usize, usize)>>,
     groups: RwLock<BTreeSet<Group>>,
+    /// Started when it is first needed.
+    collectives: Mutex<Option<CollectiveThread>>,
     #[cfg(feature = "cuda")]
     gpu: Option<crate::nccl::Gpu>,
 }
@@ -58,6 +61,7 @@ impl Inner {
             links: RwLock::default(),
             groups: RwLock::new([world.clone()].into()),
             world,
+            collectives: Mutex::default(),
             #[cfg(feature = "cuda")]
             gpu: None,
         }
@@ -185,6 +189,28 @@ impl Communicator {
             return gpu.broadcast(collective, message, root, group);
         }
         collective.broadcast(message, root)?.into_tensor()
+    }
+
+    /// For Girandole's runtime: starts a collective on contiguous tensors, in buckets, and never blocks. The group has
+    /// several members, whose tensors have the same dtypes and sizes, and nothing compares those.
+    #[doc(hidden)]
+    pub fn start_in_place(&self, collective: InPlace, tensors: &[Tensor], group: &Group) -> Result<CollectiveHandle> {
+        self.check_group(group)?;
+        tensors.iter().try_for_each(|tensor| self.check_device(tensor))?;
+        require!(tensors.iter().all(Tensor::is_contiguous), "a collective in place needs contiguous tensors");
+        let (monitor, start) = (self.0.endpoint.monitor.clone(), self.mark()?);
+        let handle = |end| CollectiveHandle { monitor, group: group.clone(), start, end };
+        on_gpu!(self, gpu => gpu.start_in_place(collective, tensors, group).map(crate::in_place::End::Gpu).map(handle));
+        let mut thread = self.0.collectives.lock();
+        let running = thread.take().map_or_else(|| CollectiveThread::start(&self.0.endpoint), Ok)?;
+        thread.insert(running).queue(collective, tensors, group.clone()).map(handle)
+    }
+
+    /// For Girandole's runtime: what identifies the rank's GPU, and all its memory in bytes.
+    #[doc(hidden)]
+    pub fn gpu_memory(&self) -> Result<Option<(String, u64)>> {
+        on_gpu!(self, gpu => gpu.memory().map(Some));
+        Ok(None)
     }
 
     /// Every rank's bytes, in rank order. It never touches the device.

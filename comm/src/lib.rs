@@ -24,6 +24,7 @@ mod endpoint;
 mod error;
 mod handle;
 mod header;
+mod in_place;
 mod inbox;
 mod launch;
 mod message;
@@ -38,5 +39,7 @@ mod threads;
 pub use communicator::Communicator;
 pub use error::{Error, Result};
 pub use handle::{Mark, RecvHandle, SendHandle};
+#[doc(hidden)]
+pub use in_place::{CollectiveHandle, InPlace};
 pub use launch::{LaunchOptions, Transport, Workers, launch};
 pub use message::{Group, Message};

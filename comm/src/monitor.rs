@@ -1,5 +1,6 @@
 //! Each rank's monitor: whether the job has failed, what the rank is doing, and waiting with a deadline.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
@@ -18,6 +19,15 @@ pub(crate) const TICK: Duration = Duration::from_millis(25);
 const SUSPENDED: Duration = Duration::from_secs(1);
 /// The most bytes of an activity or a wait's description that a report quotes.
 const QUOTED_BYTES: usize = 300;
+
+thread_local! {
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+}
+
+/// From now on this thread's waits do not count as the rank's own, which may be computing meanwhile.
+pub(crate) fn wait_in_background() {
+    IS_BACKGROUND.set(true);
+}
 
 /// Which process prints the full report of a failure. The others get a short error.
 #[derive(Clone, Copy, PartialEq)]
@@ -76,7 +86,7 @@ pub(crate) struct ActiveWait {
     pub since: Instant,
     pub peer: Option<usize>,
     pub what: String,
-    /// An NCCL operation, which blocks no thread. A [`Status`] shows it only while a thread waits too.
+    /// An operation that runs beside the rank's work. A [`Status`] shows it only while the rank waits too.
     pub in_background: bool,
 }
 
@@ -208,7 +218,8 @@ impl Monitor {
             }
             thread::yield_now();
         }
-        let mut guard = self.record_wait(ActiveWait { since: start, peer, what: what(), in_background: false });
+        let in_background = IS_BACKGROUND.get();
+        let mut guard = self.record_wait(ActiveWait { since: start, peer, what: what(), in_background });
         loop {
             if let Some(value) = attempt(TICK)? {
                 return Ok(value);

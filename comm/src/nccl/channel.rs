@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use candle_core::CudaDevice;
-use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream};
+use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, sys::CUevent_flags};
 
 use super::raw::{self, Call, Comm};
 use super::{GpuMessage, poll};
@@ -115,6 +115,11 @@ impl<'a> Channel<'a> {
         let done = Arc::new(self.stream.record_event(None).trying_to("record an event")?);
         self.in_flight.iter_mut().rev().take(1).for_each(|operation| operation.done = Some(done.clone()));
         Ok(GpuMessage { message, done })
+    }
+
+    /// An event that tells the time, after all operations so far.
+    pub fn mark(&self) -> Result<Arc<CudaEvent>> {
+        Ok(self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).trying_to("record an event")?.into())
     }
 
     /// Frees the operations that are done, and fails the job on an error or a missed deadline.

@@ -28,14 +28,18 @@ use crate::collectives::CpuCollective;
 use crate::endpoint::{Endpoint, SendCompletion, recv_within};
 use crate::error::{TryingTo, require};
 use crate::header::{Header, TensorMeta};
+use crate::in_place::buckets;
 use crate::message::Route;
 use crate::monitor::Monitor;
-use crate::{Group, Message, Result};
+use crate::{Group, InPlace, Message, Result};
 use channel::Members;
 use thread::{GpuCollective, NcclThread, Request};
 
 /// How often a waiting thread polls the GPU.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
+
+/// The most bytes in one NCCL group of a collective in place. Nothing is copied into a bucket.
+const BUCKET_BYTES: usize = 128 << 20;
 
 /// A message on the GPU. Its tensors have their values once the event `done` has completed.
 struct GpuMessage {
@@ -52,10 +56,18 @@ pub(crate) struct PendingMessage {
 impl PendingMessage {
     /// Waits until the operation is issued, and has the compute stream wait until it is done.
     pub fn wait(self, monitor: &Monitor, peer: Option<usize>, what: impl FnOnce() -> String) -> Result<Message> {
-        let GpuMessage { message, done } =
-            monitor.wait(peer, what, |max_wait| Ok(recv_within(&self.slot, max_wait)))?;
-        self.compute.wait(&done).trying_to("order two streams")?;
-        Ok(message)
+        Ok(self.take(monitor, peer, what)?.message)
+    }
+
+    /// The same, for the event that marks its end.
+    pub fn wait_for_event(self, monitor: &Monitor, what: impl FnOnce() -> String) -> Result<Arc<CudaEvent>> {
+        Ok(self.take(monitor, None, what)?.done)
+    }
+
+    fn take(self, monitor: &Monitor, peer: Option<usize>, what: impl FnOnce() -> String) -> Result<GpuMessage> {
+        let issued = monitor.wait(peer, what, |max_wait| Ok(recv_within(&self.slot, max_wait)))?;
+        self.compute.wait(&issued.done).trying_to("order two streams")?;
+        Ok(issued)
     }
 }
 
@@ -155,6 +167,18 @@ impl Gpu {
             None => GpuCollective::BroadcastReceive(root, header),
         };
         self.collective(collective, group)
+    }
+
+    pub fn start_in_place(&self, collective: InPlace, tensors: &[Tensor], group: &Group) -> Result<PendingMessage> {
+        let (buckets, ready) = (buckets(tensors, BUCKET_BYTES)?, self.record_event(None)?.into());
+        let collective = GpuCollective::InPlace { collective, buckets, ready };
+        Ok(self.request_message(|slot| Request::Collective { group: group.clone(), collective, slot }))
+    }
+
+    pub fn memory(&self) -> Result<(String, u64)> {
+        let context = self.device.cuda_stream().context().clone();
+        let (_, total) = context.mem_get_info().trying_to("ask for the size of the GPU's memory")?;
+        Ok((format!("{:?}", context.uuid().trying_to("identify the GPU")?.bytes), total as u64))
     }
 
     fn collective(&self, collective: GpuCollective, group: &Group) -> Result<Tensor> {

@@ -82,6 +82,8 @@ pub(super) enum Call<'a> {
     Broadcast(usize),
     /// The tensor gets the sum of this one over all ranks.
     AllReduce(&'a Tensor),
+    /// An all-reduce in place.
+    Sum,
 }
 
 /// A non-blocking communicator. It is not `Send`, so one thread makes all its calls.
@@ -140,8 +142,9 @@ impl Comm {
                 Call::Send(peer) => sys::ncclSend(data, bytes, byte, peer as c_int, comm, stream),
                 Call::Receive(peer) => sys::ncclRecv(data, bytes, byte, peer as c_int, comm, stream),
                 Call::Broadcast(root) => sys::ncclBroadcast(data, data, bytes, byte, root as c_int, comm, stream),
-                Call::AllReduce(input) => {
-                    let (input, element) = (address(input)?, element_type(tensor.dtype())?);
+                Call::AllReduce(_) | Call::Sum => {
+                    let input = if let Call::AllReduce(input) = call { address(input)? } else { data };
+                    let element = element_type(tensor.dtype())?;
                     sys::ncclAllReduce(input, data, count, element, sys::ncclRedOp_t::ncclSum, comm, stream)
                 }
             }

@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, Sender};
 use super::channel::{Channel, Members};
 use super::device::explain;
 use super::raw::{self, Call, Comm};
-use super::{GpuMessage, POLL_INTERVAL, message_to_header, poll};
+use super::{CudaEvent, GpuMessage, POLL_INTERVAL, message_to_header, poll};
 use crate::collectives::CpuCollective;
 use crate::endpoint::{Endpoint, SendGuard, recv_within};
 use crate::error::{TryingTo, require};
@@ -19,7 +19,7 @@ use crate::header::Header;
 use crate::inbox::Inbox;
 use crate::message::Route;
 use crate::monitor::TICK;
-use crate::{Error, Group, Message, Result};
+use crate::{Error, Group, InPlace, Message, Result};
 
 /// How long the last sends get to end once every rank has finished. A send that outlasts it was never received.
 const LAST_SENDS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -50,6 +50,11 @@ pub(super) enum GpuCollective {
     BroadcastSend(GpuMessage),
     /// With the root's rank, and the header that it sent ahead.
     BroadcastReceive(usize, Header),
+    InPlace {
+        collective: InPlace,
+        buckets: Vec<Vec<Tensor>>,
+        ready: Arc<CudaEvent>,
+    },
 }
 
 pub(super) struct NcclThread<'a> {
@@ -201,6 +206,18 @@ impl<'a> NcclThread<'a> {
             }
             GpuCollective::BroadcastReceive(root, header) => {
                 channel.issue(broadcast_from(root), channel.allocate(header, &self.device)?, None, None)
+            }
+            GpuCollective::InPlace { collective, buckets, ready } => {
+                let call = if let InPlace::Broadcast(root) = collective { broadcast_from(root) } else { Call::Sum };
+                for views in buckets {
+                    channel.issue(
+                        call,
+                        Message::new(views.into_iter().map(Some).collect()),
+                        Some(ready.clone()),
+                        None,
+                    )?;
+                }
+                Ok(GpuMessage { message: Message::default(), done: channel.mark()? })
             }
         }
     }

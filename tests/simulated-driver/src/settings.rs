@@ -12,6 +12,8 @@ pub struct Settings {
     /// Where each device's totals are written at exit. With it no kernel runs, and memory has no contents.
     pub count_into: Option<PathBuf>,
     pub memory_bytes: usize,
+    /// What another process holds of them.
+    pub taken_bytes: usize,
     /// As in `sm_80`.
     pub compute_capability: i32,
     /// As `ncclGetVersion` gives it: 22809 for 2.28.9.
@@ -38,6 +40,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     });
     Settings {
         memory_bytes: number("SIMULATED_MEMORY_BYTES", if count_into.is_some() { usize::MAX } else { 80 << 30 }),
+        taken_bytes: number("SIMULATED_TAKEN_BYTES", 0),
         compute_capability: number("SIMULATED_COMPUTE_CAP", 80),
         nccl_version: number("SIMULATED_NCCL_VERSION", 22809),
         broken_kernel: std::env::var("SIMULATED_BROKEN_KERNEL").ok(),

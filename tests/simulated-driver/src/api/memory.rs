@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use super::{Out, code};
 use crate::machine::{CURRENT_DEVICE, machine, synchronize};
-use crate::settings::only_counts;
+use crate::settings::{SETTINGS, only_counts};
 use crate::violation;
 
 calls! {
@@ -32,6 +32,12 @@ calls! {
             machine.devices[access.device].release(address);
             machine.run(access, move |access| access.free(address));
         }
+    }
+    fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
+        let mut machine = machine();
+        let device = machine.note(0, "memory size", "");
+        free.write(machine.devices[device].free_bytes());
+        total.write(SETTINGS.memory_bytes)
     }
     /// A pool's handle is that of its device's context.
     fn cuDeviceGetMemPool(pool: Out<usize>, device: c_int) { pool.write(device as usize + 1) }
