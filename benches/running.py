@@ -19,11 +19,12 @@ def output_of(command: list[str]) -> str:
 
 
 def build(examples: list[str], features: str = "") -> Path:
-    """Builds examples for release, and returns their folder."""
-    cargo = ["cargo", "build", "--release", "--features", features, "--message-format", "json"]
+    """Builds the command and examples for release, and returns the examples' folder."""
+    cargo = ["cargo", "build", "--release", "--bins", "--features", features, "--message-format", "json"]
     cargo += [f"--example={example}" for example in examples]
     messages = output_of([*cargo, "--manifest-path", str(HERE.parent / "Cargo.toml")]).splitlines()
-    return next(Path(path).parent for message in messages if (path := json.loads(message).get("executable")))
+    folders = (Path(path).parent for message in messages if (path := json.loads(message).get("executable")))
+    return next(folder for folder in folders if folder.name == "examples")
 
 
 def run_script(name: str, arguments: list[str]) -> dict[str, float]:

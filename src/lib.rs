@@ -1,5 +1,9 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod flags;
+
 pub use candle_core;
 pub use candle_nn;
 pub use girandole_comm as comm;

@@ -101,6 +101,8 @@ step_reference() {
         done
     done
     check_case llama-tiny "1f1b --composed"
+    check_case gpt2-tiny "auto --microbatches auto --replicas 2 --memory 1000KiB --dtype bf16"
+    check_case llama-tiny "zb-h2 --recompute-layers 1-3,6,9"
     check_case llama-long 1f1b
     check_case llama-long "zb-h1 --microbatches auto --dtype bf16"
 }

@@ -35,7 +35,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// The most MiB in use since the last call.
+/// The most bytes in use since the last call.
 pub fn take_peak() -> usize {
-    PEAK.swap(USED.load(Relaxed), Relaxed) >> 20
+    PEAK.swap(USED.load(Relaxed), Relaxed)
 }

@@ -68,7 +68,7 @@ fn run(model: &LanguageModel, batch: &TokenBatch, kind: &ScheduleKind, split: &M
     Sample {
         elapsed: *elapsed,
         idle: 1.0 - busy / (2.0 * elapsed.as_secs_f64()),
-        peak_mib: heap::take_peak(),
+        peak_mib: heap::take_peak() >> 20,
         prediction: predict(layout, &sizes, &reports, steps) * steps as f64 / elapsed.as_secs_f64(),
     }
 }

@@ -33,6 +33,12 @@ impl Console {
         self.bar.iter().for_each(|bar| drop(bar.suspend(|| writeln!(std::io::stdout(), "{line}"))));
     }
 
+    /// Says why there is no run.
+    pub fn refuse(self, line: impl Display) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        self.say(line);
+    }
+
     pub fn step(&mut self, report: &StepReport, tokens: usize, seconds: f64) {
         (self.tokens, self.seconds) = (self.tokens + tokens, self.seconds + seconds);
         if let Some(reason) = why_skipped(report) {
@@ -73,7 +79,7 @@ impl Console {
             self.result(format_args!("idle        {}", idle.collect::<Vec<_>>().join(", ")));
         }
         if !peaks.is_empty() {
-            self.result(format_args!("memory      {} MiB at the peak", peaks.join(" + ")));
+            self.result(format_args!("memory      {} MiB at the peak, resident on the host", peaks.join(" + ")));
         }
         Ok(())
     }

@@ -3,10 +3,9 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+use girandole::flags::{LayoutFlags, count, share};
 use girandole::models::DataFormat;
-use girandole::{Microbatches, Partition, Transport};
 
 /// Trains GPT-2 or Llama through a pipeline. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks.
 #[derive(Parser)]
@@ -34,36 +33,8 @@ pub struct Flags {
     #[arg(long, help_heading = "Model and data")]
     pub no_shuffle: bool,
 
-    /// The pipeline's depth [default: 2, or what a launcher or a schedule file says]
-    #[arg(long, value_name = "N", value_parser = count(1..=1 << 12), help_heading = "Pipeline")]
-    pub ranks: Option<usize>,
-    /// Data-parallel copies of the pipeline
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=1 << 12), help_heading = "Pipeline")]
-    pub replicas: usize,
-    /// Compute threads per rank [default: the cores, shared out]
-    #[arg(long, value_name = "N", value_parser = count(1..=1024), help_heading = "Pipeline")]
-    pub threads: Option<usize>,
-    /// auto groups rows into microbatches of equal cost; or a count, or the sizes, for one replica's share
-    #[arg(long, value_name = "auto|N|3,1,3", default_value = "auto", help_heading = "Pipeline")]
-    pub microbatches: Microbatches,
-    /// gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-h2, interleaved-zb, zbv, dualpipe-v, auto, or PyTorch's CSV
-    #[arg(long, value_name = "NAME|FILE.csv", default_value = "1f1b", help_heading = "Pipeline")]
-    pub schedule: String,
-    /// Stages per rank [default: 2 where the schedule has several]
-    #[arg(long, value_name = "N", help_heading = "Pipeline")]
-    pub chunks: Option<usize>,
-    /// The most microbatches that `auto` may hold on a rank [default: the ranks]
-    #[arg(long, value_name = "N", help_heading = "Pipeline")]
-    pub max_held: Option<usize>,
-    /// Layers per stage. The embedding is a layer, and so is the head
-    #[arg(long, value_name = "uniform|auto|3,5,2", default_value = "uniform", help_heading = "Pipeline")]
-    pub partition: Partition,
-    /// tcp and nccl start a process per rank, unless a launcher did [default: threads, or nccl on cuda]
-    #[arg(long, value_name = "threads|tcp|nccl", help_heading = "Pipeline")]
-    pub transport: Option<Transport>,
-    /// cuda implies nccl [default: cpu]
-    #[arg(long, help_heading = "Pipeline")]
-    pub device: Option<DeviceKind>,
+    #[command(flatten)]
+    pub layout: LayoutFlags,
     /// The deadline of every wait
     #[arg(long, value_name = "SECONDS", value_parser = number(0.001..=1e6), help_heading = "Pipeline")]
     pub timeout: Option<f64>,
@@ -95,15 +66,6 @@ pub struct Flags {
     /// Of new weights, dropout, the order of rows and the sample
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
     pub seed: u64,
-    /// bf16 keeps f32 master weights and gradient sums
-    #[arg(long, default_value = "f32", help_heading = "Training")]
-    pub dtype: Precision,
-    /// Keep only each stage's input, and compute its activations again
-    #[arg(long, help_heading = "Training")]
-    pub recompute: bool,
-    /// Run the layers and the optimizer as candle operations, in place of Girandole's kernels
-    #[arg(long, help_heading = "Training")]
-    pub composed: bool,
     /// Hold out this share of the end of the data, and evaluate it after the last step
     #[arg(long, value_name = "F", default_value_t = 0.0, value_parser = share, help_heading = "Training")]
     pub eval_fraction: f64,
@@ -140,30 +102,10 @@ pub struct Flags {
     pub trace: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum DeviceKind {
-    Cpu,
-    Cuda,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Precision {
-    F32,
-    Bf16,
-}
-
-fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(range)
-}
-
 fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
     move |text| match text.parse() {
         Ok(number) if range.contains(&number) => Ok(number),
         _ if *range.end() == f64::MAX => Err(format!("expected a number of {} or more", range.start())),
         _ => Err(format!("expected a number from {} to {}", range.start(), range.end())),
     }
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|share| (0.0..1.0).contains(share)).ok_or("expected a number of 0 or more, below 1")
 }

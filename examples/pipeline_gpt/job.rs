@@ -137,7 +137,7 @@ fn checkpoint(Settings { flags, model, launched, .. }: &Settings) -> Result<Opti
 /// Refuses settings that fit the first batch, but not the short one at the end of an epoch or a large packed one.
 fn check_batches(settings: &Settings, data: &Dataset, cursor: &Cursor, typical: &TokenBatch) -> Result<(), String> {
     let (size, documents) = (settings.batch_size, data.most_documents());
-    if let Some(cap) = settings.flags.max_held.filter(|_| documents > 1) {
+    if let Some(cap) = settings.choices.max_held.filter(|_| documents > 1) {
         return Err(format!("--max-held {cap} cannot be kept with packed rows, whose batches differ in size"));
     }
     // After a resume with another batch size, the first epoch ends with a batch of its own size.

@@ -16,14 +16,15 @@ use clap::Parser;
 
 use crate::job::Job;
 use crate::settings::Settings;
+use crate::train::Ending;
 
 /// A step frees and allocates the same large buffers again and again. The system's allocator hands them back to the
 /// kernel each time.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// For each rank of this process, whether it wrote all its outputs. The outer error is a refusal of the input.
-fn run(flags: flags::Flags) -> Result<girandole::comm::Result<Vec<bool>>, String> {
+/// How each rank of this process ended. The outer error is a refusal of the input.
+fn run(flags: flags::Flags) -> Result<girandole::comm::Result<Vec<Ending>>, String> {
     let settings = Settings::check(flags)?;
     let launch = settings.launch.clone();
     if settings.starts_workers() {
@@ -36,7 +37,8 @@ fn run(flags: flags::Flags) -> Result<girandole::comm::Result<Vec<bool>>, String
 
 fn main() -> ExitCode {
     let (message, code) = match run(flags::Flags::parse()) {
-        Ok(Ok(ranks)) if ranks.iter().all(|&wrote_all| wrote_all) => return ExitCode::SUCCESS,
+        Ok(Ok(ranks)) if ranks.iter().all(|&ending| ending == Ending::Complete) => return ExitCode::SUCCESS,
+        Ok(Ok(ranks)) if ranks.contains(&Ending::Refused) => return ExitCode::from(2),
         Ok(Ok(_)) => ("error: the run is complete but for the output that could not be written".into(), 1),
         Ok(Err(error)) => (error.to_string(), if error.is_usage() { 2 } else { 1 }),
         Err(refusal) => (format!("error: {refusal}"), 2),

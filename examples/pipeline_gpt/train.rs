@@ -2,12 +2,11 @@
 
 use std::time::Instant;
 
-use girandole::candle_core::DType;
 use girandole::models::{Cursor, Dataset, Sampling, TokenBatch};
-use girandole::{AdamW, Communicator, Evaluation, Outcome, Pipeline};
+use girandole::{AdamW, Checkpoint, Communicator, Error, Evaluation, Outcome, Pipeline};
 
 use crate::console::Console;
-use crate::flags::{Flags, Precision};
+use crate::flags::Flags;
 use crate::job::Job;
 use crate::metrics::Metrics;
 use crate::settings::Settings;
@@ -18,14 +17,31 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 /// After this many steps in a row that exploded or were not finite, the weights are taken to be ruined.
 const DIVERGED: u64 = 20;
 
-/// Returns false if the metrics or the trace could not be written, which stops nothing else.
-pub fn train(job: &Job, comm: Communicator) -> Result<bool> {
+/// How a rank's run ended, if the job did not fail.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Complete,
+    /// The metrics or the trace could not be written, which stopped nothing else.
+    OutputMissing,
+    /// The job does not fit, and rank 0 has said so.
+    Refused,
+}
+
+pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
     let (Settings { flags, model, .. }, is_first) = (&job.settings, comm.rank() == 0);
     agree(job, &comm)?;
-    let pipeline = build(job, comm)?;
+    let pipeline = match build(job, comm) {
+        Err(Error::TooLarge { reason, .. }) => {
+            let flag = if flags.layout.memory.is_some() { "--memory: " } else { "" };
+            Console::new(is_first, 0..0).refuse(format_args!("error: {flag}{reason}"));
+            return Ok(Ending::Refused);
+        }
+        built => built?,
+    };
     let console = Console::new(is_first, pipeline.steps()..flags.steps);
     console.say(format_args!("{} parameters, {} rows of data", model.parameter_count(), job.data.rows()));
     console.say(pipeline.layout());
+    pipeline.forecast().iter().for_each(|forecast| console.say(forecast));
     job.notices.iter().for_each(|notice| console.say(notice));
     let mut trainer = Trainer {
         job,
@@ -69,7 +85,7 @@ pub fn train(job: &Job, comm: Communicator) -> Result<bool> {
             return Err(format!("{reason}, so step {step} is neither saved nor exported").into());
         }
     }
-    Ok(trainer.wrote_all)
+    Ok(if trainer.wrote_all { Ending::Complete } else { Ending::OutputMissing })
 }
 
 /// Each process has read its own flags and files. The pipeline compares the rest.
@@ -89,25 +105,17 @@ fn agree(job: &Job, comm: &Communicator) -> Result<()> {
 }
 
 fn build(job: &Job, comm: Communicator) -> girandole::Result<Pipeline<'_>> {
-    let Settings { flags, model, schedule, lr, .. } = &job.settings;
+    let Settings { flags, model, choices, batch_size, lr, .. } = &job.settings;
+    let trains = job.checkpoint.as_ref().map_or(0, Checkpoint::step) < flags.steps;
+    let longest = job.held_out.iter().chain([&job.data]).map(Dataset::longest_row).max().unwrap_or(0);
     Pipeline::builder(model, comm)
-        .schedule(schedule.clone())
-        .chunks(flags.chunks)
-        .max_held(flags.max_held)
-        .partition(flags.partition.clone())
+        .choices(choices.clone())
         .profile_with(&job.typical)
-        .microbatches(flags.microbatches.clone())
-        .replicas(flags.replicas)
+        .largest_batch(if trains { job.data.rows().min(*batch_size) } else { 0 }, longest)
         .optimizer(AdamW::new(*lr).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
         .learning_rate(job.settings.learning_rate())
         .clip((flags.clip > 0.0).then_some(flags.clip))
         .seed(flags.seed)
-        .dtype(match flags.dtype {
-            Precision::F32 => DType::F32,
-            Precision::Bf16 => DType::BF16,
-        })
-        .recompute(flags.recompute)
-        .force_composed(flags.composed)
         .resume(job.checkpoint.as_ref())
         .keep(flags.keep)
         .folder_lock(job.lock.as_ref())

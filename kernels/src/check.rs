@@ -224,7 +224,7 @@ impl Runner<'_> {
         for (([weight, first, second], narrow), gradient) in states.iter().zip(&gradients) {
             updates.push(AdamWUpdate {
                 weight,
-                narrow: narrow.as_ref(),
+                narrow: narrow.as_deref(),
                 gradient: Buffer::of(gradient)?,
                 first,
                 second,

@@ -16,6 +16,7 @@ mod mask;
 mod operands;
 mod rows;
 mod sum;
+mod workspace;
 
 use std::ops::Range;
 
@@ -29,6 +30,7 @@ pub use self::mask::Mask;
 pub use self::operands::*;
 pub use self::rows::Rows;
 pub use self::sum::Sum;
+pub use self::workspace::Backend;
 
 /// An index that stands for no row and no class.
 pub const NONE: u32 = u32::MAX;
@@ -105,10 +107,8 @@ pub trait Kernels: Sync {
     /// The summed cross-entropy as a scalar, and its gradient. Rows whose target is [`NONE`] count for nothing.
     fn cross_entropy(&self, logits: Buffer, targets: &[u32]) -> Result<(Tensor, Buffer)>;
 
-    /// How much memory a block of logits should take: enough for the products to run at full speed.
-    fn logit_bytes(&self) -> usize {
-        96 << 20
-    }
+    /// Which backend this is.
+    fn backend(&self) -> Backend;
 
     /// One AdamW step on each tensor, in place.
     fn adamw(&self, updates: &[AdamWUpdate]) -> Result<()>;

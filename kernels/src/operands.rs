@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::Var;
+use candle_core::Tensor;
 
 use crate::{Buffer, Mask, Sum};
 
@@ -129,18 +129,18 @@ pub struct Attended {
     pub log_sums: Buffer,
 }
 
-/// One tensor's AdamW step.
+/// One tensor's AdamW step. The tensors are contiguous and of one shape, and may be views.
 pub struct AdamWUpdate<'a> {
     /// The master weight.
-    pub weight: &'a Var,
+    pub weight: &'a Tensor,
     /// A bf16 copy of the weight, to keep up to date.
-    pub narrow: Option<&'a Var>,
+    pub narrow: Option<&'a Tensor>,
     /// The sum of the gradients.
     pub gradient: Buffer,
     /// The first moment.
-    pub first: &'a Var,
+    pub first: &'a Tensor,
     /// The second moment.
-    pub second: &'a Var,
+    pub second: &'a Tensor,
     /// The numbers of this step.
     pub rule: AdamWRule,
 }

@@ -33,12 +33,13 @@ pub fn check_gradients(model: &dyn Model, batch: &dyn Batch) -> Result<()> {
         return Err(nothing_scored());
     }
     let layers = 0..model.layer_count();
-    let source = Source { model, checkpoint: None, seed: 0, dtype: DType::F32, device: &Device::Cpu, composed: false };
+    let (dtype, device) = (DType::F32, &Device::Cpu);
+    let source = Source { model, checkpoint: None, seed: 0, dtype, device, composed: false, capacity: u64::MAX };
     let shard = Shard::build(model, layers.clone(), source)?;
     let selection = Selection::new((0..batch.rows()).collect(), 0, unpadded_lengths(model, batch).as_deref());
     let (message, labels) = (boundary(&selection.inputs(batch)?), selection.labels(batch)?);
     let input = PassInput { message: &message, labels: Some(&labels), selection: &selection };
-    let buffers = shard.parameters.snapshot_buffers()?;
+    let buffers = shard.parameters.snapshot_buffers(None)?;
     let forward = |needs_gradients| -> Result<(Pass, f64)> {
         buffers.restore()?;
         let pass =

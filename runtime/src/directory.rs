@@ -1,20 +1,20 @@
 //! Which ranks hold which tensors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use girandole_comm::{Communicator, Group};
 use serde::{Deserialize, Serialize};
 
 use crate::gather::gather;
 use crate::parameters::{Parameter, Parameters};
-use crate::{Error, Result, Role};
+use crate::{Error, Result, Role, TensorUse};
 
 #[derive(Serialize, Deserialize)]
 struct Declaration {
     name: String,
     /// Shape, dtype and role.
     form: String,
-    layer: usize,
+    usage: TensorUse,
     required: bool,
 }
 
@@ -25,8 +25,8 @@ pub(crate) struct Entry {
     pub leader: usize,
     /// Whether a step must give it a gradient.
     pub required: bool,
-    /// The first layer to ask for it.
-    pub layer: usize,
+    /// Its size, and the layers of all ranks that asked for it.
+    pub usage: TensorUse,
 }
 
 /// Who holds what. It is the same on every rank.
@@ -41,7 +41,7 @@ impl Directory {
         let declare = |(name, parameter): (&String, &Parameter)| Declaration {
             name: name.clone(),
             form: format!("{:?} {:?} {:?}", parameter.role, parameter.master.dtype(), parameter.master.dims()),
-            layer: parameter.layer,
+            usage: parameter.usage(),
             required: parameter.role == Role::Trainable,
         };
         let all: Vec<Vec<Declaration>> = gather(comm, &parameters.by_name.iter().map(declare).collect::<Vec<_>>())?;
@@ -52,7 +52,7 @@ impl Directory {
 
         let mut directory = Self { entries: BTreeMap::new(), shared: BTreeMap::new() };
         for (name, mut holders) in holders {
-            holders.sort_by_key(|&(rank, declared)| (declared.layer, rank));
+            holders.sort_by_key(|&(rank, declared)| (declared.usage.layers[0], rank));
             let (leader, first) = holders[0];
             if let Some((rank, odd)) = holders.iter().find(|(_, declared)| declared.form != first.form) {
                 let (one, other) = (&first.form, &odd.form);
@@ -62,9 +62,9 @@ impl Directory {
             if holders.len() > 1 && owners.contains(comm.rank()) {
                 directory.shared.entry(owners.clone()).or_default().push(name.into());
             }
-            directory
-                .entries
-                .insert(name.into(), Entry { owners, leader, required: first.required, layer: first.layer });
+            let layers: BTreeSet<_> = holders.iter().flat_map(|(_, declared)| &declared.usage.layers).collect();
+            let usage = TensorUse { layers: layers.into_iter().copied().collect(), ..first.usage };
+            directory.entries.insert(name.into(), Entry { owners, leader, required: first.required, usage });
         }
         Ok(directory)
     }
@@ -72,7 +72,7 @@ impl Directory {
     /// Every set of owners in the job.
     pub fn groups(&self) -> Vec<Group> {
         let owners = self.entries.values().map(|entry| &entry.owners).filter(|group| group.ranks().len() > 1);
-        owners.collect::<std::collections::BTreeSet<_>>().into_iter().cloned().collect()
+        owners.collect::<BTreeSet<_>>().into_iter().cloned().collect()
     }
 
     /// The tensors whose leader is `rank`.

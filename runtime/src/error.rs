@@ -21,6 +21,13 @@ pub enum Error {
     /// A setting or an argument cannot be used.
     #[error("{0}")]
     Invalid(String),
+    /// The job does not fit its budget or its devices.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// What it needs, and what would fit.
+        reason: String,
+    },
     /// These trainable parameters got no gradient in a whole step.
     #[error(
         "no gradient reached {}. candle_nn's LayerNorm, RmsNorm, softmax_last_dim and fused rotary embeddings cut \

@@ -16,20 +16,22 @@ pub struct Gradient(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    master: Tensor,
+    /// It has the master's shape, dtype and device, and one element of memory.
+    like: Tensor,
     /// `None` until a gradient arrives, which is how a cut graph is noticed.
     value: Mutex<Option<Tensor>>,
 }
 
 impl Gradient {
-    pub(crate) fn of(master: &Tensor) -> Self {
-        Self(Arc::new(Shared { master: master.detach(), value: Mutex::new(None) }))
+    pub(crate) fn of(master: &Tensor) -> Result<Self> {
+        let like = Tensor::zeros((), master.dtype(), master.device())?.broadcast_as(master.shape())?;
+        Ok(Self(Arc::new(Shared { like, value: Mutex::new(None) })))
     }
 
     /// Adds `gradient`, which has the parameter's shape.
     pub fn add(&self, gradient: &Tensor) -> Result<()> {
-        if gradient.dims() != self.0.master.dims() {
-            bail!("a gradient of {:?} does not fit a parameter of {:?}", gradient.dims(), self.0.master.dims());
+        if gradient.dims() != self.0.like.dims() {
+            bail!("a gradient of {:?} does not fit a parameter of {:?}", gradient.dims(), self.0.like.dims());
         }
         self.update(|sum| sum.add(gradient))
     }
@@ -45,7 +47,7 @@ impl Gradient {
     /// instead could deadlock: a rayon thread that waits inside `change` runs other tasks.
     #[doc(hidden)]
     pub fn update<T>(&self, change: impl FnOnce(&mut Sum) -> Result<T>) -> Result<T> {
-        let mut sum = Sum { like: self.0.master.clone(), value: self.take() };
+        let mut sum = Sum { like: self.0.like.clone(), value: self.take() };
         let result = change(&mut sum);
         loop {
             let mut value = self.0.value.lock();
@@ -71,7 +73,7 @@ impl Gradient {
     }
 
     pub(crate) fn take_or_zero(&self) -> Result<Tensor> {
-        self.take().map_or_else(|| self.0.master.zeros_like(), Ok)
+        self.take().map_or_else(|| self.0.like.zeros_like(), Ok)
     }
 
     pub(crate) fn set(&self, sum: Tensor) {
@@ -90,7 +92,7 @@ mod tests {
     #[test]
     fn an_update_that_overlaps_another_threads_counts_too() -> Result<()> {
         let one = Tensor::new(&[1f32], &Device::Cpu)?;
-        let (gradient, (done, is_done)) = (Gradient::of(&one), channel());
+        let (gradient, (done, is_done)) = (Gradient::of(&one)?, channel());
         gradient.add(&one)?;
         gradient.add_in_place(|sum| {
             let (gradient, one) = (gradient.clone(), one.clone());

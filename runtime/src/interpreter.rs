@@ -11,15 +11,21 @@ use crate::coordinates::Coordinates;
 use crate::device::{Allocating, explain};
 use crate::error::catching;
 use crate::microbatch::Selection;
-use crate::parameters::Buffers;
-use crate::shard::{Pass, PassInput, Shard, boundary};
+use crate::reduction::Reducer;
+use crate::shard::{Shard, boundary};
+use crate::stage::{Kept, StagePass};
 use crate::timing::{Timer, Work};
-use crate::{Activations, Batch, Deferred, Result};
+use crate::{Activations, Batch, Deferred, Loss, Result};
+
+/// Past this many unfinished sends a rank waits, as every plan allows. A host that runs far ahead of its GPU would
+/// otherwise hold the tensors of them all.
+const MOST_SENDS: usize = 4;
 
 /// What a run of a plan is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Goal<'a> {
-    Train { recompute: bool },
+    /// With, for each layer, whether it is recomputed.
+    Train(&'a [bool]),
     Evaluate,
     Predict(&'a dyn Fn(Activations) -> candle_core::Result<Activations>),
 }
@@ -58,10 +64,8 @@ impl InputId {
 
 /// What a stage holds of a microbatch between two of its actions.
 enum Held {
-    Graph(Pass),
-    /// Only the input and the buffers as they were, from which the graph is computed again.
-    Input(Message, Buffers),
-    WeightGradients(Deferred),
+    Activations(Kept),
+    WeightGradients(Vec<Deferred>),
 }
 
 /// Runs a plan once on one rank. Nothing that it holds outlives that.
@@ -102,13 +106,23 @@ impl State {
 }
 
 impl Interpreter<'_> {
-    pub fn execute(&self, plan: &Plan, mut timer: Option<&mut Timer>) -> Result<Outputs> {
-        let mut state = State::default();
-        for step in plan.steps(self.coordinates.rank) {
+    /// With a `reducer`, this is the step's last batch, and its gradients are summed as the plan says.
+    pub fn execute(
+        &self,
+        plan: &Plan,
+        mut timer: Option<&mut Timer>,
+        mut reducer: Option<&mut Reducer>,
+    ) -> Result<Outputs> {
+        let (mut state, rank) = (State::default(), self.coordinates.rank);
+        let mut reductions = plan.reductions(rank).iter().peekable();
+        for (done, step) in (1..).zip(plan.steps(rank)) {
             match *step {
                 Step::Recv(transfer) => self.receive(transfer, &mut state)?,
                 Step::Send(transfer) => self.send(transfer, &mut state)?,
                 Step::Compute(action) => self.run_action(action, &mut state, timer.as_deref_mut())?,
+            }
+            while let Some((reducer, due)) = reducer.as_mut().zip(reductions.next_if(|next| next.after_steps == done)) {
+                reducer.start(due.index, self.comm, &self.shard.parameters)?;
             }
         }
         state.sends.into_iter().try_for_each(SendHandle::wait)?;
@@ -128,8 +142,8 @@ impl Interpreter<'_> {
         let handle = self.comm.isend(self.coordinates.peer(transfer.to), id.tag(), message)?;
         state.sends.push_back(handle.describe(id.describe()));
         // Frees the tensors of the sends that have finished.
-        while let Some(done) = state.sends.pop_front_if(|send| send.is_done()) {
-            done.wait()?;
+        while state.sends.len() > MOST_SENDS || state.sends.front().is_some_and(SendHandle::is_done) {
+            state.sends.pop_front().map_or(Ok(()), SendHandle::wait)?;
         }
         Ok(())
     }
@@ -152,83 +166,62 @@ impl Interpreter<'_> {
     }
 
     fn compute(&self, action: Action, input: Option<Message>, state: &mut State) -> candle_core::Result<()> {
-        let key = (action.stage, action.microbatch);
+        let (key, selection) = ((action.stage, action.microbatch), &self.selections[action.microbatch.0]);
+        let labels = || selection.labels(self.batch);
+        let is_scored = self.is_last(action.stage) && !matches!(self.goal, Goal::Predict(_));
+        let training = matches!(self.goal, Goal::Train(_));
+        let pass = StagePass {
+            shard: self.shard,
+            layers: self.layout.layers(action.stage),
+            selection,
+            settings: PassSettings { training, needs_gradients: false, seed: self.seed, step: self.step },
+            labels: if is_scored { Some(&labels) } else { None },
+        };
         let still_held = match state.held.remove(&key) {
-            None if action.kind == ActionKind::Forward => self.first_forward(action, input, state)?,
+            None if action.kind == ActionKind::Forward => self.forward(action, &pass, input, state)?,
             None => unreachable!("a verified plan runs a forward pass before its backward pass"),
-            Some(Held::Graph(pass)) => self.backward(action, pass, input, state)?,
-            Some(Held::Input(stage_input, buffers_then)) => {
-                let buffers_now = self.shard.parameters.snapshot_buffers()?;
-                buffers_then.restore()?;
-                let held = self.backward(action, self.forward(action, &stage_input, true)?, input, state)?;
-                buffers_now.restore()?;
-                held
+            Some(Held::Activations(kept)) => {
+                let split = action.kind == ActionKind::InputGrad;
+                let (reply, waiting) = pass.backward(kept, input.unwrap_or_default(), split)?;
+                if let Some(previous) = action.stage.0.checked_sub(1) {
+                    state.ready.insert(InputId { stage: StageId(previous), ..InputId::of(action) }, reply);
+                }
+                split.then_some(Held::WeightGradients(waiting))
             }
-            Some(Held::WeightGradients(deferred)) => deferred.run().map(|()| None)?,
+            Some(Held::WeightGradients(waiting)) => waiting.into_iter().try_for_each(Deferred::run).map(|()| None)?,
         };
         state.held.extend(still_held.map(|held| (key, held)));
         Ok(())
-    }
-
-    /// The forward action, as opposed to a recomputation.
-    fn first_forward(
-        &self,
-        action: Action,
-        input: Option<Message>,
-        state: &mut State,
-    ) -> candle_core::Result<Option<Held>> {
-        let input = match input {
-            Some(input) => input,
-            None => boundary(&self.selections[action.microbatch.0].inputs(self.batch)?),
-        };
-        let keeps_graph = matches!(self.goal, Goal::Train { recompute: false });
-        let keeps_input = matches!(self.goal, Goal::Train { recompute: true });
-        let buffers = keeps_input.then(|| self.shard.parameters.snapshot_buffers()).transpose()?;
-        let pass = self.forward(action, &input, keeps_graph)?;
-        self.pass_on(action, &pass, state)?;
-        Ok(if keeps_graph { Some(Held::Graph(pass)) } else { buffers.map(|buffers| Held::Input(input, buffers)) })
     }
 
     fn is_last(&self, stage: StageId) -> bool {
         stage.0 + 1 == self.layout.placement().stages()
     }
 
-    fn forward(&self, action: Action, message: &Message, needs_gradients: bool) -> candle_core::Result<Pass> {
-        let selection = &self.selections[action.microbatch.0];
-        let is_scored = self.is_last(action.stage) && !matches!(self.goal, Goal::Predict(_));
-        let labels = is_scored.then(|| selection.labels(self.batch)).transpose()?;
-        let training = matches!(self.goal, Goal::Train { .. });
-        let settings = PassSettings { training, needs_gradients, seed: self.seed, step: self.step };
-        let input = PassInput { message, labels: labels.as_ref(), selection };
-        self.shard.forward(self.layout.layers(action.stage), input, settings)
-    }
-
-    fn pass_on(&self, action: Action, pass: &Pass, state: &mut State) -> candle_core::Result<()> {
-        if !self.is_last(action.stage) {
-            state.ready.insert(InputId { stage: StageId(action.stage.0 + 1), ..InputId::of(action) }, pass.message());
-        } else if let Goal::Predict(select) = self.goal {
-            state.outputs.predictions.push(select(pass.output.clone())?);
-        } else if let Some(loss) = &pass.loss {
-            state.outputs.losses.push(loss.sum.detach());
-            state.outputs.weight += loss.weight;
-        }
-        Ok(())
-    }
-
-    fn backward(
+    fn forward(
         &self,
         action: Action,
-        pass: Pass,
-        gradients: Option<Message>,
+        pass: &StagePass,
+        input: Option<Message>,
         state: &mut State,
     ) -> candle_core::Result<Option<Held>> {
-        let split = action.kind == ActionKind::InputGrad;
-        let gradients = gradients.map(|message| message.tensors).unwrap_or_default();
-        let (reply, deferred) = self.shard.backward(pass, &gradients, split)?;
-        if let Some(previous) = action.stage.0.checked_sub(1) {
-            state.ready.insert(InputId { stage: StageId(previous), ..InputId::of(action) }, reply);
+        let input = input.map_or_else(|| pass.selection.inputs(self.batch).map(|inputs| boundary(&inputs)), Ok)?;
+        let (held, output, loss) = if let Goal::Train(recomputed) = self.goal {
+            let (kept, output, loss) = pass.forward(input, recomputed)?;
+            (Some(Held::Activations(kept)), output, loss)
+        } else {
+            let whole = pass.run(pass.layers.clone(), &input, false)?;
+            (None, whole.message(), whole.loss.as_ref().map(Loss::detach))
+        };
+        if !self.is_last(action.stage) {
+            state.ready.insert(InputId { stage: StageId(action.stage.0 + 1), ..InputId::of(action) }, output);
+        } else if let Goal::Predict(select) = self.goal {
+            state.outputs.predictions.push(select(output.tensors.into_iter().flatten().collect())?);
+        } else if let Some(Loss { sum, weight }) = loss {
+            state.outputs.losses.push(sum);
+            state.outputs.weight += weight;
         }
-        Ok(split.then_some(Held::WeightGradients(deferred)))
+        Ok(held)
     }
 }
 

@@ -24,12 +24,16 @@ mod microbatch;
 mod model;
 mod optimizer;
 mod parameters;
+mod parts;
 mod pipeline;
-mod profile;
+mod planning;
+mod plans;
 mod random;
+mod reduction;
 mod saved;
 mod shard;
 mod splitting;
+mod stage;
 mod tensor_file;
 mod timing;
 mod trace;
@@ -47,6 +51,9 @@ pub use lock::FolderLock;
 pub use model::{Activations, Layer, Loss, Model, Role};
 pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, Update};
 pub use pipeline::{Evaluation, Outcome, Pipeline, PipelineBuilder, StepReport};
+pub use planning::Forecast;
+#[doc(hidden)]
+pub use planning::{Choices, Estimate, MicrobatchSize, Preview, Target, TensorUse, preview};
 #[doc(hidden)]
 pub use saved::Saved;
 pub use tensor_file::TensorFile;

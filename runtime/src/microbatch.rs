@@ -8,7 +8,7 @@ use girandole_kernels::Rows;
 use crate::{Activations, Batch, Model};
 
 /// Some rows of a batch.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Selection {
     /// They ascend, and there is at least one.
     rows: Vec<usize>,

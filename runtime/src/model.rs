@@ -3,7 +3,7 @@
 use candle_core::{ModuleT, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use crate::Context;
+use crate::{Context, Estimate};
 
 /// A network, described as layers that run one after another.
 ///
@@ -51,6 +51,12 @@ pub trait Model: Sync {
     /// so that its whole output never has to exist.
     fn last_layer_has_loss(&self) -> bool {
         false
+    }
+
+    /// For Girandole's own models.
+    #[doc(hidden)]
+    fn estimate(&self) -> Option<Box<dyn Estimate + '_>> {
+        None
     }
 
     /// Settings that all ranks must share. They are compared at start.
@@ -164,5 +170,9 @@ impl Loss {
             bail!("the weight of a loss must be finite and not negative, but it is {weight}");
         }
         Ok(Self { sum, weight })
+    }
+
+    pub(crate) fn detach(&self) -> Self {
+        Self { sum: self.sum.detach(), ..*self }
     }
 }

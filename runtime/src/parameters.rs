@@ -1,7 +1,9 @@
 //! The named tensors that one rank holds, and the `VarBuilder` that creates them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
+use bytesize::ByteSize;
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
@@ -9,48 +11,96 @@ use girandole_kernels::check_size;
 use parking_lot::Mutex;
 
 use crate::device::upload;
+use crate::parts::{Stored, view};
 use crate::random::draw;
-use crate::{Checkpoint, Gradient, Key, Model, Role};
+use crate::{Checkpoint, Gradient, Key, Model, Role, TensorUse};
 
 /// Where tensors get their first values: a checkpoint, else the model, else the seed.
 #[derive(Clone, Copy)]
-pub(crate) struct Source<'a> {
-    pub model: &'a dyn Model,
+pub(crate) struct Source<'a, 'm> {
+    pub model: &'m dyn Model,
     pub checkpoint: Option<&'a Checkpoint>,
     pub seed: u64,
     pub dtype: DType,
     pub device: &'a Device,
     /// Whether only the composed kernels may run.
     pub composed: bool,
+    /// The most bytes that the rank's tensors could take.
+    pub capacity: u64,
 }
 
 pub(crate) struct Parameter {
-    /// What the optimizer updates and checkpoints hold.
+    /// What the optimizer updates and checkpoints hold. Beside a narrow copy, it may have only the elements of `part`.
     pub master: Var,
     /// What layers compute with, if that is narrower than the master.
     pub narrow: Option<Var>,
     pub role: Role,
     pub gradient: Gradient,
-    /// The first layer on this rank that asked for it.
-    pub layer: usize,
+    /// The layers on this rank that asked for it, in ascending order.
+    pub layers: Vec<usize>,
+    /// The elements that this rank updates, if replicas divide them.
+    pub part: Option<Range<usize>>,
 }
 
 impl Parameter {
-    fn new(value: &Tensor, role: Role, dtype: DType, layer: usize) -> Result<Self> {
+    fn new(value: Tensor, role: Role, dtype: DType) -> Result<Self> {
         let role = if role.is_optimized() && !dtype.is_float() { Role::Frozen } else { role };
         let is_narrow = role.is_optimized() && dtype.size_in_bytes() < 4;
         let master = Var::from_tensor(&value.to_dtype(if is_narrow { DType::F32 } else { dtype })?)?;
-        let narrow = is_narrow.then(|| Var::from_tensor(&value.to_dtype(dtype)?)).transpose()?;
-        Ok(Self { gradient: Gradient::of(&master), master, narrow, role, layer })
+        drop(value);
+        let narrow = is_narrow.then(|| Var::from_tensor(&master.as_detached_tensor().to_dtype(dtype)?)).transpose()?;
+        Ok(Self { gradient: Gradient::of(&master)?, master, narrow, role, layers: Vec::new(), part: None })
+    }
+
+    /// What layers compute with.
+    pub fn whole(&self) -> &Var {
+        self.narrow.as_ref().unwrap_or(&self.master)
+    }
+
+    pub fn usage(&self) -> TensorUse {
+        let (whole, is_optimized) = (self.whole(), self.role.is_optimized());
+        let (elements, element_bytes) = (whole.elem_count(), whole.dtype().size_in_bytes());
+        TensorUse { elements, element_bytes, is_optimized, layers: self.layers.clone() }
+    }
+
+    pub fn keep_part(&mut self, part: Range<usize>, of_master_too: bool) -> Result<()> {
+        if self.narrow.is_some() && of_master_too {
+            self.master = Var::from_tensor(&view(&self.master, Some(&part))?)?;
+        }
+        self.part = Some(part);
+        Ok(())
+    }
+
+    pub fn has_whole_master(&self) -> bool {
+        self.master.shape() == self.whole().shape()
+    }
+
+    /// All the elements, as exactly as this rank has them.
+    pub fn most_exact(&self) -> &Var {
+        if self.has_whole_master() { &self.master } else { self.whole() }
+    }
+
+    /// A view of the master's elements that this rank updates.
+    pub fn own_master(&self) -> Result<Tensor> {
+        view(&self.master, self.part.as_ref().filter(|_| self.has_whole_master()))
+    }
+
+    /// The master, for a file.
+    pub fn stored(&self, name: &str) -> Stored {
+        let whole = (!self.has_whole_master()).then(|| self.whole().shape().clone());
+        Stored { name: name.into(), own: self.master.as_detached_tensor(), whole }
+    }
+
+    pub fn copy(&self) -> Result<Tensor> {
+        self.most_exact().as_detached_tensor().copy()?.to_dtype(self.master.dtype())
     }
 
     /// The tensor that layers get.
     fn working(&self) -> Tensor {
-        let var = self.narrow.as_ref().unwrap_or(&self.master);
-        if self.role == Role::Frozen { var.as_detached_tensor() } else { var.as_tensor().clone() }
+        if self.role == Role::Frozen { self.whole().as_detached_tensor() } else { self.whole().as_tensor().clone() }
     }
 
-    /// Lets layers see a changed master.
+    /// Lets layers see a changed master, which must be whole.
     pub fn refresh(&self) -> Result<()> {
         let Some(narrow) = &self.narrow else { return Ok(()) };
         narrow.set(&self.master.as_detached_tensor().to_dtype(narrow.dtype())?)
@@ -61,6 +111,7 @@ impl Parameter {
 pub(crate) struct Parameters {
     pub by_name: BTreeMap<String, Parameter>,
     gradients: HashMap<TensorId, Gradient>,
+    bytes: u64,
 }
 
 impl Parameters {
@@ -79,9 +130,10 @@ impl Parameters {
         self.by_name.iter().filter(|(_, parameter)| parameter.role.is_optimized())
     }
 
-    /// The buffers as they are now.
-    pub fn snapshot_buffers(&self) -> Result<Buffers> {
+    /// The buffers of one layer, or of all, as they are now.
+    pub fn snapshot_buffers(&self, layer: Option<usize>) -> Result<Buffers> {
         let buffers = self.by_name.values().filter(|parameter| parameter.role == Role::Buffer);
+        let buffers = buffers.filter(|buffer| layer.is_none_or(|layer| buffer.layers.contains(&layer)));
         let copy = |buffer: &Parameter| Ok((buffer.master.clone(), buffer.master.as_detached_tensor().copy()?));
         buffers.map(copy).collect::<Result<_>>().map(Buffers)
     }
@@ -99,7 +151,7 @@ impl Buffers {
 
 struct Backend<'a> {
     parameters: Mutex<&'a mut Parameters>,
-    source: Source<'a>,
+    source: Source<'a, 'a>,
     layer: usize,
 }
 
@@ -114,20 +166,36 @@ impl Backend<'_> {
     fn tensor(&self, name: &str, hint: Option<(&Shape, Init)>, dtype: DType) -> Result<Tensor> {
         let mut parameters = self.parameters.lock();
         if !parameters.by_name.contains_key(name) {
-            hint.map_or(Ok(()), |(shape, _)| check_size(name, shape.dims(), self.source.device))?;
+            if let Some((shape, _)) = hint {
+                check_size(name, shape.dims(), self.source.device)?;
+                let bytes =
+                    shape.dims().iter().fold(dtype.size_in_bytes() as u64, |all, &n| all.saturating_mul(n as u64));
+                parameters.bytes = parameters.bytes.saturating_add(bytes);
+                if parameters.bytes > self.source.capacity {
+                    let [needed, capacity] = [parameters.bytes, self.source.capacity].map(ByteSize);
+                    bail!(
+                        "with {name}, the rank's weights would take {needed}, but it has {capacity}: use more devices"
+                    );
+                }
+            }
             let value = match (self.stored(name)?, hint) {
                 (Some(value), _) => value,
                 (None, Some((shape, init))) => draw(Key::new(self.source.seed).with_text(name), init, shape)?,
                 (None, None) => bail!("{name} has no initial value, and no shape to draw one with"),
             };
-            let value = upload(name, &value.detach(), self.source.device)?;
-            let parameter = Parameter::new(&value, self.source.model.role(name), dtype, self.layer)?;
+            let on_device = upload(name, &value.detach(), self.source.device)?;
+            drop(value);
+            let parameter = Parameter::new(on_device, self.source.model.role(name), dtype)?;
             if parameter.role.is_optimized() {
                 parameters.gradients.insert(parameter.working().id(), parameter.gradient.clone());
             }
             parameters.by_name.insert(name.into(), parameter);
         }
-        let tensor = parameters.by_name[name].working();
+        let parameter = parameters.by_name.get_mut(name).expect("it was there, or has just been added");
+        if parameter.layers.last() != Some(&self.layer) {
+            parameter.layers.push(self.layer);
+        }
+        let tensor = parameter.working();
         match (hint, self.source.checkpoint) {
             (Some((shape, _)), checkpoint) if shape != tensor.shape() => {
                 let reason = format!("{name} has the shape {:?}, but a layer needs {shape:?}", tensor.dims());

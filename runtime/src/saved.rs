@@ -39,6 +39,10 @@ impl SavedBytes {
         Saved(Arc::new((buffer, Charge { total: self.clone(), bytes })))
     }
 
+    pub fn now(&self) -> usize {
+        self.0.now.load(Relaxed)
+    }
+
     /// The most at one time since the last call.
     pub fn take_peak(&self) -> usize {
         self.0.peak.swap(0, Relaxed)

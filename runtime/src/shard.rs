@@ -22,7 +22,7 @@ pub(crate) struct Shard<'m> {
     pub saved_bytes: SavedBytes,
     /// A variable that attached nodes take as an argument, so that candle never skips them.
     anchor: Var,
-    composed: bool,
+    pub composed: bool,
     layers: BTreeMap<usize, Box<dyn Layer>>,
 }
 

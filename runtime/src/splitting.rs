@@ -33,6 +33,12 @@ pub(crate) struct Split {
 }
 
 impl Split {
+    /// Runs of this many microbatches.
+    pub fn chunks(&self, length: usize) -> impl Iterator<Item = Self> {
+        let runs = self.selections.chunks(length).zip(self.sizes.chunks(length));
+        runs.map(|(selections, sizes)| Self { selections: selections.to_vec(), sizes: sizes.to_vec() })
+    }
+
     /// A microbatch to time the layers on. There must be at least one.
     pub fn of_mean_size(&self, model: &dyn Model, batch: &dyn Batch) -> Selection {
         let rows = match self.sizes.iter().sum::<usize>().div_ceil(self.sizes.len()) {
@@ -52,9 +58,35 @@ impl Splitter {
         Self { microbatches, fixed_count, coordinates }
     }
 
-    /// The same, as replica 0 cuts.
-    pub fn of_first_replica(&self) -> Self {
-        Self { coordinates: Coordinates { replica: 0, ..self.coordinates }, ..self.clone() }
+    /// Whether the count is left to choose.
+    pub fn is_open(&self) -> bool {
+        self.microbatches == Microbatches::Auto && self.fixed_count.is_none()
+    }
+
+    /// The same with this count, if that is open.
+    pub fn with_count(&self, count: usize) -> Self {
+        let fixed_count = if self.is_open() { Some(count.clamp(1, MOST_MICROBATCHES)) } else { self.fixed_count };
+        Self { fixed_count, ..self.clone() }
+    }
+
+    /// The smallest microbatches that a budget may fall back on. Given ones are cut further only for a model that takes
+    /// unpadded rows, since its layers cannot mix rows.
+    pub fn finest(&self, model: &dyn Model) -> Self {
+        let opened = Self { microbatches: Microbatches::Auto, fixed_count: None, ..*self };
+        if model.unpadded_row_cost(1).is_some() { &opened } else { self }.with_count(usize::MAX)
+    }
+
+    /// The splitters that a budget chooses among for a batch, with ever more microbatches: those of about 1, 2, 3, 4,
+    /// 6, 8 or 12 rows, and so on.
+    pub fn choices(&self, rows: usize) -> Vec<Self> {
+        let own = rows.div_ceil(self.coordinates.replicas).max(1);
+        let sizes = (0..usize::BITS).map(|power| 1 << power).take_while(|&size| size / 2 < own);
+        let mut counts: Vec<_> =
+            sizes.flat_map(|size| [size, size + size / 2]).map(|size| own.div_ceil(size)).collect();
+        counts.reverse();
+        let mut all: Vec<_> = counts.into_iter().map(|count| self.with_count(count)).collect();
+        all.dedup_by_key(|splitter| splitter.fixed_count);
+        all
     }
 
     /// Microbatches for training or evaluation. `earlier_rows` came before this batch in the step.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Shape, Tensor};
 use safetensors::View;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -85,25 +85,32 @@ impl TensorFile {
     }
 }
 
-/// Writes and syncs a file, and returns each tensor's CRC-32.
-pub(crate) fn write(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<u32>> {
-    // On a full disk, a half-written file would only keep it full.
-    write_whole(path, tensors).inspect_err(|_| drop(std::fs::remove_file(path)))
+/// What a file's header says of a tensor.
+pub(crate) struct Form<'a> {
+    pub name: &'a str,
+    pub dtype: DType,
+    pub shape: &'a Shape,
 }
 
-fn write_whole(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<u32>> {
+/// Writes and syncs a file, and returns each tensor's CRC-32. `tensors` has one for each of the `forms`.
+pub(crate) fn write(path: &Path, forms: &[Form], tensors: impl Iterator<Item = Result<Tensor>>) -> Result<Vec<u32>> {
+    // On a full disk, a half-written file would only keep it full.
+    write_whole(path, forms, tensors).inspect_err(|_| drop(std::fs::remove_file(path)))
+}
+
+fn write_whole(path: &Path, forms: &[Form], tensors: impl Iterator<Item = Result<Tensor>>) -> Result<Vec<u32>> {
     let mut end = 0;
-    let locate = |(name, tensor): &(String, Tensor)| {
+    let locate = |Form { name, dtype, shape }: &Form| {
         let start = end;
-        end += View::data_len(tensor);
+        end += shape.elem_count() * dtype.size_in_bytes();
         (
-            name.clone(),
-            TensorInfo { dtype: tensor.dtype().into(), shape: tensor.dims().into(), data_offsets: (start, end) },
+            name.to_string(),
+            TensorInfo { dtype: (*dtype).into(), shape: shape.dims().into(), data_offsets: (start, end) },
         )
     };
     // Older versions of transformers refuse a file without this entry.
     let notes = HashMap::from([("format".into(), "pt".into())]);
-    let header = Metadata::new(Some(notes), tensors.iter().map(locate).collect()).map_err(candle_core::Error::from)?;
+    let header = Metadata::new(Some(notes), forms.iter().map(locate).collect()).map_err(candle_core::Error::from)?;
     let mut header = serde_json::to_vec(&header).map_err(candle_core::Error::wrap)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 
@@ -112,8 +119,8 @@ fn write_whole(path: &Path, tensors: &[(String, Tensor)]) -> Result<Vec<u32>> {
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
     let mut checksums = Vec::new();
-    for (_, tensor) in tensors {
-        let host = tensor.detach().contiguous()?.to_device(&Device::Cpu)?;
+    for tensor in tensors {
+        let host = tensor?.detach().contiguous()?.to_device(&Device::Cpu)?;
         let bytes = View::data(&host);
         put(&bytes)?;
         checksums.push(crc32fast::hash(&bytes));

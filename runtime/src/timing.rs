@@ -1,7 +1,7 @@
 //! How long each action took, by the device's own clock.
 
 use girandole_comm::{Communicator, Mark};
-use girandole_schedules::{Action, Timeline};
+use girandole_schedules::{Action, StageId, Timeline};
 
 use crate::Result;
 use crate::gather::gather;
@@ -22,10 +22,11 @@ pub struct TimedAction {
     pub seconds: f64,
 }
 
-#[derive(Clone, Copy)]
 pub(crate) enum Work {
     Action(Action),
     Optimizer,
+    /// Of these stages' gradients. It runs beside the other work.
+    Reduction(Vec<StageId>),
 }
 
 /// Work whose marks can be read only once the device has passed them.
@@ -73,11 +74,12 @@ impl Timer {
         let mut trace = self.trace.as_mut().filter(|trace| trace.len() < TRACE_LIMIT);
         for Pending { work, batch, start, end } in self.pending.drain(..) {
             let (start, seconds) = (start.seconds_since(&self.origin)?, end.seconds_since(&start)?);
-            self.busy += seconds;
-            let action = if let Work::Action(action) = work { Some(action) } else { None };
-            actions.extend(action.map(|action| TimedAction { action, start, seconds }));
+            self.busy += if matches!(work, Work::Reduction(_)) { 0.0 } else { seconds };
+            if let Work::Action(action) = work {
+                actions.push(TimedAction { action, start, seconds });
+            }
             if let Some(trace) = &mut trace {
-                trace.push(Span::new(action, batch, start, start + seconds));
+                trace.push(Span::new(work, batch, start, start + seconds));
             }
         }
         Ok(actions)

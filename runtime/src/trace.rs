@@ -5,29 +5,39 @@ use std::collections::HashMap;
 use girandole_schedules::{Action, ActionKind, Microbatch, Rank, StageId, Timeline, Transfer};
 use serde::{Deserialize, Serialize};
 
+use crate::timing::Work;
+
+/// In the order of their declaration.
 const KINDS: [ActionKind; 4] =
     [ActionKind::Forward, ActionKind::Backward, ActionKind::InputGrad, ActionKind::WeightGrad];
 
 /// A traced piece of work, as ranks send it to each other.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Span {
-    /// Its place in `KINDS`, its stage and its microbatch. The optimizer has none.
-    action: Option<[usize; 3]>,
+    work: TracedWork,
     batch: u64,
     start: f64,
     end: f64,
 }
 
-impl Span {
-    pub fn new(action: Option<Action>, batch: u64, start: f64, end: f64) -> Self {
-        let encode = |action: Action| {
-            Some([KINDS.iter().position(|&kind| kind == action.kind)?, action.stage.0, action.microbatch.0])
-        };
-        Self { action: action.and_then(encode), batch, start, end }
-    }
+#[derive(Serialize, Deserialize)]
+enum TracedWork {
+    /// Its place in `KINDS`, its stage and its microbatch.
+    Action([usize; 3]),
+    Optimizer,
+    Reduction(Vec<usize>),
+}
 
-    fn action(&self) -> Option<Action> {
-        self.action.map(|[kind, stage, microbatch]| Action::new(KINDS[kind], StageId(stage), Microbatch(microbatch)))
+impl Span {
+    pub fn new(work: Work, batch: u64, start: f64, end: f64) -> Self {
+        let work = match work {
+            Work::Action(Action { kind, stage, microbatch }) => {
+                TracedWork::Action([kind as usize, stage.0, microbatch.0])
+            }
+            Work::Optimizer => TracedWork::Optimizer,
+            Work::Reduction(stages) => TracedWork::Reduction(stages.iter().map(|stage| stage.0).collect()),
+        };
+        Self { work, batch, start, end }
     }
 }
 
@@ -59,9 +69,17 @@ struct TimedPass<'a> {
 pub(crate) fn timeline(ranks: &[Vec<Span>], depth: usize) -> Timeline {
     let (mut timeline, mut passes) = (Timeline::new(ranks.len()), Vec::new());
     for (rank, span) in ranks.iter().enumerate().flat_map(|(rank, spans)| spans.iter().map(move |span| (rank, span))) {
-        let Some(action) = span.action() else {
-            timeline.add_span(Rank(rank), "optimizer", span.start, span.end);
-            continue;
+        let action = match &span.work {
+            &TracedWork::Action([kind, stage, index]) => Action::new(KINDS[kind], StageId(stage), Microbatch(index)),
+            TracedWork::Optimizer => {
+                timeline.add_span(Rank(rank), "optimizer", span.start, span.end);
+                continue;
+            }
+            TracedWork::Reduction(stages) => {
+                let stages: Vec<_> = stages.iter().copied().map(StageId).collect();
+                timeline.add_reduction(Rank(rank), &stages, span.start, span.end);
+                continue;
+            }
         };
         timeline.add_action(Rank(rank), action, span.start, span.end);
         if action.kind != ActionKind::WeightGrad {

@@ -103,28 +103,29 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
 
 const LONG_RUN: &str = "--steps 150 --dropout 0.1 --warmup-steps 5 --min-lr 0 --eval-fraction 0.1 --eval-every 7";
 
-fn assert_as_uninterrupted(folder: &Path) {
-    succeed(&mut gpt(folder, &format!("{LONG_RUN} --metrics whole --export whole-model")));
+fn assert_as_uninterrupted(folder: &Path, layout: &str) {
+    succeed(&mut gpt(folder, &format!("{LONG_RUN} {layout} --metrics whole --export whole-model")));
     assert_eq!(metrics(&folder.join("m")), metrics(&folder.join("whole")));
-    let weights = |model: &str| fs::read(folder.join(model).join("model-00002-of-00002.safetensors")).unwrap();
-    assert!(weights("model") == weights("whole-model"));
+    assert!(contents(&folder.join("model")) == contents(&folder.join("whole-model")));
 }
 
 #[test]
 fn a_run_killed_at_many_moments_ends_bit_identical() {
-    let (folder, flags) =
-        (tempfile::tempdir().unwrap(), "--checkpoint c --checkpoint-every 1 --resume --metrics m --export model");
-    let mut command = gpt(folder.path(), &format!("{LONG_RUN} {flags}"));
-    for kill in 0..20 {
-        let mut child = start(&mut command);
-        wait_for_lines(&folder.path().join("m"), 2 + 6 * kill);
-        // A step and its save take a few milliseconds each, so kills land in both.
-        std::thread::sleep(Duration::from_secs_f64(0.02 * Key::new(kill as u64).uniform()));
-        child.kill().unwrap();
-        child.wait().unwrap();
+    for layout in ["", "--replicas 2 --dtype bf16 --memory 1000KiB"] {
+        let (folder, flags) =
+            (tempfile::tempdir().unwrap(), "--checkpoint c --checkpoint-every 1 --resume --metrics m --export model");
+        let mut command = gpt(folder.path(), &format!("{LONG_RUN} {layout} {flags}"));
+        for kill in 0..20 {
+            let mut child = start(&mut command);
+            wait_for_lines(&folder.path().join("m"), 2 + 6 * kill);
+            // A step and its save take a few milliseconds each, so kills land in both.
+            std::thread::sleep(Duration::from_secs_f64(0.02 * Key::new(kill as u64).uniform()));
+            child.kill().unwrap();
+            child.wait().unwrap();
+        }
+        succeed(&mut command);
+        assert_as_uninterrupted(folder.path(), layout);
     }
-    succeed(&mut command);
-    assert_as_uninterrupted(folder.path());
 }
 
 #[test]
@@ -162,7 +163,7 @@ fn restarts_carry_a_job_through_a_killed_worker() {
     signal("KILL", pids().trim().parse().unwrap());
     assert!(launcher.wait().unwrap().success());
     assert_eq!(pids().lines().count(), 2);
-    assert_as_uninterrupted(folder.path());
+    assert_as_uninterrupted(folder.path(), "");
 }
 
 #[test]

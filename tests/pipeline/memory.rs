@@ -65,6 +65,21 @@ fn recomputation_holds_one_graph_at_a_time() {
 }
 
 #[test]
+fn recomputation_holds_one_layer_of_a_stage_even_where_weight_gradients_are_put_off() {
+    let (model, batches) = open_case("llama-tiny", 1);
+    for schedule in [ScheduleKind::GPipe, ScheduleKind::ZbH2] {
+        let saved = |recompute| {
+            let run = train(&threads(1), &model, &batches, |builder| {
+                builder.schedule(schedule.clone()).microbatches(1).recompute(recompute)
+            });
+            run.reports[0].saved_bytes
+        };
+        // It has 8 blocks.
+        assert!(6 * saved(true) < saved(false), "{} and {}", saved(true), saved(false));
+    }
+}
+
+#[test]
 fn a_zero_bubble_schedule_puts_weight_gradients_off_and_holds_nothing_after_200_steps() {
     assert_eq!(peaks(ScheduleKind::ZbH1, 8, 200, false), [3, 3, 3]);
 }

@@ -201,7 +201,7 @@ proptest! {
         owners in Just((0..10usize).collect::<Vec<_>>()).prop_shuffle(),
         ranks in 1..5usize,
         choices in proptest::collection::vec(0..1000usize, 61),
-        (llama, composed, recompute) in any::<(bool, bool, bool)>(),
+        (llama, composed, recomputed) in any::<(bool, bool, [bool; 10])>(),
         replicas in 1..3usize,
     ) {
         let (layers, sizes) = (parts(10, &layer_cuts), parts(7usize.div_ceil(replicas), &row_cuts));
@@ -215,7 +215,7 @@ proptest! {
         let model = model.force_composed(composed);
         let found = train(&threads(ranks * replicas), &model, &batches, |builder| {
             let builder = builder.schedule(schedule.clone()).partition(Partition::Layers(layers.clone()));
-            builder.microbatches(sizes.clone()).replicas(replicas).recompute(recompute)
+            builder.microbatches(sizes.clone()).replicas(replicas).recompute_layers((0..10).filter(|&at| recomputed[at]))
         });
         assert_same_training(&found, &expected, "a random layout");
     }

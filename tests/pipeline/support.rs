@@ -80,10 +80,11 @@ pub fn try_train<'m, B: Batch + Sync>(
         let (mut reports, mut gradients) = (Vec::new(), Tensors::new());
         let start = pipeline.weights()?;
         for batch in batches {
-            pipeline.accumulate(batch)?;
-            reports.push(match reports.is_empty() {
-                true => pipeline.step_inspecting(|name, gradient| drop(gradients.insert(name.into(), gradient)))?,
-                false => pipeline.step()?,
+            reports.push(if reports.is_empty() {
+                pipeline.accumulate(batch)?;
+                pipeline.step_inspecting(|name, gradient| drop(gradients.insert(name.into(), gradient)))?
+            } else {
+                pipeline.train_step(batch)?
             });
         }
         Ok(Trained { reports, gradients, start, weights: pipeline.weights()? })

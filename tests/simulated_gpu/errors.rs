@@ -84,13 +84,31 @@ fn a_wrong_kernel_stops_the_job_at_the_start_with_its_name_and_the_way_round() {
 fn running_out_of_memory_names_the_rank_its_work_and_a_way_out() {
     // Its weights take 25 MB, nearly all on the second rank.
     let model = ["--model", concat!(env!("CARGO_MANIFEST_DIR"), "/benches/configs/gpt2-bench"), "--partition", "1,9"];
-    let with = |bytes, flags: &[&str]| run(("SIMULATED_MEMORY_BYTES", bytes), &[&model, flags].concat());
+    let with = |free: u64, flags: &[&str]| {
+        run(("SIMULATED_TAKEN_BYTES", &((80 << 30) - free).to_string()), &[&model, flags].concat())
+    };
     let full = "its GPU is out of memory";
-    assert_has(with("10000000", &[]), &["rank 1 failed", "building layer", full, "fewer layers"]);
-    let report = with("28000000", &["--microbatches", "1"]);
+    assert_has(with(10_000_000, &[]), &["rank 1 failed", "building layer", full, "fewer layers"]);
+    assert_has(with(60_000_000, &[]), &["rank 1 failed", "running a batch", full, "more ranks"]);
+    let report = with(79_000_000, &["--microbatches", "1"]);
     assert_has(report, &["rank 1 failed", "in the forward of microbatch 0", full, "recomputation"]);
-    let report = with("60000000", &["--batch-size", "1", "--seq-len", "12", "--no-shuffle"]);
-    assert_has(report, &["rank 1 failed", "finishing a step", full, "more ranks"]);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_job_too_large_for_its_gpus_is_refused_with_a_budget_that_fits() {
+    let model = ["--model", concat!(env!("CARGO_MANIFEST_DIR"), "/benches/configs/gpt2-bench"), "--partition", "1,9"];
+    let folder = tempfile::tempdir().unwrap();
+    let on_small_gpus = |flags: &[&str]| {
+        let mut command = pipeline_gpt(flags);
+        command.env("SIMULATED_MEMORY_BYTES", "70000000").env("SIMULATED_COUNT_INTO", folder.path()).output().unwrap()
+    };
+    let refused = on_small_gpus(&model);
+    let report = String::from_utf8_lossy(&refused.stderr).into_owned();
+    assert!(refused.status.code() == Some(2) && report.contains("but the GPU has 66.8 MiB"), "{report}");
+    let budget = report.split_once("memory budget of ").unwrap().1.split_once(':').unwrap().0;
+    let fitted = on_small_gpus(&[model[0], model[1], "--memory", budget]);
+    assert!(fitted.status.success(), "{fitted:?}");
 }
 
 #[test]

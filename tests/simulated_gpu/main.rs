@@ -9,6 +9,9 @@ mod counts;
 mod driver;
 mod errors;
 mod faults;
+#[path = "../pipeline/forecast_cases.rs"]
+mod forecast_cases;
+mod forecasts;
 mod gpu;
 #[path = "../pipeline/kernel_cases.rs"]
 mod kernel_cases;

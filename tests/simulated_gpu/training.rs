@@ -117,7 +117,12 @@ fn replicas_recompute_and_bf16_run_clean() {
         let all = train(case, DType::BF16, |builder| {
             builder.replicas(2).microbatches(3).recompute(true).schedule(ScheduleKind::Zbv)
         });
-        assert!((0..RANKS).all(|device| sizes(&all, device, "all-reduce").iter().any(|&bytes| bytes > 101 * 8 * 4)));
+        for device in 0..RANKS {
+            let [summed, shared] =
+                ["all-reduce", "broadcast"].map(|call| sizes(&all, device, call).iter().sum::<usize>());
+            assert!(summed > 4 * 101 * 8 * 4 && (summed / 3..=summed / 2).contains(&shared), "{summed} and {shared}");
+            assert!(all.streams(device, "all-reduce").is_disjoint(&all.streams(device, "launch")));
+        }
     }
 }
 

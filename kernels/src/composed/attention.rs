@@ -9,7 +9,7 @@ use super::{multipliers, narrow, wide};
 use crate::{Attended, Attention, Buffer, Rows, check_size};
 
 /// The queries whose scores exist at once.
-const BLOCK: usize = 256;
+pub(crate) const QUERY_BLOCK: usize = 256;
 
 /// One row of the input. Its tensors are `[heads, tokens, head width]`, with each key head repeated for its group.
 struct Row<'a> {
@@ -50,8 +50,8 @@ impl<'a> Row<'a> {
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let length = self.tokens.len();
         let reach = self.attention.reach(length);
-        (0..length).step_by(BLOCK).map(move |start| {
-            let end = length.min(start + BLOCK);
+        (0..length).step_by(QUERY_BLOCK).map(move |start| {
+            let end = length.min(start + QUERY_BLOCK);
             (start..end, (start + 1).saturating_sub(reach)..end)
         })
     }

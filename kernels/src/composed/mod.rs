@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 
+pub(crate) use self::attention::QUERY_BLOCK;
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, Kernels, Mask, NONE, Norm, NormExtras,
-    Rotation, Rows, Sum, check_size,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Kernels, Mask, NONE, Norm,
+    NormExtras, Rotation, Rows, Sum, check_size,
 };
 
 pub(crate) struct Composed;
@@ -225,18 +226,24 @@ impl Kernels for Composed {
         Ok((keep_rows(&losses, &scored)?.sum_all()?, narrow(&keep_rows(&gradient, &scored)?, &logits)?))
     }
 
+    fn backend(&self) -> Backend {
+        Backend::Composed
+    }
+
     fn adamw(&self, updates: &[AdamWUpdate]) -> Result<()> {
         for AdamWUpdate { weight, narrow, gradient, first, second, rule } in updates {
             let AdamWRule { scale, beta1, beta2, keep, rate, unbias, epsilon } = *rule;
             let gradient = (gradient.clone().into_tensor(weight.shape())? * scale)?;
-            let new_first = ((first.as_detached_tensor() * beta1)? + (&gradient * (1.0 - beta1))?)?;
-            let new_second = ((second.as_detached_tensor() * beta2)? + (gradient.sqr()? * (1.0 - beta2))?)?;
+            let new_first = ((first.detach() * beta1)? + (&gradient * (1.0 - beta1))?)?;
+            let new_second = ((second.detach() * beta2)? + (gradient.sqr()? * (1.0 - beta2))?)?;
             let change = ((&new_first * rate)? / new_second.sqrt()?.affine(unbias, epsilon)?)?;
-            let new_weight = ((weight.as_detached_tensor() * keep)? - change)?;
-            first.set(&new_first)?;
-            second.set(&new_second)?;
-            weight.set(&new_weight)?;
-            narrow.map_or(Ok(()), |narrow| narrow.set(&new_weight.to_dtype(narrow.dtype())?))?;
+            let new_weight = ((weight.detach() * keep)? - change)?;
+            let narrow = narrow.map(|narrow| (narrow, &new_weight));
+            for (old, new) in
+                [(*first, &new_first), (second, &new_second), (weight, &new_weight)].into_iter().chain(narrow)
+            {
+                old.detach().flatten_all()?.slice_set(&new.to_dtype(old.dtype())?.flatten_all()?, 0, 0)?;
+            }
         }
         Ok(())
     }

@@ -23,10 +23,11 @@ use self::element::{from_vec, read, write};
 use self::math::{add, convert, exp2, largest, rows_per_task, sum, vectorized};
 pub use self::matrix::Matrix;
 pub use self::product::product;
+pub(crate) use self::product::scratch_elements;
 pub use self::tiles::{Mode, Output};
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Buffer, Kernels, Mask, NONE, Norm, NormExtras, Rotation,
-    Rows, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Kernels, Mask, NONE, Norm, NormExtras,
+    Rotation, Rows, Sum,
 };
 
 /// The backend for activations and weights of type `T`. Gradient sums and the optimizer's tensors are f32.
@@ -235,6 +236,10 @@ impl<T: Element> Kernels for Cpu<T> {
         let tasks = write::<T>(&mut logits)?.par_chunks_mut(task * classes).zip(targets.par_chunks(task));
         let losses: Vec<f64> = tasks.map_init(|| vec![0.0; classes], of_task).collect();
         Ok((Tensor::new(losses.iter().sum::<f64>() as f32, &Device::Cpu)?, logits))
+    }
+
+    fn backend(&self) -> Backend {
+        Backend::Cpu
     }
 
     fn adamw(&self, updates: &[AdamWUpdate]) -> Result<()> {

@@ -35,6 +35,13 @@ thread_local! {
     static WIDENED: RefCell<Vec<f32>> = RefCell::default();
 }
 
+/// The floats that a thread keeps after products of matrices with at most this many rows and columns.
+pub(crate) fn scratch_elements(is_narrow: bool, rows: f64, columns: f64) -> f64 {
+    let [depth, width, widened_rows] = [DEPTH, WIDTH, WIDENED_ROWS].map(|size| size as f64);
+    let packed = depth.min(rows.max(columns)) * (width.min(columns) + STRIP as f64);
+    packed + if is_narrow { widened_rows.min(rows) * width } else { 0.0 }
+}
+
 /// `count` floats that start a cache line.
 fn aligned(buffer: &mut Vec<f32>, count: usize) -> &mut [f32] {
     if buffer.len() < count + LANES {

@@ -19,8 +19,8 @@ use candle_core::{CudaDevice, DType, Result, Tensor, bail};
 use self::launch::{CROSS_ENTROPY, ELEMENTWISE, Gpu, Offset, SUMS, THREADS, block_size};
 pub(crate) use self::staging::{is_open, reset, upload};
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Buffer, Kernels, Mask, NONE, Norm, NormExtras, Rotation,
-    Rows, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Kernels, Mask, NONE, Norm, NormExtras,
+    Rotation, Rows, Sum,
 };
 
 /// As in `cuda/elementwise.cu`.
@@ -216,9 +216,8 @@ impl Kernels for Cuda {
         Ok((total(&gpu, &losses, DType::F32)?, logits))
     }
 
-    /// Each block of logits also reads and writes the head's whole gradient, so blocks are larger than on the CPU.
-    fn logit_bytes(&self) -> usize {
-        1 << 30
+    fn backend(&self) -> Backend {
+        Backend::Cuda
     }
 
     fn adamw(&self, updates: &[AdamWUpdate]) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Launches of `cuda/optimizer.cu`.
 
-use candle_core::{DType, Result, Tensor, Var};
+use candle_core::{DType, Result, Tensor};
 
 use super::launch::{Gpu, OPTIMIZER, Offset, THREADS};
 use super::{expect_dtype, total};
@@ -13,7 +13,7 @@ const MOST_UPDATES: usize = 42;
 const MOST_SQUARED: usize = 170;
 
 pub fn adamw(gpu: &Gpu, updates: &[AdamWUpdate]) -> Result<()> {
-    let of = |var: &Var| Buffer::of(var.as_tensor());
+    let of = Buffer::of;
     for updates in updates.chunks(MOST_UPDATES) {
         let (mut arguments, mut blocks) = (gpu.arguments(&[&updates.len()])?, 0usize);
         for AdamWUpdate { weight, narrow, gradient, first, second, rule } in updates {

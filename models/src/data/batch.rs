@@ -16,7 +16,7 @@ pub(super) struct Document {
 
 impl Document {
     /// The positions that have a next token. A row with none has one position of padding.
-    fn inputs(&self) -> usize {
+    pub fn inputs(&self) -> usize {
         self.tokens.len().max(2) - 1
     }
 

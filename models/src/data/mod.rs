@@ -142,6 +142,16 @@ impl Dataset {
         self.part.clone().map(|row| rows.get(row).len()).max().unwrap_or(1)
     }
 
+    /// The most inputs in one row, over all its documents.
+    pub fn longest_row(&self) -> usize {
+        match &*self.store {
+            Store::Text { window, .. } => self.part.len().saturating_sub(1).min(*window),
+            Store::Rows(rows) => {
+                self.part.clone().map(|row| rows.get(row).iter().map(Document::inputs).sum()).max().unwrap_or(0)
+            }
+        }
+    }
+
     /// The number of rows. A text's last window may be short.
     pub fn rows(&self) -> usize {
         match &*self.store {

@@ -23,8 +23,7 @@ impl Head {
     fn score(&self, hidden: &Buffer, targets: &[u32], call: &Call) -> Result<(Tensor, Option<Buffer>)> {
         let (kernels, linear) = (call.kernels, self.linear.bind(hidden, call)?);
         let scored: Vec<u32> = (0..targets.len() as u32).filter(|&token| targets[token as usize] != NONE).collect();
-        let most_rows = (kernels.logit_bytes() / (self.linear.outputs() * hidden.dtype().size_in_bytes())).max(1);
-        let block = scored.len().div_ceil(scored.len().div_ceil(most_rows).max(1)).max(1);
+        let block = kernels.backend().logit_rows(scored.len(), self.linear.outputs() * hidden.dtype().size_in_bytes());
 
         let (mut total, mut gradient) = (None::<Tensor>, None::<Buffer>);
         for tokens in scored.chunks(block) {

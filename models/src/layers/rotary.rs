@@ -28,13 +28,17 @@ impl Rotary {
         Ok(Self { heads, frequencies, table: RefCell::default() })
     }
 
+    pub(crate) fn table_positions(length: usize) -> usize {
+        length.max(LEAST_POSITIONS).next_power_of_two()
+    }
+
     /// For each of at least `length` positions, the cosines and then the sines.
     fn table(&self, length: usize, device: &Device) -> Result<Buffer> {
         let mut kept = self.table.borrow_mut();
         if let Some(table) = kept.as_ref().filter(|table| table.rows() >= length) {
             return Ok(table.clone());
         }
-        let positions = length.max(LEAST_POSITIONS).next_power_of_two();
+        let positions = Self::table_positions(length);
         let of_position = |position: usize| {
             let angles = self.frequencies.iter().map(move |frequency| position as f32 * frequency);
             angles.clone().map(f32::cos).chain(angles.map(f32::sin))

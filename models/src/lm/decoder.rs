@@ -103,12 +103,15 @@ impl Decoder {
     /// The operations that training takes for a row: three products for each weight, and seven over attention's
     /// triangle of scores.
     pub fn row_flops(&self, length: usize) -> f64 {
-        let queries = self.heads * self.head_width;
-        let attention = 2 * (queries + self.key_heads * self.head_width);
-        let feed_forward = (self.family.feed_forward_inputs.len() + 1) * self.inner;
-        let [blocks, width, length] = [self.blocks, self.width, length].map(|size| size as f64);
-        let weights = width * (blocks * (attention + feed_forward) as f64 + self.vocabulary as f64);
-        length * (6.0 * weights + 7.0 * blocks * queries as f64 * length)
+        let [blocks, length] = [self.blocks, length].map(|size| size as f64);
+        let weights = blocks * self.block_weights() + self.width as f64 * self.vocabulary as f64;
+        length * (6.0 * weights + 7.0 * blocks * (self.heads * self.head_width) as f64 * length)
+    }
+
+    /// The weights of one block's linear maps.
+    pub fn block_weights(&self) -> f64 {
+        let attention = 2 * (self.heads + self.key_heads) * self.head_width;
+        self.width as f64 * (attention + (self.family.feed_forward_inputs.len() + 1) * self.inner) as f64
     }
 
     /// Settings that no tensor's shape shows. Checkpoints hold these, so their spelling must never change.

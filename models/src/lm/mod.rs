@@ -2,6 +2,7 @@
 
 mod config;
 mod decoder;
+mod estimate;
 mod export;
 mod gpt2;
 #[cfg(feature = "hub")]
@@ -17,7 +18,7 @@ use std::path::{Path, PathBuf};
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
-use girandole_runtime::{Activations, Checkpoint, Context, Layer, Loss, Model};
+use girandole_runtime::{Activations, Checkpoint, Context, Estimate, Layer, Loss, Model};
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -62,6 +63,8 @@ pub struct LanguageModel {
     decoder: Decoder,
     config: Config,
     shapes: Shapes,
+    /// The layers that ask for each tensor.
+    users: BTreeMap<String, Vec<usize>>,
     folder: Option<PathBuf>,
     weights: Option<Weights>,
     tokenizer: Tokenizer,
@@ -76,7 +79,7 @@ impl LanguageModel {
     /// Without weights, they are drawn from the pipeline's seed. Tokens are those of transformers' `AutoTokenizer`
     /// for the folder, or bytes if it has no tokenizer.
     pub fn open(folder_or_id: impl AsRef<Path>) -> Result<Self> {
-        let (folder, lacks_cached_tokenizer) = locate(folder_or_id.as_ref())?;
+        let (folder, lacks_cached_tokenizer) = locate(folder_or_id.as_ref(), false)?;
         let mut model = Self::new(Config::read(&folder.join("config.json"))?)?;
         model.weights = Weights::open(&folder, &model.shapes, model.decoder.family.token_table)?;
         model.tokenizer = match lacks_cached_tokenizer {
@@ -88,6 +91,11 @@ impl LanguageModel {
         let generation = Config::read(&folder.join("generation_config.json")).map(|config| config.end_tokens());
         model.end_tokens = generation.ok().filter(|tokens| !tokens.is_empty()).unwrap_or(model.end_tokens);
         Ok(Self { folder: Some(folder), ..model })
+    }
+
+    /// [`from_config`](Self::from_config) for the `config.json` of a folder or a hub id. Nothing else is read or fetched.
+    pub fn open_config(folder_or_id: impl AsRef<Path>) -> Result<Self> {
+        Self::new(Config::read(&locate(folder_or_id.as_ref(), true)?.0.join("config.json"))?)
     }
 
     /// A model with no weights yet, whose tokens are bytes, from the text of a `config.json`.
@@ -102,17 +110,23 @@ impl LanguageModel {
             end_tokens: config.end_tokens(),
             config,
             shapes: Shapes::new(),
+            users: BTreeMap::new(),
             folder: None,
             weights: None,
             tokenizer,
             composed: false,
         };
-        let shapes = Mutex::new(Shapes::new());
+        let (mut shapes, mut users) = (Shapes::new(), BTreeMap::<_, Vec<_>>::new());
         for index in 0..model.layer_count() {
-            let vb = VarBuilder::from_backend(Box::new(ShapeRecorder(&shapes)), DType::F32, Device::Cpu);
+            let own = Mutex::new(Shapes::new());
+            let vb = VarBuilder::from_backend(Box::new(ShapeRecorder(&own)), DType::F32, Device::Cpu);
             model.build_layer(index, vb).map_err(|error| model.config.error(error))?;
+            for (name, shape) in own.into_inner() {
+                users.entry(name.clone()).or_default().push(index);
+                shapes.insert(name, shape);
+            }
         }
-        Ok(Self { shapes: shapes.into_inner(), ..model })
+        Ok(Self { shapes, users, ..model })
     }
 
     /// Replaces every dropout probability of the config.
@@ -182,7 +196,8 @@ impl LanguageModel {
 }
 
 /// The model's folder, and whether the hub may have a tokenizer that could not be fetched into it.
-fn locate(folder_or_id: &Path) -> Result<(PathBuf, bool)> {
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+fn locate(folder_or_id: &Path, config_only: bool) -> Result<(PathBuf, bool)> {
     if folder_or_id.is_dir() {
         return Ok((folder_or_id.into(), false));
     }
@@ -191,7 +206,7 @@ fn locate(folder_or_id: &Path) -> Result<(PathBuf, bool)> {
     }
     let id = folder_or_id.to_string_lossy().into_owned();
     #[cfg(feature = "hub")]
-    return hub::fetch(&id)
+    return hub::fetch(&id, config_only)
         .map_err(|error| Error::Hub { id, reason: format!("cannot be fetched from the hub: {error}") });
     #[cfg(not(feature = "hub"))]
     Err(Error::Hub { id, reason: "this build lacks the hub feature".into() })
@@ -224,6 +239,10 @@ impl Model for LanguageModel {
 
     fn chance_loss(&self) -> Option<f64> {
         Some((self.vocabulary() as f64).ln())
+    }
+
+    fn estimate(&self) -> Option<Box<dyn Estimate + '_>> {
+        Some(Box::new(estimate::OfConfig(self)))
     }
 
     fn describe(&self) -> String {

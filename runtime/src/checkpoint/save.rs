@@ -11,7 +11,8 @@ use super::retention::{UNFINISHED, clear_unfinished};
 use super::{Retention, folder_name};
 use crate::gather::gather;
 use crate::parameters::Parameter;
-use crate::tensor_file::{self, publish, sync_folder};
+use crate::parts::{Replicas, Stored};
+use crate::tensor_file::{publish, sync_folder};
 use crate::{Error, Optimizer, Result, TensorFile};
 
 /// What a checkpoint holds beside tensors.
@@ -21,9 +22,9 @@ pub(crate) struct RunState {
     pub notes: BTreeMap<String, String>,
 }
 
-/// All ranks call this together, each with the parameters that it answers for.
+/// All ranks call this together, each with the parameters that it or its first replica answers for.
 pub(crate) fn save<'a>(
-    comm: &Communicator,
+    (comm, replicas): (&Communicator, &Replicas),
     folder: &Path,
     saved: RunState,
     retention: &mut Retention,
@@ -40,7 +41,7 @@ pub(crate) fn save<'a>(
     if !gather::<bool>(comm, &is_new)?[0] {
         return Ok(());
     }
-    let own = write_part(&unfinished, comm.rank(), parameters, optimizer)?;
+    let own = write_part(&unfinished, replicas, parameters, optimizer)?;
     let parts: Vec<BTreeMap<String, Weight>> = gather(comm, &own)?;
     if is_first {
         for (rank, _) in parts.iter().enumerate().filter(|(_, weights)| !weights.is_empty()) {
@@ -60,28 +61,29 @@ pub(crate) fn save<'a>(
 
 fn write_part<'a>(
     unfinished: &Path,
-    part: usize,
+    replicas: &Replicas,
     parameters: impl Iterator<Item = (&'a String, &'a Parameter)>,
     optimizer: &dyn Optimizer,
 ) -> Result<BTreeMap<String, Weight>> {
-    let (mut tensors, mut weights) = (Vec::new(), BTreeMap::new());
-    for (name, Parameter { master, role, .. }) in parameters {
-        let state = if role.is_optimized() { optimizer.state(name)? } else { BTreeMap::new() };
+    let (mut tensors, mut weights, part) = (Vec::new(), BTreeMap::new(), replicas.writer());
+    for (name, parameter) in parameters {
+        let state = if parameter.role.is_optimized() { optimizer.state(name)? } else { BTreeMap::new() };
         let optimizer = state.keys().map(|key| (key.clone(), 0)).collect();
-        let (dtype, shape) = (master.dtype().as_str().into(), master.dims().into());
-        weights.insert(name.clone(), Weight { part, dtype, shape, crc32: 0, optimizer });
-        tensors.push((name.clone(), master.as_detached_tensor()));
-        tensors.extend(state.into_iter().map(|(key, tensor)| (state_name(name, &key), tensor)));
+        let (dtype, shape) = (parameter.master.dtype().as_str().into(), parameter.whole().shape());
+        weights.insert(name.clone(), Weight { part, dtype, shape: shape.dims().into(), crc32: 0, optimizer });
+        tensors.push(parameter.stored(name));
+        for (key, own) in state {
+            let is_part = parameter.part.as_ref().is_some_and(|part| own.dims() == [part.len()]);
+            tensors.push(Stored { name: state_name(name, &key), own, whole: is_part.then(|| shape.clone()) });
+        }
     }
-    if tensors.is_empty() {
-        return Ok(weights);
-    }
-    if !unfinished.is_dir() {
+    let is_writing = replicas.is_writer() && !tensors.is_empty();
+    if is_writing && !unfinished.is_dir() {
         let folder = unfinished.parent().unwrap_or(unfinished).display();
         return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
     }
-    let checksums = tensor_file::write(&unfinished.join(part_name(part)), &tensors)?;
-    let checksums: BTreeMap<&str, u32> = tensors.iter().map(|(name, _)| name.as_str()).zip(checksums).collect();
+    let checksums = replicas.write(&unfinished.join(part_name(part)), &tensors)?;
+    weights.retain(|_, _| is_writing);
     for (name, weight) in &mut weights {
         weight.crc32 = checksums[name.as_str()];
         weight.optimizer.iter_mut().for_each(|(key, crc32)| *crc32 = checksums[state_name(name, key).as_str()]);

@@ -12,7 +12,7 @@ use serde_json::json;
 use self::listing::{Listing, Stamp};
 use self::swap::Swap;
 use crate::gather::gather;
-use crate::parameters::Parameter;
+use crate::parts::{Replicas, Stored};
 use crate::{Error, Result, tensor_file};
 
 const SINGLE: &str = "model.safetensors";
@@ -102,17 +102,13 @@ impl Export {
         Ok(found)
     }
 
-    /// All ranks call this together, each with the parameters that it answers for.
-    pub(crate) fn write<'a>(
-        &self,
-        comm: &Communicator,
-        parameters: impl Iterator<Item = (&'a String, &'a Parameter)>,
-    ) -> Result<()> {
+    /// All ranks call this together, each with the tensors that it or its first replica answers for.
+    pub(crate) fn write(&self, comm: &Communicator, replicas: &Replicas, tensors: &[Stored]) -> Result<()> {
         self.check_paths()?;
-        let tensors: Vec<_> = parameters.map(|(name, held)| (name.clone(), held.master.as_detached_tensor())).collect();
         let swap = (comm.rank() == 0).then(|| Swap::begin(&self.folder, comm.timeout() / 2)).transpose()?;
+        let written = tensors.iter().map(Stored::form).filter(|_| replicas.is_writer());
         let sizes: Vec<_> =
-            tensors.iter().map(|(name, t)| (name, t.elem_count() * t.dtype().size_in_bytes())).collect();
+            written.map(|form| (form.name, form.shape.elem_count() * form.dtype.size_in_bytes())).collect();
         let ranks: Vec<Vec<(String, usize)>> = gather(comm, &sizes)?;
         let writers: Vec<_> = (0..ranks.len()).filter(|&rank| !ranks[rank].is_empty()).collect();
         let file_of = |rank: usize| match writers.len() {
@@ -121,13 +117,13 @@ impl Export {
         };
 
         let (staging, mut own) = (swap::staging(&self.folder), BTreeMap::new());
-        if !tensors.is_empty() {
-            if !staging.is_dir() {
-                let folder = self.folder.display();
-                return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
-            }
-            let name = file_of(comm.rank());
-            tensor_file::write(&staging.join(&name), &tensors)?;
+        if !sizes.is_empty() && !staging.is_dir() {
+            let folder = self.folder.display();
+            return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
+        }
+        let name = file_of(comm.rank());
+        replicas.write(&staging.join(&name), tensors)?;
+        if !sizes.is_empty() {
             own.insert(name.clone(), Stamp::of(&staging.join(name))?);
         }
         let shards: Vec<BTreeMap<String, Stamp>> = gather(comm, &own)?;

@@ -7,6 +7,7 @@ use girandole_kernels::{AdamWRule, AdamWUpdate, Buffer};
 
 use super::{Optimizer, Update};
 use crate::device::kernels;
+use crate::parts::view;
 
 /// AdamW as in PyTorch, except that tensors of fewer than two dimensions do not decay.
 #[derive(Debug)]
@@ -20,8 +21,8 @@ pub struct AdamW {
 
 #[derive(Debug)]
 struct Moments {
-    first: Var,
-    second: Var,
+    first: Tensor,
+    second: Tensor,
     /// Counted per parameter, since an optional one sits some steps out.
     steps: i64,
 }
@@ -50,20 +51,51 @@ impl AdamW {
         Self { weight_decay, ..self }
     }
 
+    /// Allocates the moments of a master, or of this rank's part of one, unless they exist.
+    pub(crate) fn allocate(&mut self, name: &str, master: &Tensor) -> Result<()> {
+        if !self.moments.contains_key(name) {
+            self.moments
+                .insert(name.into(), Moments { first: master.zeros_like()?, second: master.zeros_like()?, steps: 0 });
+        }
+        Ok(())
+    }
+
     /// What the kernels need for a parameter whose step has been counted.
-    fn for_kernels<'a>(&'a self, update: &Update<'a>, gradient: &Tensor) -> Result<AdamWUpdate<'a>> {
-        let (Moments { first, second, steps }, (beta1, beta2)) = (&self.moments[update.name], self.betas);
+    fn for_kernels<'a>(&'a self, own: &'a OwnPart) -> Result<AdamWUpdate<'a>> {
+        let (Moments { first, second, steps }, (beta1, beta2)) = (&self.moments[own.update.name], self.betas);
         let rule = AdamWRule {
-            scale: update.scale,
+            scale: own.update.scale,
             beta1,
             beta2,
-            keep: if update.weight.rank() < 2 { 1.0 } else { 1.0 - self.rate * self.weight_decay },
+            keep: if own.decays { 1.0 - self.rate * self.weight_decay } else { 1.0 },
             rate: self.rate / (1.0 - beta1.powf(*steps as f64)),
             unbias: (1.0 - beta2.powf(*steps as f64)).sqrt().recip(),
             epsilon: self.epsilon,
         };
-        let (weight, narrow) = (update.weight, update.narrow);
-        Ok(AdamWUpdate { weight, narrow, gradient: Buffer::of(gradient)?, first, second, rule })
+        let (weight, narrow) = (&own.master, own.narrow.as_ref());
+        Ok(AdamWUpdate { weight, narrow, gradient: Buffer::of(&own.gradient)?, first, second, rule })
+    }
+}
+
+/// Views of the elements of a parameter that this rank updates.
+struct OwnPart<'a> {
+    update: &'a Update<'a>,
+    master: Tensor,
+    narrow: Option<Tensor>,
+    gradient: Tensor,
+    decays: bool,
+}
+
+impl<'a> OwnPart<'a> {
+    fn of(update: &'a Update, gradient: &Tensor) -> Result<Self> {
+        let Update { weight, narrow, part, .. } = *update;
+        Ok(Self {
+            update,
+            master: view(weight, part.filter(|_| weight.shape() == gradient.shape()))?,
+            narrow: narrow.map(|narrow| view(narrow, part)).transpose()?,
+            gradient: view(gradient, part)?,
+            decays: narrow.unwrap_or(weight).rank() >= 2,
+        })
     }
 }
 
@@ -76,26 +108,23 @@ impl Optimizer for AdamW {
         {
             bail!("AdamW cannot use {}", self.settings().unwrap_or_default());
         }
-        let mut updates: Vec<_> =
-            updates.iter().filter_map(|update| Some((update, update.gradient.as_ref()?))).collect();
-        for (Update { name, weight, .. }, _) in &updates {
-            if !self.moments.contains_key(*name) {
-                let zeros = || Var::zeros(weight.shape(), weight.dtype(), weight.device());
-                self.moments.insert(name.to_string(), Moments { first: zeros()?, second: zeros()?, steps: 0 });
-            }
-            self.moments.get_mut(*name).expect("it was just inserted").steps += 1;
+        let parts = updates.iter().filter_map(|update| Some(OwnPart::of(update, update.gradient.as_ref()?)));
+        let mut parts = parts.collect::<Result<Vec<_>>>()?;
+        for OwnPart { update, master, .. } in &parts {
+            self.allocate(update.name, master)?;
+            self.moments.get_mut(update.name).expect("they were just allocated").steps += 1;
         }
-        updates.sort_by_key(|(update, _)| update.weight.dtype().as_str());
-        for of_dtype in updates.chunk_by(|(a, _), (b, _)| a.weight.dtype() == b.weight.dtype()) {
-            let Update { weight, composed, .. } = of_dtype[0].0;
-            let all = of_dtype.iter().map(|(update, gradient)| self.for_kernels(update, gradient));
+        parts.sort_by_key(|part| part.master.dtype().as_str());
+        for of_dtype in parts.chunk_by(|a, b| a.master.dtype() == b.master.dtype()) {
+            let Update { weight, composed, .. } = of_dtype[0].update;
+            let all = of_dtype.iter().map(|part| self.for_kernels(part));
             kernels(weight.device(), weight.dtype(), *composed).adamw(&all.collect::<Result<Vec<_>>>()?)?;
         }
         Ok(())
     }
 
-    fn updates_narrow_copies(&self) -> bool {
-        true
+    fn as_adamw(&mut self) -> Option<&mut AdamW> {
+        Some(self)
     }
 
     fn set_learning_rate(&mut self, rate: f64) {
@@ -108,8 +137,9 @@ impl Optimizer for AdamW {
     }
 
     fn state(&self, name: &str) -> Result<BTreeMap<String, Tensor>> {
-        let Some(Moments { first, second, steps }) = self.moments.get(name) else { return Ok(BTreeMap::new()) };
-        let state = [first.as_detached_tensor(), second.as_detached_tensor(), Tensor::new(*steps, &Device::Cpu)?];
+        let used = self.moments.get(name).filter(|moments| moments.steps > 0);
+        let Some(Moments { first, second, steps }) = used else { return Ok(BTreeMap::new()) };
+        let state = [first.clone(), second.clone(), Tensor::new(*steps, &Device::Cpu)?];
         Ok(STATE.map(String::from).into_iter().zip(state).collect())
     }
 
@@ -117,8 +147,9 @@ impl Optimizer for AdamW {
         match STATE.map(|key| state.remove(key)) {
             [None, None, None] if state.is_empty() => Ok(()),
             [Some(first), Some(second), Some(steps)] if [first.shape(), second.shape()] == [weight.shape(); 2] => {
+                // A copy, since it will be changed in place.
                 let place = |moment: Tensor| {
-                    Var::from_tensor(&moment.detach().to_device(weight.device())?.to_dtype(weight.dtype())?)
+                    moment.detach().force_contiguous()?.to_device(weight.device())?.to_dtype(weight.dtype())
                 };
                 let moments = Moments { first: place(first)?, second: place(second)?, steps: steps.to_scalar()? };
                 self.moments.insert(name.into(), moments);
@@ -156,6 +187,7 @@ mod tests {
                     gradient,
                     scale: 0.25,
                     narrow: None,
+                    part: None,
                     composed: false,
                 }])?;
                 reference.backward_step(&theirs.sqr()?.sum_all()?)?;

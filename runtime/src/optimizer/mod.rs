@@ -5,6 +5,7 @@ mod candle;
 mod rate;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use candle_core::{Result, Tensor, Var, bail};
 
@@ -25,6 +26,8 @@ pub struct Update<'a> {
     pub scale: f64,
     /// The copy that layers compute with, if that is narrower than the master.
     pub(crate) narrow: Option<&'a Var>,
+    /// The elements that this rank updates, if replicas divide them. Only AdamW is given parts.
+    pub(crate) part: Option<&'a Range<usize>>,
     /// Whether only the composed kernels may run.
     pub(crate) composed: bool,
 }
@@ -43,10 +46,10 @@ pub trait Optimizer {
         None
     }
 
-    /// For Girandole's own optimizer, which writes the layers' bf16 copies in the same pass as the master weights.
+    /// Girandole's own optimizer can update a part of a tensor, and writes the layers' bf16 copies in the same pass.
     #[doc(hidden)]
-    fn updates_narrow_copies(&self) -> bool {
-        false
+    fn as_adamw(&mut self) -> Option<&mut AdamW> {
+        None
     }
 
     /// What a checkpoint must hold for the named parameter. By default, saving is refused.

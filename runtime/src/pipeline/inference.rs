@@ -36,7 +36,7 @@ impl Pipeline<'_> {
     /// The loss of a batch, on every rank, with layers told that they are not training.
     pub fn evaluate(&mut self, batch: &dyn Batch) -> Result<Evaluation> {
         self.or_abort("evaluating", |this| {
-            let outputs = this.run(batch, Goal::Evaluate)?;
+            let outputs = this.infer(batch, Goal::Evaluate)?;
             let weight = gather::<f64>(&this.comm, &outputs.weight)?.iter().sum();
             let [sum] = this.totals([&outputs.losses])?;
             Ok(Evaluation { sum, weight })
@@ -55,7 +55,7 @@ impl Pipeline<'_> {
         select: impl Fn(Activations) -> candle_core::Result<Activations>,
     ) -> Result<Vec<Activations>> {
         self.or_abort("predicting", |this| {
-            let own = this.run(batch, Goal::Predict(&select))?.predictions;
+            let own = this.infer(batch, Goal::Predict(&select))?.predictions;
             let (comm, world) = (&this.comm, Group::world(this.comm.world_size()));
             let counts: Vec<Vec<usize>> = gather(comm, &own.iter().map(|output| output.len()).collect::<Vec<_>>())?;
             let mut outputs = Vec::new();

@@ -1,15 +1,16 @@
 //! One rank's handle on a pipeline.
 
+mod assembly;
 mod builder;
 mod inference;
 mod saving;
 mod training;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use candle_core::{DType, Tensor};
 use girandole_comm::{Communicator, Group};
-use girandole_schedules::{Layout, Microbatches, Plan, Timeline};
+use girandole_schedules::{Layout, Timeline};
 
 pub use self::builder::PipelineBuilder;
 pub use self::inference::Evaluation;
@@ -22,13 +23,14 @@ use crate::directory::Directory;
 use crate::divergence::Divergence;
 use crate::gather::gather;
 use crate::interpreter::{Goal, Interpreter, Outputs};
+use crate::parts::Replicas;
+use crate::planning::{BatchFitter, Capacity, Sizing};
+use crate::plans::Plans;
+use crate::reduction::Reducer;
 use crate::shard::Shard;
 use crate::splitting::{Split, Splitter};
 use crate::timing::Timer;
-use crate::{Batch, LearningRate, Model, Optimizer, Result};
-
-/// Plans kept at once. Past this the cache starts again, so that ever-changing batches do not grow it.
-const CACHED_PLANS: usize = 64;
+use crate::{Batch, Forecast, LearningRate, Model, Optimizer, Result};
 
 /// One rank's part of a model, and the means to train it together with the other ranks.
 ///
@@ -43,8 +45,15 @@ pub struct Pipeline<'m> {
     directory: Directory,
     optimizer: Box<dyn Optimizer + 'm>,
     settings: Settings,
-    /// By whether they train, and by their microbatch sizes.
-    plans: HashMap<(bool, Vec<usize>), Plan>,
+    plans: Plans,
+    reducer: Reducer,
+    replicas: Replicas,
+    /// Both are there under a budget.
+    forecast: Option<Forecast>,
+    fitter: Option<BatchFitter<'m>>,
+    planning_note: Option<(String, String)>,
+    /// Until a batch has shown that training can fit.
+    unchecked_size: Option<(Capacity, Sizing<'m>)>,
     timer: Timer,
     steps: u64,
     checkpoints: Retention<'m>,
@@ -56,13 +65,9 @@ pub struct Pipeline<'m> {
 
 #[derive(Debug)]
 struct Settings {
-    microbatches: Microbatches,
     learning_rate: Option<LearningRate>,
     clip: Option<f64>,
     seed: u64,
-    dtype: DType,
-    recompute: bool,
-    composed: bool,
 }
 
 impl<'m> Pipeline<'m> {
@@ -81,15 +86,21 @@ impl<'m> Pipeline<'m> {
         &self.layout
     }
 
+    /// What the [memory budget](PipelineBuilder::memory) chose, if there is one.
+    pub fn forecast(&self) -> Option<&Forecast> {
+        self.forecast.as_ref()
+    }
+
     /// The steps taken since the start of training, skipped ones included.
     pub fn steps(&self) -> u64 {
         self.steps
     }
 
-    /// Copies of the weights and buffers that this rank holds.
+    /// Copies of the weights and buffers that this rank holds. Where replicas were told to
+    /// [share](PipelineBuilder::share_optimizer) the masters of bf16 weights, these are the bf16 values in f32.
     pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
         let held = self.shard.parameters.by_name.iter();
-        held.map(|(name, parameter)| Ok((name.clone(), parameter.master.as_detached_tensor().copy()?))).collect()
+        held.map(|(name, parameter)| Ok((name.clone(), parameter.copy()?))).collect()
     }
 
     /// Whether any rank has been asked to stop, under `LaunchOptions::graceful_stop`. All ranks get the same answer.
@@ -113,40 +124,36 @@ impl<'m> Pipeline<'m> {
         or_abort(&comm, activity, || work(self))
     }
 
-    /// Runs this replica's share of `batch` through the stages.
-    fn run(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Outputs> {
-        let Split { selections, sizes } = match goal {
-            Goal::Train { .. } => self.splitter.split(self.shard.model, batch, self.accumulated.rows),
-            Goal::Evaluate => self.splitter.split(self.shard.model, batch, 0),
-            Goal::Predict(_) => self.splitter.in_order(batch.rows(), 0, None),
-        }?;
-        if selections.is_empty() {
+    /// Runs this replica's share of `batch` through the stages, with no backward pass.
+    fn infer(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Outputs> {
+        let fitted = self.fitter.as_ref().map(|fitter| fitter.for_inference(&self.splitter, batch)).transpose()?;
+        let splitter = fitted.as_ref().unwrap_or(&self.splitter);
+        let split = match goal {
+            Goal::Predict(_) => splitter.in_order(batch.rows(), 0, None),
+            _ => splitter.split(self.shard.model, batch, 0),
+        };
+        self.run(batch, split?, goal, false)
+    }
+
+    /// Runs the microbatches of `split`. If they end a step, their gradients are summed over ranks meanwhile.
+    fn run(&mut self, batch: &dyn Batch, split: Split, goal: Goal, ends_step: bool) -> Result<Outputs> {
+        if split.sizes.is_empty() {
             return Ok(Outputs::default());
         }
-        let training = matches!(goal, Goal::Train { .. });
-        let key = (training, sizes);
-        if !self.plans.contains_key(&key) {
-            if training {
-                self.layout.note_batch(&key.1);
-            }
-            let plan = if training { self.layout.plan(&key.1) } else { self.layout.forward_plan(key.1.len()) }?;
-            if self.plans.len() == CACHED_PLANS {
-                self.plans.clear();
-            }
-            self.plans.insert(key.clone(), plan);
-        }
+        let training = matches!(goal, Goal::Train(_));
+        let plan = self.plans.get(&mut self.layout, training, &split.sizes)?;
         let interpreter = Interpreter {
             comm: &self.comm,
             coordinates: self.coordinates,
             layout: &self.layout,
             shard: &self.shard,
             batch,
-            selections: &selections,
+            selections: &split.selections,
             seed: self.settings.seed,
             step: self.steps + 1,
             goal,
         };
-        interpreter.execute(&self.plans[&key], training.then_some(&mut self.timer))
+        interpreter.execute(plan, training.then_some(&mut self.timer), ends_step.then_some(&mut self.reducer))
     }
 
     /// The sums of the tensors' squares, as f64 scalars on the device: one for each dtype among them.

@@ -20,12 +20,13 @@ impl Pipeline<'_> {
             return Err(Error::Invalid("a checkpoint cannot hold accumulated gradients: call step first".into()));
         }
         let notes = notes.iter().map(|(key, value)| (key.to_string(), value.clone()));
-        let notes = notes.chain(self.divergence.note()).collect();
+        let notes = notes.chain(self.divergence.note()).chain(self.planning_note.clone()).collect();
         let saved = RunState { step: self.steps, seed: self.settings.seed, notes };
         self.or_abort("saving a checkpoint", |this| {
             this.comm.synchronize()?;
-            let led = this.directory.led_by(this.comm.rank(), &this.shard.parameters);
-            checkpoint::save(&this.comm, folder.as_ref(), saved, &mut this.checkpoints, led, &*this.optimizer)
+            let led = this.directory.led_by(this.replicas.writer(), &this.shard.parameters);
+            let ranks = (&this.comm, &this.replicas);
+            checkpoint::save(ranks, folder.as_ref(), saved, &mut this.checkpoints, led, &*this.optimizer)
         })
     }
 
@@ -39,7 +40,9 @@ impl Pipeline<'_> {
     pub fn export_with(&mut self, export: &Export) -> Result<()> {
         self.or_abort("exporting the weights", |this| {
             this.comm.synchronize()?;
-            export.write(&this.comm, this.directory.led_by(this.comm.rank(), &this.shard.parameters))
+            let led = this.directory.led_by(this.replicas.writer(), &this.shard.parameters);
+            let tensors: Vec<_> = led.map(|(name, parameter)| parameter.stored(name)).collect();
+            export.write(&this.comm, &this.replicas, &tensors)
         })
     }
 

@@ -11,8 +11,9 @@ use crate::error::catching;
 use crate::gather::gather;
 use crate::interpreter::Goal;
 use crate::parameters::Buffers;
+use crate::planning::{EqualRows, Round};
 use crate::timing::Work;
-use crate::{Batch, Error, Result, TimedAction, Update};
+use crate::{Batch, Error, Result, Role, TimedAction, Update};
 
 /// What a step did. All ranks get the same, except for `seconds`, `actions` and `saved_bytes`.
 #[derive(Clone, Debug)]
@@ -74,27 +75,62 @@ struct RankSummary {
 }
 
 impl Pipeline<'_> {
-    /// [`accumulate`](Self::accumulate), then [`step`](Self::step).
+    /// [`accumulate`](Self::accumulate), then [`step`](Self::step). It is faster than those two calls, since gradients
+    /// are summed over ranks as soon as they are final.
     pub fn train_step(&mut self, batch: &dyn Batch) -> Result<StepReport> {
-        self.accumulate(batch)?;
+        self.train_on(batch, true)?;
         self.step()
     }
 
     /// Adds a batch's gradients to those of the next step. Several batches count as one larger batch.
     pub fn accumulate(&mut self, batch: &dyn Batch) -> Result<()> {
+        self.train_on(batch, false)
+    }
+
+    fn train_on(&mut self, batch: &dyn Batch, ends_step: bool) -> Result<()> {
         self.or_abort("running a batch", |this| {
             let start = Instant::now();
             if this.accumulated.buffers_before.is_none() {
-                this.accumulated.buffers_before = Some(this.shard.parameters.snapshot_buffers()?);
+                this.prepare_step(batch)?;
             }
-            this.timer.next_batch();
-            let outputs = this.run(batch, Goal::Train { recompute: this.settings.recompute })?;
+            let mut rounds = this.rounds(batch)?.into_iter().peekable();
+            while let Some(Round { split, recomputed }) = rounds.next() {
+                this.timer.next_batch();
+                let outputs = this.run(batch, split, Goal::Train(&recomputed), ends_step && rounds.peek().is_none())?;
+                this.accumulated.losses.extend(outputs.losses);
+                this.accumulated.weight += outputs.weight;
+            }
             this.accumulated.rows += batch.rows();
-            this.accumulated.losses.extend(outputs.losses);
-            this.accumulated.weight += outputs.weight;
             this.accumulated.seconds += start.elapsed().as_secs_f64();
             Ok(())
         })
+    }
+
+    /// The optimizer's state is allocated before the first step, so that this one takes as much memory as any.
+    fn prepare_step(&mut self, batch: &dyn Batch) -> Result<()> {
+        if let Some((capacity, sizing)) = self.unchecked_size.take() {
+            let only_rows = EqualRows { rows: batch.rows(), length: 1 };
+            let batch = if sizing.model.estimate().is_some() { batch } else { &only_rows };
+            capacity.check_training(&self.comm, &sizing, (batch, None), &self.layout)?;
+        }
+        if let Some(adamw) = self.optimizer.as_adamw() {
+            for (name, parameter) in self.shard.parameters.optimized().filter(|(_, held)| held.role == Role::Trainable)
+            {
+                adamw.allocate(name, &parameter.own_master()?)?;
+            }
+        }
+        self.accumulated.buffers_before = Some(self.shard.parameters.snapshot_buffers(None)?);
+        Ok(())
+    }
+
+    fn rounds(&mut self, batch: &dyn Batch) -> Result<Vec<Round>> {
+        let (model, earlier_rows) = (self.shard.model, self.accumulated.rows);
+        if let Some(fitter) = &self.fitter {
+            return fitter.for_training(&self.splitter, (batch, earlier_rows), &mut self.layout, &mut self.plans);
+        }
+        let mut recomputed = vec![false; model.layer_count()];
+        self.layout.recomputed().for_each(|layer| recomputed[layer] = true);
+        Ok(vec![Round { split: self.splitter.split(model, batch, earlier_rows)?, recomputed }])
     }
 
     /// Updates the weights from the accumulated gradients.
@@ -141,12 +177,11 @@ impl Pipeline<'_> {
     /// Sums gradients over their owners, and the loss and the norm over all ranks.
     fn reduce(&mut self, accumulated: &Accumulated) -> Result<StepReport> {
         let (comm, parameters) = (&self.comm, &self.shard.parameters);
-        let without = parameters.optimized().filter(|(_, parameter)| parameter.gradient.is_empty());
         let own = RankSummary {
             rows: accumulated.rows,
             weight: accumulated.weight,
             stop: comm.stop_requested(),
-            without_gradient: without.map(|(name, _)| name.clone()).collect(),
+            without_gradient: self.reducer.start_rest(comm, parameters)?,
         };
         let summaries: Vec<RankSummary> = gather(comm, &own)?;
         if let Some(rank) = summaries.iter().position(|summary| summary.rows != summaries[0].rows) {
@@ -156,8 +191,9 @@ impl Pipeline<'_> {
         let weight: f64 = summaries.iter().map(|summary| summary.weight).sum();
 
         let (mut loss, mut grad_norm, mut outcome) = (0.0, 0.0, Outcome::NothingScored);
+        let unused = if weight > 0.0 { self.unused(&summaries)? } else { Vec::new() };
+        self.reducer.finish(parameters, &unused, &mut self.timer)?;
         if weight > 0.0 {
-            self.directory.sum_gradients(comm, parameters, &self.unused(&summaries)?)?;
             let led = self.directory.led_by(comm.rank(), parameters).filter_map(|(_, led)| led.gradient.get());
             let squares = self.sums_of_squares(led)?;
             let [loss_sum, squares] = self.totals([&accumulated.losses, &squares])?;
@@ -193,7 +229,7 @@ impl Pipeline<'_> {
         let mut cut: Vec<String> =
             counts.keys().filter(|name| entries[**name].required).map(|&name| name.into()).collect();
         // The last layer without a gradient is where the graph was cut, so it is named first.
-        cut.sort_by_key(|name| std::cmp::Reverse(entries[name].layer));
+        cut.sort_by_key(|name| std::cmp::Reverse(entries[name].usage.layers[0]));
         if cut.is_empty() { Ok(counts.into_keys().collect()) } else { Err(Error::NoGradient(cut)) }
     }
 
@@ -209,7 +245,8 @@ impl Pipeline<'_> {
                 gradient: held.gradient.take(),
                 scale,
                 narrow: held.narrow.as_ref(),
-                composed: self.settings.composed,
+                part: held.part.as_ref(),
+                composed: self.shard.composed,
             })
             .collect();
         updates.iter().for_each(|update| inspect(update, report.weight));
@@ -217,8 +254,10 @@ impl Pipeline<'_> {
             self.optimizer.set_learning_rate(schedule.at(report.step));
         }
         catching(|| self.optimizer.step(&updates))?;
-        if !self.optimizer.updates_narrow_copies() {
-            parameters.optimized().try_for_each(|(_, parameter)| parameter.refresh())?;
+        drop(updates);
+        match self.optimizer.as_adamw() {
+            Some(_) => self.replicas.share_weights(parameters)?,
+            None => parameters.optimized().try_for_each(|(_, parameter)| parameter.refresh())?,
         }
         self.timer.add(Work::Optimizer, start, self.comm.mark()?);
         self.directory.average_buffers(&self.comm, parameters)?;

@@ -1,5 +1,6 @@
 //! The `girandole` command: plans pipeline schedules, and starts the processes of a job.
 
+mod memory;
 mod plan;
 mod run;
 
@@ -12,8 +13,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "girandole", version)]
 enum Command {
-    /// Verify, simulate and draw a schedule, with no model
-    Plan(plan::PlanArgs),
+    /// Verify, simulate and draw a schedule. With --model, also say what each rank holds, and what fits
+    Plan(Box<plan::PlanArgs>),
     /// Start one process of a program for each rank
     Run(run::RunArgs),
 }

@@ -1,38 +1,46 @@
-//! `girandole plan`: verify, simulate and draw a schedule, with no model.
+//! `girandole plan`: verify, simulate and draw a schedule, alone or for a model.
 
 use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
 
-use girandole_schedules::{Cost, Error, Microbatches, Plan, Planner, ScheduleKind};
+use girandole::flags::{LayoutFlags, blame_setting, check_length, count, ranks_of_file, share};
+use girandole::models::LanguageModel;
+use girandole::schedules::{Cost, Plan, Planner, RankMemory, StageId};
+use girandole::{Error, Microbatches, Preview, ScheduleKind, Transport};
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
-/// Verify, simulate and draw a schedule, with no model
+use crate::memory;
+
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
 pub struct PlanArgs {
-    /// gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-h2, interleaved-zb, zbv, dualpipe-v, auto, or a CSV file
-    #[arg(long, value_name = "NAME|FILE.csv", default_value = "1f1b")]
-    schedule: String,
+    /// A Hugging Face folder or id, of which only config.json is read
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    model: Option<PathBuf>,
 
-    /// Pipeline depth; a file gives its own
-    #[arg(long, value_name = "P")]
-    ranks: Option<usize>,
+    /// Rows in one step, over all replicas [default: 16, or what the sizes of --microbatches add up to]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), requires = "model")]
+    batch_size: Option<usize>,
 
-    /// A count, or the size of each microbatch; a file gives its own count
-    #[arg(long, value_name = "M|3,1,3", allow_hyphen_values = true)]
-    microbatches: Option<String>,
+    /// Tokens in a row [default: the model's context, 256 at most]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 24), requires = "model")]
+    seq_len: Option<usize>,
 
-    /// Stages per rank [default: 2 where the schedule has several; auto tries 1 and 2]
-    #[arg(long, value_name = "V")]
-    chunks: Option<usize>,
+    /// Overrides the model's config
+    #[arg(long, value_name = "P", value_parser = share, requires = "model")]
+    dropout: Option<f64>,
 
-    /// One rank's forward, input gradient and weight gradient for a microbatch of the mean size, and a hop's latency
-    #[arg(long, value_name = "F,I,W,HOP", default_value = "1,1,1,0", allow_hyphen_values = true)]
+    /// With no model: one rank's forward, input gradient and weight gradient for a microbatch of the mean size, and a
+    /// hop's latency
+    #[arg(
+        long,
+        value_name = "F,I,W,HOP",
+        default_value = "1,1,1,0",
+        allow_hyphen_values = true,
+        conflicts_with = "model"
+    )]
     costs: String,
-
-    /// The most microbatches that a rank may hold between a forward and its weight gradient [default for auto: P]
-    #[arg(long, value_name = "N")]
-    max_held: Option<usize>,
 
     /// What to print
     #[arg(long, value_enum, default_value_t = Format::Text)]
@@ -41,6 +49,9 @@ pub struct PlanArgs {
     /// Columns of the text timeline [default: $COLUMNS, or 100]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(20..=10_000))]
     width: Option<u16>,
+
+    #[command(flatten)]
+    layout: LayoutFlags,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -51,7 +62,7 @@ enum Format {
     Csv,
     /// The figures
     Json,
-    /// A picture of the timeline
+    /// A picture of the timeline, or with --model of the memory over time
     Svg,
     /// Chrome trace events, for Perfetto
     Trace,
@@ -59,34 +70,70 @@ enum Format {
 
 /// Returns the output, or the message for a bad argument.
 pub fn plan(args: &PlanArgs) -> Result<String, String> {
-    let kind = ScheduleKind::from_name_or_file(&args.schedule).map_err(with_flag)?;
-    let file = if let ScheduleKind::Custom(schedule) = &kind { Some(schedule) } else { None };
-    let needed = |flag: &str| format!("--{flag} is needed, unless --schedule is a file");
-
-    let ranks = args.ranks.or(file.map(|file| file.placement().ranks())).ok_or_else(|| needed("ranks"))?;
-    let sizes = match &args.microbatches {
-        Some(text) => match text.parse().map_err(with_flag)? {
-            Microbatches::Count(count) => vec![1; count],
-            Microbatches::Sizes(sizes) => sizes,
-            other => return Err(format!("--microbatches: {other} is neither a count nor sizes")),
-        },
-        None => vec![1; file.ok_or_else(|| needed("microbatches"))?.microbatches()],
+    let schedule = args.layout.schedule()?;
+    let preview = args.model.as_deref().map(|model| for_model(args, model, schedule.clone())).transpose()?;
+    let (kind, plan) = match &preview {
+        Some(Preview { layout, plan, .. }) => (layout.kind().clone(), plan.clone()),
+        None => (schedule.clone().unwrap_or_default(), without_model(args, schedule)?),
     };
-    let (cost, hop) = parse_costs(&args.costs)?;
-
-    let planner = Planner::without_model(kind.clone(), ranks, cost, hop).chunks(args.chunks).max_held(args.max_held);
-    let plan = planner.layout(None, &sizes).and_then(|layout| layout.plan(&sizes)).map_err(with_flag)?;
-    Ok(match args.format {
-        Format::Text => text(&kind, &plan, args.width),
-        Format::Csv => plan.schedule().to_csv(),
-        Format::Json => json(&kind, &plan),
-        Format::Svg => plan.simulate().to_svg(),
-        Format::Trace => plan.simulate().to_trace(),
+    let width = args.width.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).unwrap_or(100).into();
+    Ok(match (args.format, &preview) {
+        (Format::Text, None) => text(&kind, &plan, width),
+        (Format::Text, Some(preview @ Preview { layout, forecast, .. })) => {
+            let bubble = 100.0 * plan.simulate().bubble();
+            let (timeline, memory) = (timeline(&plan, width), memory::text(preview, width));
+            format!("{layout}\n{forecast}\n\n{timeline}bubble {bubble:.1}%, by counts of operations\n\n{memory}")
+        }
+        (Format::Csv, _) => plan.schedule().to_csv(),
+        (Format::Json, _) => {
+            json(&kind, &plan, preview.as_ref().map(|preview| Memory::of(preview, args.layout.replicas())))
+        }
+        (Format::Svg, None) => plan.simulate().to_svg(),
+        (Format::Svg, Some(preview)) => memory::svg(preview),
+        (Format::Trace, _) => plan.simulate().to_trace(),
     })
 }
 
-fn with_flag(error: Error) -> String {
-    error.setting().map_or_else(|| error.to_string(), |flag| format!("--{flag}: {error}"))
+fn without_model(args: &PlanArgs, schedule: Option<ScheduleKind>) -> Result<Plan, String> {
+    let LayoutFlags { ranks, microbatches, chunks, max_held, schedule: name, .. } = args.layout.clone();
+    let usable = LayoutFlags { ranks, microbatches, chunks, max_held, schedule: name, ..LayoutFlags::default() };
+    if usable != args.layout {
+        return Err(
+            "--model is needed for any flag of the pipeline but --schedule, --ranks, --microbatches, --chunks \
+                    and --max-held"
+                .into(),
+        );
+    }
+    let needed = |flag: &str| format!("--{flag} is needed, unless --schedule is a file or there is a --model");
+    let ranks = ranks.or(ranks_of_file(schedule.as_ref())).ok_or_else(|| needed("ranks"))?;
+    let sizes = match (usable.microbatches, &schedule) {
+        (Some(Microbatches::Count(count)), _) => vec![1; count],
+        (Some(Microbatches::Sizes(sizes)), _) => sizes,
+        (Some(other), _) => return Err(format!("--microbatches: {other} needs a --model: give a count or sizes")),
+        (None, Some(ScheduleKind::Custom(file))) => vec![1; file.microbatches()],
+        (None, _) => return Err(needed("microbatches")),
+    };
+    let (cost, hop) = parse_costs(&args.costs)?;
+    let planner =
+        Planner::without_model(schedule.unwrap_or_default(), ranks, cost, hop).chunks(chunks).max_held(max_held);
+    planner.layout(None, &sizes).and_then(|layout| layout.plan(&sizes)).map_err(blame_setting)
+}
+
+fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> Result<Preview, String> {
+    let flags = &args.layout;
+    let (ranks, is_gpu) = (flags.ranks.or(ranks_of_file(schedule.as_ref())), flags.transport()? == Transport::Nccl);
+    let rows = flags.batch_size(args.batch_size)?;
+    let mut model = LanguageModel::open_config(folder).map_err(|error| format!("--model: {error}"))?;
+    if let Some(probability) = args.dropout {
+        model = model.dropout(probability);
+    }
+    check_length(args.seq_len, &model)?;
+    let (choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(256)));
+    girandole::preview(&model, &choices, (ranks.unwrap_or(2), is_gpu), (rows, length)).map_err(|error| match error {
+        Error::Schedule(error) => blame_setting(error),
+        Error::TooLarge { reason, .. } => format!("--memory: {reason}"),
+        other => other.to_string(),
+    })
 }
 
 fn parse_costs(text: &str) -> Result<(Cost, f64), String> {
@@ -115,15 +162,17 @@ impl Shape {
     }
 }
 
-fn text(kind: &ScheduleKind, plan: &Plan, width: Option<u16>) -> String {
-    let width = width.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).unwrap_or(100);
+fn timeline(plan: &Plan, width: usize) -> String {
     let colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let timeline = plan.simulate();
+    plan.simulate().to_text(width, colour)
+}
+
+fn text(kind: &ScheduleKind, plan: &Plan, width: usize) -> String {
+    let (picture, timeline) = (timeline(plan, width), plan.simulate());
     let Shape { ranks, chunks, stages, microbatches } = Shape::of(plan);
     format!(
         "{kind}: ranks {ranks}, chunks {chunks}, stages {stages}, microbatches {microbatches}\n\n\
-         {}\nmakespan {}, bubble {:.2}%, span bubble {:.2}%, peak held {}\n",
-        timeline.to_text(width.into(), colour),
+         {picture}\nmakespan {}, bubble {:.2}%, span bubble {:.2}%, peak held {}\n",
         rounded(timeline.makespan()),
         timeline.bubble() * 100.0,
         timeline.span_bubble() * 100.0,
@@ -146,6 +195,28 @@ struct Summary {
     bubble: Decimal,
     span_bubble: Decimal,
     peak_held: Decimal,
+    #[serde(flatten)]
+    memory: Option<Memory>,
+}
+
+/// What `--model` adds to it. The two lists have an entry for each rank of the job, one replica after another.
+#[derive(Serialize)]
+struct Memory {
+    partition: Vec<usize>,
+    recomputed_layers: Vec<usize>,
+    peak_bytes: Vec<u64>,
+    memory: Vec<RankMemory>,
+}
+
+impl Memory {
+    fn of(Preview { layout, forecast, .. }: &Preview, replicas: usize) -> Self {
+        Self {
+            partition: (0..layout.placement().stages()).map(|stage| layout.layers(StageId(stage)).len()).collect(),
+            recomputed_layers: layout.recomputed().collect(),
+            peak_bytes: forecast.peaks().repeat(replicas),
+            memory: forecast.ranks.repeat(replicas),
+        }
+    }
 }
 
 /// A number that is written as `16` or `0.0000001`, where serde_json would write `16.0` or `1e-7`.
@@ -157,7 +228,7 @@ impl Serialize for Decimal {
     }
 }
 
-fn json(kind: &ScheduleKind, plan: &Plan) -> String {
+fn json(kind: &ScheduleKind, plan: &Plan, memory: Option<Memory>) -> String {
     let timeline = plan.simulate();
     let summary = Summary {
         schedule: kind.to_string(),
@@ -166,6 +237,7 @@ fn json(kind: &ScheduleKind, plan: &Plan) -> String {
         bubble: Decimal(timeline.bubble()),
         span_bubble: Decimal(timeline.span_bubble()),
         peak_held: Decimal(plan.peak_held()),
+        memory,
     };
     serde_json::to_string_pretty(&summary).expect("the limit on costs keeps every figure finite") + "\n"
 }
@@ -181,7 +253,8 @@ mod tests {
     }
 
     fn run(line: &str) -> Result<String, String> {
-        super::plan(&Command::parse_from(["plan"].into_iter().chain(line.split(' '))).args)
+        let command = Command::try_parse_from(["plan"].into_iter().chain(line.split(' ')));
+        super::plan(&command.map_err(|error| error.to_string())?.args)
     }
 
     #[test]
@@ -215,6 +288,7 @@ mod tests {
         for (line, flag) in [
             ("--microbatches 2", "--ranks"),
             ("--ranks 2", "--microbatches"),
+            ("--ranks 2 --microbatches 2 --memory 1GiB", "--model"),
             ("--ranks 2 --microbatches 99999999999", "--microbatches"),
             ("--ranks 2 --microbatches 2 --schedule zbw", "--schedule"),
             ("--ranks 2 --microbatches 2 --chunks 2", "--chunks"),
@@ -223,7 +297,7 @@ mod tests {
             ("--ranks 2 --microbatches 2 --costs -1,1,1,nan", "--costs"),
             ("--ranks 2 --microbatches 2 --costs 0,0,0,1", "--costs"),
         ] {
-            assert!(run(line).unwrap_err().starts_with(flag), "{line}");
+            assert!(run(line).unwrap_err().lines().next().unwrap().contains(flag), "{line}");
         }
     }
 }

@@ -16,7 +16,7 @@ type Failure = Box<dyn std::error::Error>;
 
 /// The folder of the model's main branch, and whether a tokenizer may be missing from it. A model that is known to be
 /// whole in the cache is used with no request, and one whose weights are there also when the hub does not answer.
-pub(super) fn fetch(id: &str) -> Result<(PathBuf, bool), Failure> {
+pub(super) fn fetch(id: &str, config_only: bool) -> Result<(PathBuf, bool), Failure> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let is_name = |part: &str| part.starts_with(is_word) && part.chars().all(|c| is_word(c) || "-.".contains(c));
     if id.split('/').count() > 2 || !id.split('/').all(is_name) || id.contains("--") || id.contains("..") {
@@ -34,6 +34,9 @@ pub(super) fn fetch(id: &str) -> Result<(PathBuf, bool), Failure> {
     repository.set_main(&snapshot)?;
     // Refuse a model that cannot be trained before fetching gigabytes of it.
     super::read_decoder(&super::Config::read(&snapshot.folder.join("config.json"))?)?;
+    if config_only {
+        return Ok((snapshot.folder, false));
+    }
 
     // The weights come last, so that a fetch which is cut short never passes for a whole one.
     let had_weights = has_weights(&snapshot);

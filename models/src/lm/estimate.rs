@@ -1,0 +1,172 @@
+//! The memory and the time of the decoder's layers, computed from its description.
+//!
+//! Memory follows what `layers` saves and allocates, so a change there changes this. Time is in billions of operations.
+
+use girandole_kernels::{Attention, Backend, Key, Mask};
+use girandole_runtime::{Estimate, MicrobatchSize, Target, TensorUse};
+use girandole_schedules::memory::LayerMemory;
+use girandole_schedules::{Cost, Profile};
+
+use super::LanguageModel;
+use super::decoder::{Decoder, Positions};
+use crate::layers::Rotary;
+
+pub(super) struct OfConfig<'a>(pub &'a LanguageModel);
+
+impl OfConfig<'_> {
+    fn sizes(&self, size: MicrobatchSize, target: Target) -> Sizes<'_> {
+        let backend = if self.0.composed { Backend::Composed } else { target.backend };
+        Sizes { decoder: &self.0.decoder, size, target: Target { backend, ..target } }
+    }
+
+    /// The embedding, each block, and the head.
+    fn for_each_layer<T: Copy>(&self, [embedding, block, head]: [T; 3]) -> Vec<T> {
+        [vec![embedding], vec![block; self.0.decoder.blocks], vec![head]].concat()
+    }
+}
+
+impl Estimate for OfConfig<'_> {
+    fn tensors(&self, target: Target) -> Vec<TensorUse> {
+        let tensor = |(name, shape): (&String, &Vec<usize>)| TensorUse {
+            elements: shape.iter().product(),
+            element_bytes: target.dtype.size_in_bytes(),
+            is_optimized: true,
+            layers: self.0.users[name].clone(),
+        };
+        self.0.shapes.iter().map(tensor).collect()
+    }
+
+    fn memory(&self, size: MicrobatchSize, target: Target) -> Vec<LayerMemory> {
+        let sizes = self.sizes(size, target);
+        self.for_each_layer([sizes.embedding(), sizes.block(), sizes.head()])
+    }
+
+    fn profile(&self, size: MicrobatchSize, target: Target) -> Profile {
+        let decoder = &self.0.decoder;
+        // Each microbatch reads the weights and adds to their gradients, which takes as long as this many tokens. A
+        // link moves a byte in the time of this many operations. Both are rough figures for each kind of device.
+        let (fixed_tokens, per_byte) = if target.is_gpu { (400.0, 5000.0) } else { (24.0, 20.0) };
+        let product = |weights: f64| 2e-9 * weights * (size.tokens + fixed_tokens);
+        let (block, head) = (product(decoder.block_weights()), product((decoder.vocabulary * decoder.width) as f64));
+        // A product over the triangle of scores. The forward pass has 2, and the backward pass 5, or on a GPU 7.
+        let scores = 1e-9 * (decoder.heads * decoder.head_width) as f64 * size.squares;
+        let lookup = 2e-8 * decoder.width as f64 * size.tokens;
+        let block = Cost::new(block + 2.0 * scores, block + if target.is_gpu { 7.0 } else { 5.0 } * scores, block);
+        let costs = self.for_each_layer([Cost::new(lookup, 0.0, lookup), block, Cost::new(3.0 * head, lookup, 0.0)]);
+        Profile::new(costs, 1e-9 * per_byte * self.sizes(size, target).hidden()).bare_last_forward(head)
+    }
+
+    fn scratch(&self, size: MicrobatchSize, target: Target) -> f64 {
+        self.sizes(size, target).scratch(0)
+    }
+}
+
+/// One microbatch in one decoder.
+struct Sizes<'a> {
+    decoder: &'a Decoder,
+    size: MicrobatchSize,
+    target: Target,
+}
+
+impl Sizes<'_> {
+    /// The bytes of a vector of this width for each token.
+    fn vectors(&self, width: usize) -> f64 {
+        self.size.tokens * (width * self.target.dtype.size_in_bytes()) as f64
+    }
+
+    fn hidden(&self) -> f64 {
+        self.vectors(self.decoder.width)
+    }
+
+    /// What the kernels keep after the blocks' products, and after one with this many columns.
+    fn scratch(&self, columns: usize) -> f64 {
+        let columns = columns.max(self.decoder.width).max(self.decoder.inner) as f64;
+        self.target.backend.product_scratch(self.target.dtype.size_in_bytes() < 4, self.size.tokens, columns)
+    }
+
+    fn norm_workspace(&self) -> f64 {
+        let sums = if self.decoder.family.has_layer_norms && self.target.backend == Backend::Cuda { 2.0 } else { 1.0 };
+        sums * self.target.backend.norm_workspace(self.size.tokens * self.decoder.width as f64)
+    }
+
+    /// What the composed kernels need to add to the gradient of a weight with this many rows.
+    fn weight_gradient_workspace(&self, rows: usize) -> f64 {
+        self.target.backend.temporaries(2.0, rows as f64 * self.decoder.width as f64)
+    }
+
+    fn embedding(&self) -> LayerMemory {
+        let (hidden, has_dropout) = (self.hidden(), self.decoder.dropouts.embedding.is_some_and(|share| share > 0.0));
+        let before_dropout = if has_dropout { hidden } else { 0.0 };
+        let workspace = 3.0 * before_dropout + self.weight_gradient_workspace(self.decoder.vocabulary) / 2.0;
+        LayerMemory {
+            output: hidden,
+            graph: hidden + before_dropout,
+            saved_for_weights: hidden,
+            forward_workspace: if matches!(self.decoder.positions, Positions::Learned(_)) { hidden } else { 0.0 },
+            backward_workspace: workspace,
+            split_workspace: workspace,
+            ..LayerMemory::default()
+        }
+    }
+
+    fn block(&self) -> LayerMemory {
+        let (&Decoder { heads, key_heads, head_width, .. }, backend) = (self.decoder, self.target.backend);
+        let (MicrobatchSize { tokens, longest, .. }, hidden) = (self.size, self.hidden());
+        let mask =
+            (self.decoder.dropouts.attention > 0.0).then(|| Mask::new(Key::new(0), self.decoder.dropouts.attention));
+        let attention = Attention { heads, key_heads, head_width, window: None, mask };
+        let (attention_in, attention_out) = (self.vectors(attention.inputs()), self.vectors(attention.outputs()));
+        let [attending, attending_back] = backend.attention_workspace(&attention, tokens, longest);
+        let activation_out = self.vectors(self.decoder.inner);
+        let activation_in = activation_out * self.decoder.family.feed_forward_inputs.len() as f64;
+        let activating = |copies| backend.temporaries(copies, tokens * self.decoder.inner as f64);
+        let dropped = if self.decoder.dropouts.residual.is_some_and(|share| share > 0.0) { hidden } else { 0.0 };
+
+        let saved = attention_in + attention_out + 4.0 * heads as f64 * tokens + hidden + activation_in;
+        let saved_for_weights = 4.0 * hidden + attention_in + attention_out + activation_in + activation_out;
+        let in_activation = activation_out + dropped + activating(11.0);
+        let in_norm = 2.0 * hidden + self.norm_workspace();
+        let in_attention = attention_out + attention_in + attending_back;
+        // candle adds the input's gradient to zeros.
+        let at_end = 3.0 * hidden - saved;
+        let in_weights = activation_out + self.weight_gradient_workspace(self.decoder.inner);
+        let most = |moments: &[f64]| moments.iter().copied().fold(0.0, f64::max);
+        let is_rotary = matches!(self.decoder.positions, Positions::Rotary(_));
+        LayerMemory {
+            output: hidden,
+            graph: hidden,
+            saved,
+            saved_for_weights,
+            forward_workspace: most(&[activation_out + activating(3.0), attending - activation_in - 2.0 * hidden]),
+            backward_workspace: most(&[in_activation, in_weights, in_norm, in_attention - activation_in, at_end]),
+            split_workspace: most(&[
+                in_activation,
+                activation_out + dropped + in_norm,
+                activation_out + hidden + 2.0 * dropped + in_attention,
+                saved_for_weights - hidden + at_end,
+            ]),
+            tables: if is_rotary { 4.0 * (Rotary::table_positions(longest as usize) * head_width) as f64 } else { 0.0 },
+            ..LayerMemory::default()
+        }
+    }
+
+    fn head(&self) -> LayerMemory {
+        let (&Decoder { vocabulary, width, .. }, backend) = (self.decoder, self.target.backend);
+        let (hidden, element) = (self.hidden(), self.target.dtype.size_in_bytes());
+        let rows = backend.logit_rows(self.size.tokens as usize, vocabulary * element) as f64;
+        // A block's logits and, if there are several blocks, its inputs and their gradient.
+        let block = rows * ((vocabulary + if rows < self.size.tokens { 2 * width } else { 0 }) * element) as f64;
+        let temporaries =
+            backend.temporaries(5.0, rows * vocabulary as f64).max(self.weight_gradient_workspace(vocabulary));
+        let workspace = 2.0 * hidden + self.norm_workspace();
+        LayerMemory {
+            saved: hidden,
+            forward_workspace: hidden + block + temporaries,
+            backward_workspace: workspace,
+            split_workspace: workspace,
+            tables: self.scratch(vocabulary) - self.scratch(0),
+            has_early_gradients: true,
+            ..LayerMemory::default()
+        }
+    }
+}

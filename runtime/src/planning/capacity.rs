@@ -1,0 +1,157 @@
+//! The memory that the job's devices and hosts have, and the refusal of a job that clearly needs more.
+
+use std::collections::BTreeMap;
+use std::fs::read_to_string;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use bytesize::ByteSize;
+use girandole_comm::Communicator;
+use girandole_schedules::{Layout, Rank};
+use serde::{Deserialize, Serialize};
+
+use super::sizing::Lengths;
+use super::{EqualRows, Sizing, on_first_rank};
+use crate::gather::gather;
+use crate::{Batch, Error, Result};
+
+/// A job is refused only if it would still not fit with this share of its forecast.
+const CERTAIN_SHARE: f64 = 0.9;
+
+/// The typical batch, and the largest if it is known.
+type Batches<'a> = (&'a dyn Batch, Option<EqualRows>);
+
+/// Memory that one or more ranks draw on.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Pool {
+    /// What follows "the".
+    kind: String,
+    identity: String,
+    bytes: u64,
+}
+
+/// Each pool of the job, and its ranks. Hosts other than Linux have none.
+pub(crate) struct Capacity {
+    pools: BTreeMap<Pool, Vec<usize>>,
+    is_gpu: bool,
+}
+
+impl Capacity {
+    pub fn gather(comm: &Communicator) -> Result<Self> {
+        let gpu = comm.gpu_memory()?.map(|(identity, bytes)| vec![Pool { kind: "GPU".into(), identity, bytes }]);
+        let mut pools: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (rank, own) in
+            gather::<Vec<Pool>>(comm, &gpu.or_else(host_pools).unwrap_or_default())?.into_iter().enumerate()
+        {
+            own.into_iter().for_each(|pool| pools.entry(pool).or_default().push(rank));
+        }
+        Ok(Self { pools, is_gpu: comm.device().is_cuda() })
+    }
+
+    /// The most that a rank could get if the others took nothing.
+    pub fn of_rank(&self, rank: usize) -> u64 {
+        let own = self.pools.iter().filter(|(_, ranks)| ranks.contains(&rank));
+        own.map(|(pool, _)| pool.bytes).min().unwrap_or(u64::MAX)
+    }
+
+    /// Refuses a layout whose weights alone do not fit. All ranks call this together.
+    pub fn check_weights(&self, sizing: &Sizing, layout: &Layout) -> Result<()> {
+        let of_rank = |rank: usize| {
+            let layers: Vec<_> = layout.placement().stages_of(Rank(rank)).map(|stage| layout.layers(stage)).collect();
+            let is_own = |layer: &usize| layers.iter().any(|range| range.contains(layer));
+            let own = sizing.memory.tensors.iter().filter(|tensors| tensors.layers.iter().any(is_own));
+            own.map(|tensors| tensors.weights).sum::<f64>() as u64
+        };
+        let Some((problem, _)) = self.overfull(&(0..sizing.depth).map(of_rank).collect::<Vec<_>>()) else {
+            return Ok(());
+        };
+        let reason = format!("for the weights alone, {problem}. Give the pipeline more {}", self.units());
+        Err(Error::TooLarge { reason })
+    }
+
+    /// Refuses a job whose weights, gradients and state do not fit under any partition. All ranks call this together.
+    pub fn check_any_layout(&self, comm: &Communicator, sizing: &Sizing, batches: Batches) -> Result<()> {
+        let all = sizing.memory.tensors.iter().map(|tensors| tensors.weights + tensors.gradients + tensors.optimizer);
+        let peaks = vec![all.sum::<f64>() as u64 / sizing.depth as u64; sizing.depth];
+        on_first_rank(comm, || self.check_peaks(sizing, &peaks, batches))
+    }
+
+    /// Refuses a layout that cannot train on the typical batch. All ranks call this together.
+    pub fn check_training(
+        &self,
+        comm: &Communicator,
+        sizing: &Sizing,
+        batches: Batches,
+        layout: &Layout,
+    ) -> Result<()> {
+        on_first_rank(comm, || {
+            let (batch, mut layout) = (batches.0, layout.clone());
+            let split = Sizing::splitter(&sizing.choices, sizing.depth).split(sizing.model, batch, 0)?;
+            if split.sizes.is_empty() {
+                return Ok(());
+            }
+            layout.note_batch(&split.sizes);
+            let (load, plan) = (sizing.load(&split, &Lengths::of(sizing.model, batch)?), layout.plan(&split.sizes)?);
+            self.check_peaks(sizing, &sizing.forecast(&layout, &plan, &load).peaks(), batches)
+        })
+    }
+
+    /// `peaks` are those of one replica's ranks.
+    pub fn check_peaks(&self, sizing: &Sizing, peaks: &[u64], (batch, largest): Batches) -> Result<()> {
+        let Some((problem, bytes)) = self.overfull(peaks) else { return Ok(()) };
+        let advice = sizing.advice_for_capacity(bytes, self.is_gpu, batch, largest);
+        Err(Error::TooLarge { reason: format!("to train, {problem}. {advice}") })
+    }
+
+    fn units(&self) -> &str {
+        if self.is_gpu { "GPUs" } else { "hosts" }
+    }
+
+    /// What is wrong with the fullest pool, if it is too full, and what each rank may take so that none is.
+    fn overfull(&self, peaks: &[u64]) -> Option<(String, u64)> {
+        let need = |ranks: &[usize]| ranks.iter().map(|rank| peaks[rank % peaks.len()] as f64).sum::<f64>();
+        let fullness = |(pool, ranks): &(&Pool, &Vec<usize>)| need(ranks) / pool.bytes as f64;
+        let fullest = self.pools.iter().max_by(|a, b| fullness(a).total_cmp(&fullness(b)));
+        let (Pool { kind, bytes, .. }, ranks) = fullest.filter(|pool| fullness(pool) * CERTAIN_SHARE > 1.0)?;
+        let who = match ranks[..] {
+            [rank] => format!("rank {rank} needs"),
+            _ => format!("the {} ranks that share rank {}'s memory need", ranks.len(), ranks[0]),
+        };
+        let problem = format!("{who} {}, but the {kind} has {}", ByteSize(need(ranks) as u64), ByteSize(*bytes));
+        Some((problem, self.pools.iter().map(|(pool, ranks)| pool.bytes / ranks.len() as u64).min()?))
+    }
+}
+
+/// The host's memory and swap, the limits of the process's control groups, and that of its address space.
+fn host_pools() -> Option<Vec<Pool>> {
+    let text = |path: &str| read_to_string(path).ok();
+    let number_after = |text: &str, key: &str| text.split_once(key)?.1.split_whitespace().next()?.parse::<u64>().ok();
+    let (memory, host) =
+        (text("/proc/meminfo")?, text("/proc/sys/kernel/random/boot_id")? + &text("/proc/sys/kernel/hostname")?);
+    let swap = number_after(&memory, "SwapTotal:")? << 10;
+    let pool =
+        |kind: &str, identity: &str, bytes| Pool { kind: kind.into(), identity: format!("{host} {identity}"), bytes };
+
+    // Containers on one host may have the same process ids, and the same paths for their control groups.
+    let inode = |path: &str| std::fs::metadata(path).map_or(0, |metadata| metadata.ino());
+
+    let mut pools = vec![pool("host", "", (number_after(&memory, "MemTotal:")? << 10) + swap)];
+    let address_space = text("/proc/self/limits").and_then(|limits| number_after(&limits, "Max address space"));
+    pools.extend(address_space.map(|bytes| {
+        pool("process's address space", &format!("{} {}", inode("/proc/self/ns/pid"), std::process::id()), bytes)
+    }));
+    for line in text("/proc/self/cgroup").unwrap_or_default().lines() {
+        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
+            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+            _ => continue,
+        };
+        for folder in Path::new(group).ancestors().map(|folder| format!("{root}{}", folder.display())) {
+            let limit = text(&format!("{folder}/{file}")).and_then(|limit| limit.trim().parse::<u64>().ok());
+            pools.extend(
+                limit.map(|bytes| pool("control group", &inode(&folder).to_string(), bytes.saturating_add(swap))),
+            );
+        }
+    }
+    Some(pools)
+}

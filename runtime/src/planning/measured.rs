@@ -1,0 +1,149 @@
+//! The memory of a user's own layers, read from the graph of one microbatch and scaled to others.
+
+use std::collections::HashMap;
+
+use candle_core::{Storage, Tensor};
+use girandole_schedules::memory::LayerMemory;
+use girandole_schedules::{Cost, Profile};
+use serde::{Deserialize, Serialize};
+
+use super::{Estimate, MicrobatchSize, Target, TensorUse};
+use crate::parameters::{Parameters, Source};
+use crate::shard::Pass;
+
+/// The share of the measured time that a microbatch is taken to cost however small it is.
+const FIXED_TIME: f64 = 0.1;
+
+/// The temporaries of candle's backward pass cannot be seen. It is taken to make this many copies of a layer's largest
+/// tensor, as it does for GELU, its costliest common operation.
+const BACKWARD_COPIES: f64 = 18.0;
+
+/// What one microbatch of a model took. Memory is taken to be in proportion to a microbatch's size.
+pub(crate) struct Measured {
+    pub tensors: Vec<TensorUse>,
+    pub layers: Vec<MeasuredLayer>,
+    pub tokens: f64,
+    pub times: Times,
+}
+
+/// In seconds.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Times {
+    /// Each layer's forward pass, input gradient and weight gradient, and its forward pass that no backward follows.
+    pub layers: Vec<[f64; 4]>,
+    pub hop: f64,
+}
+
+impl Times {
+    pub fn profile(&self) -> Profile {
+        self.scaled(1.0)
+    }
+
+    fn scaled(&self, factor: f64) -> Profile {
+        let layers: Vec<_> = self.layers.iter().map(|times| times.map(|time| time * factor)).collect();
+        let profile = Profile::new(layers.iter().map(|&[f, i, w, _]| Cost::new(f, i, w)).collect(), self.hop * factor);
+        profile.bare_last_forward(layers.last().map_or(0.0, |last| last[3]))
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct MeasuredLayer {
+    /// All but `graph_gradients` grow with the microbatch.
+    pub memory: LayerMemory,
+    /// The bytes of the largest weight whose gradient candle computes.
+    pub largest_weight: f64,
+}
+
+impl Measured {
+    /// A model of which only the tensors are known.
+    pub fn without_activations(tensors: Vec<TensorUse>, layers: usize) -> Self {
+        let times = Times { layers: vec![[1.0; 4]; layers], hop: 0.0 };
+        Self { tensors, layers: vec![MeasuredLayer::default(); layers], tokens: 1.0, times }
+    }
+
+    /// Takes the times of the checkpoint's run, if it measured the same, so that this one makes the same choices.
+    /// Returns the note that passes them on.
+    pub fn keep_times(&mut self, source: Source) -> (String, String) {
+        let device = if source.device.is_cuda() { "gpu" } else { "cpu" };
+        let key = format!("girandole.times.{device}.{}.{}", source.dtype.as_str(), self.tokens);
+        let saved = source.checkpoint.and_then(|checkpoint| serde_json::from_str::<Times>(checkpoint.note(&key)?).ok());
+        if let Some(saved) = saved.filter(|saved| saved.layers.len() == self.layers.len()) {
+            self.times = saved;
+        }
+        (key, serde_json::to_string(&self.times).expect("they are only numbers"))
+    }
+}
+
+impl Estimate for Measured {
+    fn tensors(&self, _: Target) -> Vec<TensorUse> {
+        self.tensors.clone()
+    }
+
+    fn memory(&self, size: MicrobatchSize, _: Target) -> Vec<LayerMemory> {
+        let scale = size.tokens / self.tokens;
+        let scaled = |MeasuredLayer { memory, largest_weight }: &MeasuredLayer| {
+            // candle adds a new gradient to zeros, and the runtime adds that to its sum.
+            let backward = |bytes: f64| bytes * scale + 2.0 * largest_weight;
+            LayerMemory {
+                output: memory.output * scale,
+                graph: memory.graph * scale,
+                saved: memory.saved * scale,
+                saved_for_weights: memory.saved_for_weights * scale,
+                forward_workspace: memory.forward_workspace * scale,
+                backward_workspace: backward(memory.backward_workspace),
+                split_workspace: backward(memory.split_workspace),
+                ..*memory
+            }
+        };
+        self.layers.iter().map(scaled).collect()
+    }
+
+    fn profile(&self, size: MicrobatchSize, _: Target) -> Profile {
+        self.times.scaled(FIXED_TIME + (1.0 - FIXED_TIME) * size.tokens / self.tokens)
+    }
+}
+
+pub(super) fn bytes(tensor: &Tensor) -> f64 {
+    (tensor.elem_count() * tensor.dtype().size_in_bytes()) as f64
+}
+
+/// Views of one tensor have the same.
+fn address(tensor: &Tensor) -> *const Storage {
+    &raw const *tensor.storage_and_layout().0
+}
+
+impl MeasuredLayer {
+    /// From a pass of the layer alone. `of_batch` are the batch's tensors that it took, and `saved` what Girandole's own
+    /// operations saved beside its input. It cannot see constants in the graph, or what the closure of `Context::attach` holds.
+    pub fn of(pass: &Pass, of_batch: &[Tensor], parameters: &Parameters, saved: f64) -> Self {
+        let roots = pass.output.iter().chain(pass.loss.as_ref().map(|loss| &loss.sum));
+        // Sources come before their views in this order, and variables are the weights and the input.
+        let mut storages = HashMap::new();
+        let mut weights = HashMap::new();
+        for node in roots.flat_map(|root| root.sorted_nodes().into_iter().rev().chain([root])) {
+            storages.entry(address(node)).or_insert(if node.is_variable() { 0.0 } else { bytes(node) });
+            weights.extend(parameters.gradient(node.id()).map(|_| (node.id(), bytes(node))));
+        }
+        let largest = storages.values().copied().fold(0.0, f64::max);
+        let is_one_node = saved > 0.0 && storages.values().filter(|&&bytes| bytes > 0.0).count() == 1;
+        let workspace = (if is_one_node { 3.0 } else { BACKWARD_COPIES }) * largest + saved / 3.0;
+        let memory = LayerMemory {
+            output: pass.output.iter().map(bytes).sum(),
+            graph: storages.values().sum::<f64>() + of_batch.iter().map(bytes).sum::<f64>(),
+            saved,
+            graph_gradients: weights.values().sum(),
+            forward_workspace: saved / 3.0,
+            backward_workspace: workspace,
+            split_workspace: workspace,
+            has_early_gradients: parameters.optimized().any(|(_, parameter)| !parameter.gradient.is_empty()),
+            ..LayerMemory::default()
+        };
+        Self { memory, largest_weight: weights.into_values().fold(0.0, f64::max) }
+    }
+
+    /// Notes what the input gradient left for the weight gradient.
+    pub fn note_split(&mut self, saved_for_weights: f64) {
+        self.memory.saved_for_weights = saved_for_weights;
+        self.memory.split_workspace += (saved_for_weights - self.memory.saved).max(0.0);
+    }
+}

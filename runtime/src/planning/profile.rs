@@ -1,0 +1,150 @@
+//! Measures each layer's time and memory, for the automatic partition and schedule and for a budget.
+
+use std::collections::BTreeMap;
+
+use girandole_comm::{Communicator, Message};
+use girandole_schedules::Rank;
+use serde::{Deserialize, Serialize};
+
+use super::TensorUse;
+use super::measured::{Measured, MeasuredLayer, Times, bytes};
+use super::sizing::Lengths;
+use crate::batch::share;
+use crate::context::PassSettings;
+use crate::coordinates::Coordinates;
+use crate::device::{Allocating, explain};
+use crate::gather::gather;
+use crate::microbatch::Selection;
+use crate::parameters::Source;
+use crate::shard::{PassInput, Shard, boundary};
+use crate::{Activations, Batch, Result};
+
+/// Timed runs of each layer. The fastest counts, since noise only ever adds.
+const RUNS: usize = 6;
+const TAG: u64 = 1 << 62;
+
+/// Each rank times an equal share of the layers on one microbatch, and hands the activations on.
+///
+/// A layer is built for the purpose and dropped before the next, so no rank holds more than one, and the weights and
+/// buffers that will be trained are never touched. Every rank returns the first replica's figures.
+pub(crate) fn measure(
+    comm: &Communicator,
+    coordinates: Coordinates,
+    source: Source,
+    batch: &dyn Batch,
+    selection: &Selection,
+) -> Result<Measured> {
+    let ranks = 0..comm.world_size();
+    let links: Vec<_> =
+        ranks.filter(|rank| rank % coordinates.depth > 0).flat_map(|r| [(r - 1, r), (r, r - 1)]).collect();
+    comm.connect(&links, &[])?;
+
+    let (rank, layer_count) = (coordinates.rank.0, source.model.layer_count());
+    let (mut input, mut hop) = (boundary(&selection.inputs(batch)?), 0.0);
+    if let Some(previous) = rank.checked_sub(1).map(|previous| coordinates.peer(Rank(previous))) {
+        for _ in 0..RUNS {
+            input = comm.irecv(previous, TAG)?.describe("the activations of the profile".into()).wait()?;
+            comm.isend(previous, TAG, copy(&input))?.wait()?;
+        }
+    }
+    let mut layers = Vec::new();
+    for layer in share(layer_count, coordinates.depth, rank) {
+        comm.set_activity(format!("the profile of layer {layer}"));
+        let labels = (layer + 1 == layer_count).then(|| selection.labels(batch)).transpose()?;
+        let blame = |error| comm.abort(&format!("in the profile: {}", explain(&error, Allocating::Activations)));
+        layers.push(measure_layer(comm, source, layer, &mut input, labels.as_ref(), selection).map_err(blame)?);
+    }
+    if rank + 1 < coordinates.depth {
+        let next = coordinates.peer(Rank(rank + 1));
+        hop = f64::INFINITY;
+        for _ in 0..RUNS {
+            let start = comm.mark()?;
+            comm.isend(next, TAG, copy(&input))?.wait()?;
+            comm.irecv(next, TAG)?.wait()?;
+            let end = comm.mark()?;
+            comm.synchronize()?;
+            hop = hop.min(end.seconds_since(&start)? / 2.0);
+        }
+    }
+
+    let all: Vec<(Vec<Layer>, f64)> = gather(comm, &(layers, hop))?;
+    let first = &all[..coordinates.depth];
+    let hop = first.iter().map(|&(_, hop)| hop).fold(0.0, f64::max);
+    let tokens = Lengths::of(source.model, batch)?.size(selection).tokens.max(1.0);
+    Ok(combine(&first.iter().flat_map(|(layers, _)| layers).collect::<Vec<_>>(), hop, tokens))
+}
+
+/// What is found of one layer.
+#[derive(Serialize, Deserialize)]
+struct Layer {
+    /// As in [`Times`].
+    seconds: [f64; 4],
+    measured: MeasuredLayer,
+    tensors: BTreeMap<String, TensorUse>,
+}
+
+fn combine(layers: &[&Layer], hop: f64, tokens: f64) -> Measured {
+    let times = Times { layers: layers.iter().map(|layer| layer.seconds).collect(), hop };
+    let mut tensors: BTreeMap<_, TensorUse> = BTreeMap::new();
+    for (name, usage) in layers.iter().flat_map(|layer| &layer.tensors) {
+        tensors.entry(name).and_modify(|tied| tied.layers.extend(&usage.layers)).or_insert(usage.clone());
+    }
+    let layers = layers.iter().map(|layer| layer.measured.clone()).collect();
+    Measured { tensors: tensors.into_values().collect(), layers, tokens, times }
+}
+
+fn copy(message: &Message) -> Message {
+    Message::new(message.tensors.clone()).with_note(message.note.clone())
+}
+
+/// Replaces `input` by the output.
+fn measure_layer(
+    comm: &Communicator,
+    source: Source,
+    layer: usize,
+    input: &mut Message,
+    labels: Option<&Activations>,
+    selection: &Selection,
+) -> Result<Layer> {
+    let shard = Shard::build(source.model, layer..layer + 1, source)?;
+    let (settings, saved) = (PassSettings::training(source.seed, 0), || shard.saved_bytes.now() as f64);
+    let forward = |settings| shard.forward(layer..layer + 1, PassInput { message: input, labels, selection }, settings);
+    let of_batch =
+        input.tensors.iter().flatten().filter(|_| layer == 0).chain(labels.into_iter().flat_map(|all| all.iter()));
+    let of_batch: Vec<_> = of_batch.cloned().collect();
+    let (mut seconds, mut output, mut measured) = ([f64::INFINITY; 4], copy(input), MeasuredLayer::default());
+    // The first run is the slowest anyway, so it is the one whose memory is read.
+    for is_first in (0..RUNS).map(|run| run == 0) {
+        let start = comm.mark()?;
+        let pass = forward(settings)?;
+        let forward_end = comm.mark()?;
+        if is_first {
+            let of_input: f64 = input.tensors.iter().flatten().filter(|_| layer > 0).map(bytes).sum();
+            let beside_input = if saved() > of_input { saved() - of_input } else { saved() };
+            measured = MeasuredLayer::of(&pass, &of_batch, &shard.parameters, beside_input);
+        }
+        output = pass.message();
+        // Any values of the right shape do as gradients.
+        let (_, deferred) = shard.backward(pass, &output.tensors, true)?;
+        let input_grad_end = comm.mark()?;
+        if is_first {
+            measured.note_split(saved());
+        }
+        deferred.run()?;
+        let weight_grad_end = comm.mark()?;
+        if measured.memory.has_early_gradients {
+            forward(PassSettings { needs_gradients: false, ..settings })?;
+        }
+        let marks = [start, forward_end, input_grad_end, weight_grad_end, comm.mark()?];
+        comm.synchronize()?;
+        for (fastest, pair) in seconds.iter_mut().zip(marks.windows(2)) {
+            *fastest = fastest.min(pair[1].seconds_since(&pair[0])?);
+        }
+    }
+    if !measured.memory.has_early_gradients {
+        seconds[3] = seconds[0];
+    }
+    *input = output;
+    let tensors = shard.parameters.by_name.iter().map(|(name, parameter)| (name.clone(), parameter.usage())).collect();
+    Ok(Layer { seconds, measured, tensors })
+}

@@ -1,0 +1,147 @@
+//! From a model's estimate and a batch's rows to what the planner's memory model takes.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use candle_core::bail;
+use girandole_schedules::memory::{Load, ModelMemory, TensorMemory};
+
+use super::{Choices, Estimate, MicrobatchSize, Target, TensorUse};
+use crate::coordinates::Coordinates;
+use crate::microbatch::{Selection, unpadded_lengths};
+use crate::parts::part_of;
+use crate::splitting::{Split, Splitter};
+use crate::{Activations, Batch, Model, Result};
+
+/// The most that the copies of a bucket take while it is summed in CPU memory.
+const CPU_SUM_BYTES: f64 = (3 << 20) as f64;
+
+/// A batch that has only a size.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct EqualRows {
+    pub rows: usize,
+    pub length: usize,
+}
+
+impl Batch for EqualRows {
+    fn rows(&self) -> usize {
+        self.rows
+    }
+
+    fn inputs(&self, _: Range<usize>) -> candle_core::Result<Activations> {
+        bail!("this batch has only a size")
+    }
+
+    fn labels(&self, rows: Range<usize>) -> candle_core::Result<Activations> {
+        self.inputs(rows)
+    }
+
+    fn row_length(&self, _: usize) -> Option<usize> {
+        Some(self.length)
+    }
+}
+
+/// The length of each row of a batch.
+pub(crate) struct Lengths {
+    rows: Vec<usize>,
+    is_padded: bool,
+}
+
+impl Lengths {
+    pub fn of(model: &dyn Model, batch: &dyn Batch) -> Result<Self> {
+        let elements = |row| Ok(batch.inputs(row..row + 1)?.first().map_or(1, |input| input.elem_count()));
+        let rows = (0..batch.rows()).map(|row| batch.row_length(row).map_or_else(|| elements(row), Ok));
+        Ok(Self { rows: rows.collect::<Result<_>>()?, is_padded: unpadded_lengths(model, batch).is_none() })
+    }
+
+    pub fn total(&self) -> f64 {
+        self.rows.iter().map(|&length| length as f64).sum()
+    }
+
+    /// As many rows, all as long as the longest.
+    pub fn largest(&self) -> EqualRows {
+        EqualRows { rows: self.rows.len(), length: self.rows.iter().copied().max().unwrap_or(0) }
+    }
+
+    pub fn size(&self, selection: &Selection) -> MicrobatchSize {
+        MicrobatchSize::of(selection.rows().iter().map(|&row| self.rows[row]), self.is_padded)
+    }
+}
+
+/// A model under given settings.
+pub(crate) struct Sizing<'m> {
+    pub model: &'m dyn Model,
+    estimate: Box<dyn Estimate + 'm>,
+    pub choices: Choices,
+    pub depth: usize,
+    target: Target,
+    pub memory: ModelMemory,
+}
+
+impl<'m> Sizing<'m> {
+    pub fn new(
+        model: &'m dyn Model,
+        estimate: Box<dyn Estimate + 'm>,
+        choices: Choices,
+        depth: usize,
+        target: Target,
+    ) -> Self {
+        let mut groups: BTreeMap<Vec<usize>, TensorMemory> = BTreeMap::new();
+        for tensor in estimate.tensors(target) {
+            let layers = tensor.layers.clone();
+            let group = groups.entry(layers.clone()).or_insert(TensorMemory { layers, ..TensorMemory::default() });
+            add_tensor(group, &tensor, &choices, target);
+        }
+        let memory = ModelMemory { tensors: groups.into_values().collect() };
+        Self { model, estimate, choices, depth, target, memory }
+    }
+
+    /// How the first replica cuts batches in a pipeline of this depth.
+    pub fn splitter(choices: &Choices, depth: usize) -> Splitter {
+        choices.splitter(Coordinates::first(depth, choices))
+    }
+
+    /// `split` has at least one microbatch.
+    pub fn load(&self, split: &Split, lengths: &Lengths) -> Load {
+        let sizes: Vec<_> = split.selections.iter().map(|selection| lengths.size(selection)).collect();
+        let mut distinct: Vec<MicrobatchSize> = Vec::new();
+        let mut index_of = |size: &MicrobatchSize| {
+            distinct.iter().rposition(|known| known == size).unwrap_or_else(|| {
+                distinct.push(*size);
+                distinct.len() - 1
+            })
+        };
+        let shape_of = sizes.iter().map(&mut index_of).collect();
+        let mean = MicrobatchSize::mean(&sizes);
+        Load {
+            sizes: split.sizes.clone(),
+            work: sizes.iter().map(|size| (1000.0 * size.tokens / mean.tokens.max(1.0)) as usize + 1).collect(),
+            profile: self.estimate.profile(mean, self.target),
+            scratch: distinct.iter().map(|&size| self.estimate.scratch(size, self.target)).fold(0.0, f64::max),
+            shapes: distinct.into_iter().map(|size| self.estimate.memory(size, self.target)).collect(),
+            shape_of,
+            has_gradients: false,
+        }
+    }
+}
+
+/// An optimizer of the user's own is taken to keep two numbers for a weight, as AdamW does.
+fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, target: Target) {
+    let (elements, is_narrow) = (tensor.elements as f64, tensor.element_bytes < 4);
+    group.weights += elements * tensor.element_bytes as f64;
+    if !tensor.is_optimized {
+        return;
+    }
+    let part = part_of(tensor.elements, choices.replicas, 0).filter(|_| choices.shares_optimizer);
+    let (own, wide) = (part.map_or(elements, |part| part.len() as f64), tensor.element_bytes.max(4) as f64);
+    let master = if choices.shares_masters { own } else { elements };
+    let state = wide * (2.0 * own + if is_narrow { master } else { 0.0 });
+    group.gradients += elements * wide;
+    group.optimizer += state;
+
+    group.tied_workspace = if target.is_gpu { 0.0 } else { CPU_SUM_BYTES.min(3.0 * group.gradients) };
+    let summing = if choices.replicas > 1 { group.tied_workspace } else { 0.0 };
+    // A master is whole, beside a copy, when it is made.
+    let loading = if is_narrow { 2.0 * elements - state } else { 0.0 };
+    group.workspace = group.workspace.max(summing).max(loading).max(target.backend.temporaries(6.0, own));
+}

@@ -1,0 +1,77 @@
+//! A stage's training pass over one microbatch, in which some layers keep only their input.
+
+use std::ops::Range;
+
+use candle_core::Result;
+use girandole_comm::Message;
+
+use crate::context::PassSettings;
+use crate::microbatch::Selection;
+use crate::parameters::Buffers;
+use crate::shard::{Pass, PassInput, Shard};
+use crate::{Activations, Deferred, Loss};
+
+/// What a stage keeps of a microbatch for its backward pass, from its first layer to its last.
+pub(crate) struct Kept(Vec<Part>);
+
+enum Part {
+    /// Of neighbouring layers that are not recomputed.
+    Graph(Pass),
+    /// The input of a recomputed layer, and its buffers as they were.
+    Input { layer: usize, input: Message, buffers: Buffers },
+}
+
+/// One stage and one microbatch.
+pub(crate) struct StagePass<'a> {
+    pub shard: &'a Shard<'a>,
+    pub layers: Range<usize>,
+    pub selection: &'a Selection,
+    pub settings: PassSettings,
+    /// The last stage can make these.
+    pub labels: Option<&'a dyn Fn() -> Result<Activations>>,
+}
+
+impl StagePass<'_> {
+    pub fn run(&self, layers: Range<usize>, message: &Message, needs_gradients: bool) -> Result<Pass> {
+        let labels = self.labels.filter(|_| layers.end == self.layers.end).map(|labels| labels()).transpose()?;
+        let input = PassInput { message, labels: labels.as_ref(), selection: self.selection };
+        self.shard.forward(layers, input, PassSettings { needs_gradients, ..self.settings })
+    }
+
+    /// Returns what is kept, the output, and the loss. `recomputed` has an entry for each layer of the model.
+    pub fn forward(&self, mut input: Message, recomputed: &[bool]) -> Result<(Kept, Message, Option<Loss>)> {
+        let (mut parts, mut loss, mut layer) = (Vec::new(), None, self.layers.start);
+        while layer < self.layers.end {
+            let kept = (layer..self.layers.end).take_while(|&layer| !recomputed[layer]).count();
+            let buffers = (kept == 0).then(|| self.shard.parameters.snapshot_buffers(Some(layer))).transpose()?;
+            let pass = self.run(layer..layer + kept.max(1), &input, kept > 0)?;
+            let input = std::mem::replace(&mut input, pass.message());
+            loss = pass.loss.as_ref().map(Loss::detach);
+            parts.push(buffers.map_or(Part::Graph(pass), |buffers| Part::Input { layer, input, buffers }));
+            layer += kept.max(1);
+        }
+        Ok((Kept(parts), input, loss))
+    }
+
+    /// Returns the input's gradients and, if `split`, the weight gradients that wait. A recomputed layer takes its own
+    /// at once: putting them off would hold as much as its activations.
+    pub fn backward(&self, kept: Kept, mut gradients: Message, split: bool) -> Result<(Message, Vec<Deferred>)> {
+        let mut waiting = Vec::new();
+        for part in kept.0.into_iter().rev() {
+            let deferred;
+            (gradients, deferred) = match part {
+                Part::Graph(pass) => self.shard.backward(pass, &gradients.tensors, split)?,
+                Part::Input { layer, input, buffers } => {
+                    let buffers_now = self.shard.parameters.snapshot_buffers(Some(layer))?;
+                    buffers.restore()?;
+                    let pass = self.run(layer..layer + 1, &input, true)?;
+                    let result = self.shard.backward(pass, &gradients.tensors, false)?;
+                    buffers_now.restore()?;
+                    result
+                }
+            };
+            waiting.push(deferred);
+        }
+        Ok((gradients, waiting))
+    }
+}

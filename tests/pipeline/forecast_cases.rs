@@ -1,0 +1,68 @@
+//! Varied jobs whose memory `girandole plan` must foretell, on the CPU and on the simulated GPU.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+const LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 512, "hidden_size": 128, "intermediate_size": 352,
+    "num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 2}"#;
+const TIED_LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 12000, "hidden_size": 192, "intermediate_size": 256,
+    "num_hidden_layers": 4, "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": true}"#;
+const GPT2: &str = r#"{"model_type": "gpt2", "vocab_size": 2000, "n_embd": 128, "n_layer": 6, "n_head": 2}"#;
+
+/// A config, and flags that follow `--batch-size 8 --seq-len 256`.
+pub const CASES: [(&str, &str); 26] = [
+    (LLAMA, "--ranks 1 --microbatches 1"),
+    (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
+    (LLAMA, "--ranks 2"),
+    (LLAMA, "--ranks 4 --schedule gpipe"),
+    (LLAMA, "--ranks 2 --schedule gpipe --recompute"),
+    (LLAMA, "--ranks 2 --schedule zbv --dtype bf16"),
+    (LLAMA, "--ranks 3 --schedule zb-h1 --microbatches 3,1,4"),
+    (LLAMA, "--ranks 2 --schedule zb-h2 --recompute-layers 1-2,5"),
+    (LLAMA, "--ranks 2 --schedule interleaved --chunks 3 --microbatches 4"),
+    (LLAMA, "--ranks 2 --schedule dualpipe-v --batch-size 4 --seq-len 700"),
+    (LLAMA, "--ranks 2 --replicas 2 --partition 2,6"),
+    (LLAMA, "--ranks 2 --memory 24MiB"),
+    (LLAMA, "--ranks 2 --composed"),
+    (TIED_LLAMA, "--ranks 1 --batch-size 2 --seq-len 16"),
+    (TIED_LLAMA, "--ranks 1 --replicas 4 --batch-size 4 --seq-len 32"),
+    (TIED_LLAMA, "--ranks 1 --replicas 4 --batch-size 4 --seq-len 32 --dtype bf16"),
+    (TIED_LLAMA, "--ranks 2 --replicas 2 --batch-size 4 --seq-len 64 --whole-optimizer"),
+    (TIED_LLAMA, "--ranks 2 --schedule zbv --batch-size 4"),
+    (TIED_LLAMA, "--ranks 3 --batch-size 4 --microbatches 2 --dtype bf16 --recompute"),
+    (GPT2, "--ranks 2"),
+    (GPT2, "--ranks 2 --dropout 0 --schedule looped-bfs"),
+    (GPT2, "--ranks 2 --schedule interleaved-zb --dtype bf16"),
+    (GPT2, "--ranks 4 --schedule zbv --microbatches 4"),
+    (GPT2, "--ranks 3 --schedule zb-h2 --recompute --microbatches 4"),
+    (GPT2, "--ranks 1 --batch-size 1 --seq-len 1024"),
+    (GPT2, "--ranks 3 --memory 20MiB --dtype bf16"),
+];
+
+/// Writes the config into `folder`, and returns all the case's flags.
+pub fn prepare(folder: &Path, (config, flags): (&str, &str)) -> Vec<String> {
+    std::fs::write(folder.join("config.json"), config).unwrap();
+    let model = ["--model", folder.to_str().unwrap()].into_iter();
+    model.chain("--batch-size 8 --seq-len 256".split(' ')).chain(flags.split(' ')).map(String::from).collect()
+}
+
+/// Each rank's peak, by `girandole plan`.
+pub fn foretold(mut girandole: Command, flags: &[String]) -> Vec<f64> {
+    let output = girandole.args(["plan", "--format", "json"]).args(flags).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let summary: Value = serde_json::from_slice(&output.stdout).unwrap();
+    summary["peak_bytes"].as_array().unwrap().iter().map(|bytes| bytes.as_f64().unwrap()).collect()
+}
+
+/// Prints each rank's forecast over its peak. Returns whether all are within 10%, and within any budget in `flags`.
+pub fn compare(flags: &str, foretold: &[f64], peaks: &[f64]) -> bool {
+    assert_eq!(foretold.len(), peaks.len());
+    let ratios: Vec<_> = foretold.iter().zip(peaks).map(|(foretold, peak)| foretold / peak).collect();
+    println!("{ratios:.3?} for {flags}");
+    let budget =
+        flags.split_once("--memory ").map(|(_, rest)| rest.split_once("MiB").unwrap().0.parse::<f64>().unwrap());
+    ratios.iter().all(|ratio| (0.9..=1.1).contains(ratio))
+        && peaks.iter().all(|&peak| budget.is_none_or(|mebibytes| peak <= mebibytes * (1 << 20) as f64))
+}

@@ -1,0 +1,130 @@
+//! Forecasts beside the heap. Each rank is this program again, in a process of its own.
+
+use std::path::Path;
+
+use clap::Parser;
+use girandole::candle_nn::{Activation, linear, seq};
+use girandole::flags::LayoutFlags;
+use girandole::models::layers::{Gelu, Linear, Sequence};
+use girandole::models::{Cursor, Dataset, LanguageModel};
+use girandole::{Batch, LaunchOptions, Model, Pipeline, PipelineBuilder, ScheduleKind, TensorBatch, Transport};
+
+use crate::forecast_cases::{CASES, compare, foretold, prepare};
+use crate::heap::take_peak;
+use crate::programs::*;
+use crate::support::*;
+
+/// Set in the ranks: a folder for their figures, and then their arguments, on a line each.
+const JOB: &str = "FORECAST_JOB";
+
+/// Runs the calling test as a job. Returns each rank's peak, and its forecast if it has a budget.
+fn run_as_job(ranks: usize, folder: &Path, arguments: &[String]) -> (Vec<f64>, Vec<f64>) {
+    let mut launcher = girandole();
+    launcher.args(["run", "--nproc", &ranks.to_string(), "--"]).arg(std::env::current_exe().unwrap());
+    launcher.args(["--exact", std::thread::current().name().unwrap()]);
+    succeed(launcher.env(JOB, format!("{}\n{}", folder.display(), arguments.join("\n"))));
+    let read = |rank: usize| serde_json::from_slice(&std::fs::read(folder.join(rank.to_string())).unwrap()).unwrap();
+    (0..ranks).map(|rank| -> (f64, f64) { read(rank) }).unzip()
+}
+
+/// In a rank, the job's arguments.
+fn arguments() -> Option<Vec<String>> {
+    Some(std::env::var(JOB).ok()?.lines().skip(1).map(String::from).collect())
+}
+
+fn be_a_rank<'m, B: Batch + Sync>(
+    model: &'m dyn Model,
+    batches: &'m [B],
+    configure: impl Fn(PipelineBuilder<'m>) -> PipelineBuilder<'m> + Sync,
+) {
+    let ranks = LaunchOptions::launcher_world_size().unwrap().unwrap();
+    let job = girandole::launch(&LaunchOptions::new(ranks).threads(1).transport(Transport::Tcp), |comm| {
+        let (rank, before) = (comm.rank(), [take_peak(), take_peak()][1]);
+        let mut pipeline = configure(Pipeline::builder(model, comm).profile_with(&batches[0])).build()?;
+        batches.iter().try_for_each(|batch| pipeline.train_step(batch).map(drop))?;
+        let forecast = pipeline.forecast().map_or(0, |forecast| forecast.ranks[rank % forecast.ranks.len()].total());
+        let path = Path::new(std::env::var(JOB)?.lines().next().unwrap()).join(rank.to_string());
+        Ok(std::fs::write(path, format!("[{}, {forecast}]", take_peak() - before))?)
+    });
+    job.unwrap();
+}
+
+#[derive(Parser)]
+#[command(args_override_self = true)]
+struct Flags {
+    #[arg(long)]
+    model: String,
+    #[arg(long)]
+    batch_size: usize,
+    #[arg(long)]
+    seq_len: usize,
+    #[arg(long)]
+    dropout: Option<f64>,
+    #[command(flatten)]
+    layout: LayoutFlags,
+}
+
+#[test]
+fn plan_foretells_each_ranks_heap() {
+    if let Some(arguments) = arguments() {
+        let flags = Flags::parse_from([vec![String::new()], arguments].concat());
+        let model = LanguageModel::open(&flags.model).unwrap();
+        let model = if let Some(share) = flags.dropout { model.dropout(share) } else { model };
+        let data = Dataset::from_text(&"a".repeat(9000), &model, Some(flags.seq_len)).unwrap();
+        let choices = flags.layout.choices(flags.layout.schedule().unwrap(), &model);
+        let batches = [data.batches(flags.batch_size).next().unwrap()];
+        return be_a_rank(&model, &batches, |builder| builder.choices(choices.clone()));
+    }
+    let is_foretold = |case: &(&str, &str)| {
+        let folder = tempfile::tempdir().unwrap();
+        let flags = prepare(folder.path(), *case);
+        let foretold = foretold(girandole(), &flags);
+        compare(case.1, &foretold, &run_as_job(foretold.len(), folder.path(), &flags).0)
+    };
+    assert_eq!(CASES.into_iter().filter(|case| !is_foretold(case)).map(|case| case.1).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn a_users_own_layers_are_measured_and_the_forecast_errs_on_the_high_side() {
+    if let Some(arguments) = arguments() {
+        let model = toy(6, |index, vb| {
+            let (up, down) = (vb.pp(index).pp("up"), vb.pp(index).pp("down"));
+            if arguments[0] == "candle" {
+                return Ok(Box::new(seq().add(linear(64, 256, up)?).add(Activation::Gelu).add(linear(256, 64, down)?)));
+            }
+            let widened = Sequence::residual().then(Linear::new(64, 256, true, up)?);
+            Ok(Box::new(widened.then(Gelu).then(Linear::new(256, 64, true, down)?)))
+        });
+        let batches = [TensorBatch::new(noise(&[4096, 64], 1), noise(&[4096, 64], 2)).unwrap()];
+        let schedule: ScheduleKind = arguments[1].parse().unwrap();
+        return be_a_rank(&model, &batches, |builder| {
+            builder.memory(1 << 40).schedule(schedule.clone()).microbatches(4).recompute_layers([1])
+        });
+    }
+    for case in ["candle gpipe", "candle 1f1b", "girandole gpipe", "girandole zb-h2"] {
+        let (folder, arguments) = (tempfile::tempdir().unwrap(), Vec::from_iter(case.split(' ').map(String::from)));
+        let (peaks, foretold) = run_as_job(2, folder.path(), &arguments);
+        compare(case, &foretold, &peaks);
+        assert!(foretold.iter().zip(peaks).all(|(foretold, peak)| (1.0..1.25).contains(&(foretold / peak))));
+    }
+}
+
+#[test]
+fn ragged_batches_keep_a_budget_that_was_planned_for_a_short_one() {
+    const BUDGET: u64 = 30 << 20;
+    if let Some(arguments) = arguments() {
+        let model = LanguageModel::open(&arguments[1]).unwrap();
+        let lengths = [[40; 8], [30, 900, 20, 10, 500, 40, 60, 5], [300; 8], [900; 8], [2; 8]];
+        let line = |length: &usize| format!("{{\"input_ids\": {:?}}}\n", vec![7; length + 1]);
+        let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
+        std::fs::write(&file, lengths.as_flattened().iter().map(line).collect::<String>()).unwrap();
+        let (data, mut cursor) = (Dataset::open(file.path(), &model, None).unwrap(), Cursor::new(None));
+        let batches = lengths.map(|_| data.next_batch(&mut cursor, 8).unwrap());
+        return be_a_rank(&model, &batches, |builder| builder.memory(BUDGET).largest_batch(8, data.longest_row()));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let (peaks, foretold) = run_as_job(2, folder.path(), &prepare(folder.path(), CASES[0]));
+    let budget = BUDGET as f64;
+    assert!(peaks.iter().all(|&peak| peak > 0.8 * budget && peak <= budget), "{peaks:?}");
+    assert!(foretold.iter().all(|&typical| typical < 0.8 * budget), "{foretold:?}");
+}
