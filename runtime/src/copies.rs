@@ -21,7 +21,8 @@ impl Directory {
                 }
             }
         }
-        Ok(())
+        // Whole masters cannot be freed while they are being sent.
+        Ok(comm.synchronize()?)
     }
 
     /// Replaces each shared floating-point buffer by the mean of its copies.

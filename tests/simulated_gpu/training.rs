@@ -115,7 +115,7 @@ fn replicas_recompute_and_bf16_run_clean() {
         assert!(sent(&train(case, DType::BF16, |builder| builder)) < sent(&plain));
 
         let all = train(case, DType::BF16, |builder| {
-            builder.replicas(2).microbatches(3).recompute(true).schedule(ScheduleKind::Zbv)
+            builder.replicas(2).share_optimizer(true).microbatches(3).recompute(true).schedule(ScheduleKind::Zbv)
         });
         for device in 0..RANKS {
             let [summed, shared] =

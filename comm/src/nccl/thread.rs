@@ -194,6 +194,8 @@ impl<'a> NcclThread<'a> {
     }
 
     fn collective(&mut self, group: Group, collective: GpuCollective) -> Result<GpuMessage> {
+        // So that a caller who has synchronized knows that earlier operations no longer hold their tensors.
+        self.check_progress()?;
         let broadcast_from = |root| Call::Broadcast(group.position(root).unwrap_or(0));
         let channel = find(&mut self.channels, Members::Group(group.clone()))?;
         match collective {
