@@ -103,6 +103,10 @@ step_reference() {
     check_case llama-tiny "1f1b --composed"
     check_case gpt2-tiny "auto --microbatches auto --replicas 2 --memory 1000KiB --dtype bf16"
     check_case llama-tiny "zb-h2 --recompute-layers 1-3,6,9"
+    for name in qwen2-tiny qwen3-tiny mistral-tiny; do
+        check_case $name 1f1b
+        check_case $name "zbv --microbatches auto --replicas 2 --dtype bf16"
+    done
     check_case llama-long 1f1b
     check_case llama-long "zb-h1 --microbatches auto --dtype bf16"
 }

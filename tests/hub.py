@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 PROGRAM = os.environ.get("PIPELINE_GPT", ROOT / "target" / "debug" / "examples" / "pipeline_gpt")
+FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 TEXTS = ["The wheel began to turn, and then it left the post.", "Plums on a tray.", "Naïve 火 🙂\nand a second line"]
 
 
@@ -88,7 +89,7 @@ class Hub(unittest.TestCase):
         self.assert_step_agrees(steps[2], load(self.folder / "out"), rows)
 
     def test_transformers_computes_our_loss_from_an_export_of_each_family(self):
-        for case, ranks in [("gpt2-tiny", 1), ("gpt2-tiny", 3), ("llama-tiny", 3)]:
+        for case, ranks in [("gpt2-tiny", 1), *((f"{family}-tiny", 3) for family in FAMILIES)]:
             data = REFERENCE / case / "data.jsonl"
             rows = [json.loads(line) for line in data.read_text().splitlines()]
             steps = self.train(REFERENCE / case, data, "--batch-size 7 --lr 0.01 --steps 4")
@@ -106,6 +107,27 @@ class Hub(unittest.TestCase):
             self.assert_step_agrees(step, load(self.folder / "exact"), rows)
             exact, tanh = (mean_loss(load(path), rows).item() for path in [self.folder / "exact", data.parent])
             self.assertLess(abs(step["loss"] - exact), abs(step["loss"] - tanh) / 4)
+
+    def test_windows_biases_and_nulls_of_each_family_agree_with_transformers(self):
+        sliding = {"use_sliding_window": True, "sliding_window": 5}
+        for number, (family, changes) in enumerate(
+            [
+                ("mistral", {"sliding_window": None, "head_dim": None}),
+                ("qwen2", sliding | {"layer_types": None, "max_window_layers": 1, "num_key_value_heads": None}),
+                ("qwen2", {"sliding_window": 3, "layer_types": None, "max_window_layers": 0, "attention_bias": False}),
+                (
+                    "qwen3",
+                    sliding | {"layer_types": ["sliding_attention", "full_attention"] * 2, "attention_bias": True},
+                ),
+            ]
+        ):
+            config = json.loads((REFERENCE / f"{family}-tiny" / "config.json").read_text())
+            (self.folder / "config.json").write_text(json.dumps(config | changes | {"initializer_range": 0.2}))
+            data = REFERENCE / f"{family}-tiny" / "data.jsonl"
+            rows = [json.loads(line) for line in data.read_text().splitlines()]
+            steps = self.train(self.folder, data, "--batch-size 7 --lr 0.01 --steps 3")
+            self.train(self.folder, data, f"--batch-size 7 --lr 0.01 --steps 2 --export out{number}")
+            self.assert_step_agrees(steps[2], load(self.folder / f"out{number}"), rows[14:21])
 
     def test_llama_options_and_the_byte_tokenizer_agree_with_transformers(self):
         config = json.loads((REFERENCE / "llama-tiny" / "config.json").read_text())

@@ -192,6 +192,15 @@ class Tokens(unittest.TestCase):
                         files = {"tokenizer.json": file, "tokenizer_config.json": config}
                         self.assert_agrees(self.folder(files, model_type))
 
+    def test_the_family_decides_the_class_where_transformers_lets_it(self):
+        for model_type in ["mistral", "qwen2", "qwen3"]:
+            for style in ["split", "llama-2"]:
+                for kind in [None, "PreTrainedTokenizerFast", "LlamaTokenizer", "Qwen2Tokenizer", "GPT2TokenizerFast"]:
+                    with self.subTest(model_type=model_type, style=style, kind=kind):
+                        settings = {"bos_token": "<s>"} | ({"tokenizer_class": kind} if kind else {})
+                        files = {"tokenizer.json": made(style), "tokenizer_config.json": settings}
+                        self.assert_agrees(self.folder(files, model_type, num_key_value_heads=2))
+
     def test_settings_in_the_older_files(self):
         file = made("byte-level")
         merges = "#version: 0.2\n" + "".join(" ".join(pair) + "\n" for pair in file["model"]["merges"])

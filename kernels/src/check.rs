@@ -4,7 +4,7 @@
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var};
 
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, COMPOSED, Kernels, Key, Mask, NONE, Norm,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, COMPOSED, HeadNorm, Kernels, Key, Mask, NONE, Norm,
     NormExtras, Rotation, Rows, Sum, fastest,
 };
 
@@ -176,6 +176,19 @@ impl Runner<'_> {
             reverse: self.key.bits().is_multiple_of(2),
         };
         self.keep("the rotary embedding", &self.kernels.rotate(x.clone(), &rotation, &self.rows)?)?;
+
+        let (width, first) =
+            (attention.head_width, if self.key.bits().is_multiple_of(3) { 0 } else { attention.outputs() });
+        let norm = HeadNorm {
+            weight: self.buffer(1, width)?,
+            columns: first..first + attention.key_heads * width,
+            epsilon: 0.1,
+        };
+        let (gradient, mut sum) = (self.buffer(self.tokens, attention.inputs())?, self.sum(width, first == 0)?);
+        self.keep("the norm of heads", &self.kernels.norm_heads(x.clone(), &norm)?)?;
+        let dx = self.kernels.norm_heads_backward(&x, gradient, &norm, Some(&mut sum))?;
+        self.keep("the gradient of the norm of heads", &dx)?;
+        self.keep_tensor("the gradient of the norm of heads", sum.or_zeros()?)?;
 
         let name = format!("attention with heads of {}", attention.head_width);
         let attended = self.kernels.attention(&x, attention, &self.rows)?;

@@ -70,6 +70,18 @@ pub trait Kernels: Sync {
         extras: NormExtras,
     ) -> Result<(Buffer, Option<Buffer>)>;
 
+    /// Normalises heads.
+    fn norm_heads(&self, values: Buffer, norm: &HeadNorm) -> Result<Buffer>;
+
+    /// The gradient of their input. That of the weight is added to `sum`.
+    fn norm_heads_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        norm: &HeadNorm,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer>;
+
     /// A non-linearity.
     fn activate(&self, input: &Buffer, activation: Activation) -> Result<Buffer>;
 

@@ -50,6 +50,27 @@ pub struct NormExtras<'a> {
     pub rebuild: bool,
 }
 
+/// RMS norm of each head in a run of columns. The other columns pass through.
+#[derive(Clone, Debug)]
+pub struct HeadNorm {
+    /// One row, as wide as a head.
+    pub weight: Buffer,
+    /// Those of the heads.
+    pub columns: Range<usize>,
+    /// Added to the mean square.
+    pub epsilon: f64,
+}
+
+impl HeadNorm {
+    pub(crate) fn heads(&self) -> usize {
+        self.columns.len() / self.weight.width()
+    }
+
+    pub(crate) fn of_one_head(&self) -> Norm {
+        Norm { weight: self.weight.clone(), bias: None, epsilon: self.epsilon }
+    }
+}
+
 /// A non-linearity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {

@@ -10,9 +10,11 @@ const LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 512, "hidden_size":
 const TIED_LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 12000, "hidden_size": 192, "intermediate_size": 256,
     "num_hidden_layers": 4, "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": true}"#;
 const GPT2: &str = r#"{"model_type": "gpt2", "vocab_size": 2000, "n_embd": 128, "n_layer": 6, "n_head": 2}"#;
+const QWEN3: &str = r#"{"model_type": "qwen3", "vocab_size": 512, "hidden_size": 96, "intermediate_size": 256,
+    "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}"#;
 
 /// A config, and flags that follow `--batch-size 8 --seq-len 256`.
-pub const CASES: [(&str, &str); 26] = [
+pub const CASES: [(&str, &str); 28] = [
     (LLAMA, "--ranks 1 --microbatches 1"),
     (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
     (LLAMA, "--ranks 2"),
@@ -32,6 +34,8 @@ pub const CASES: [(&str, &str); 26] = [
     (TIED_LLAMA, "--ranks 2 --replicas 2 --batch-size 4 --seq-len 64 --whole-optimizer"),
     (TIED_LLAMA, "--ranks 2 --schedule zbv --batch-size 4"),
     (TIED_LLAMA, "--ranks 3 --batch-size 4 --microbatches 2 --dtype bf16 --recompute"),
+    (QWEN3, "--ranks 2"),
+    (QWEN3, "--ranks 2 --schedule zb-h2 --dtype bf16"),
     (GPT2, "--ranks 2"),
     (GPT2, "--ranks 2 --dropout 0 --schedule looped-bfs"),
     (GPT2, "--ranks 2 --schedule interleaved-zb --dtype bf16"),

@@ -59,6 +59,16 @@ fn automatic_microbatches_match_also_with_rows_that_cross_attentions_tiles() {
     }
 }
 
+#[test]
+fn qwen2_qwen3_and_mistral_match_under_several_layouts() {
+    for case in ["qwen2-tiny", "qwen3-tiny", "mistral-tiny"] {
+        let setup = Setup { microbatches: "auto", ..Setup::default() };
+        assert_matches(case, &threads(3), &Setup { schedule: ScheduleKind::Zbv, ..setup.clone() });
+        assert_matches(case, &threads(2), &Setup { microbatches: "3,1,3", composed: true, ..setup.clone() });
+        assert_matches(case, &tcp(4), &Setup { replicas: Some(2), recompute: true, ..setup });
+    }
+}
+
 fn tcp(ranks: usize) -> LaunchOptions {
     LaunchOptions::new(ranks).threads(1).transport(Transport::Tcp).in_process(true)
 }
@@ -128,7 +138,7 @@ fn replicas_match_with_uneven_shares_and_with_none() {
 
 #[test]
 fn bf16_stays_close_and_keeps_f32_weights_and_gradients() {
-    for case in CASES.into_iter().chain(["llama-long"]) {
+    for case in CASES.into_iter().chain(["llama-long", "qwen3-tiny"]) {
         let (model, batches) = open_case(case, 3);
         let full = unsplit(&model, &batches);
         let half =

@@ -9,8 +9,8 @@ use candle_core::{DType, Device, Result, Tensor};
 
 pub(crate) use self::attention::QUERY_BLOCK;
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Kernels, Mask, NONE, Norm,
-    NormExtras, Rotation, Rows, Sum, check_size,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, HeadNorm, Kernels, Mask, NONE,
+    Norm, NormExtras, Rotation, Rows, Sum, check_size,
 };
 
 pub(crate) struct Composed;
@@ -48,6 +48,20 @@ fn centre(x: Tensor, norm: &Norm) -> Result<Tensor> {
 fn scale_and_shift(normal: &Tensor, norm: &Norm) -> Result<Tensor> {
     let scaled = normal.broadcast_mul(&wide(&norm.weight)?.to_dtype(normal.dtype())?)?;
     norm.bias.as_ref().map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(&wide(bias)?.to_dtype(normal.dtype())?))
+}
+
+/// The norm's heads, a row for each.
+fn heads(values: &Buffer, norm: &HeadNorm) -> Result<Buffer> {
+    let shape = (values.rows() * norm.heads(), norm.weight.width());
+    Buffer::of(&columns(&values.to_tensor()?, norm.columns.clone())?.reshape(shape)?)
+}
+
+/// `values`, with these in place of the norm's heads.
+fn with_heads(values: &Buffer, heads: &Buffer, norm: &HeadNorm) -> Result<Buffer> {
+    let (all, Range { start, end }) = (values.to_tensor()?, norm.columns.clone());
+    let heads = heads.to_tensor()?.reshape((values.rows(), end - start))?;
+    let parts = [all.narrow(1, 0, start)?, heads, all.narrow(1, end, values.width() - end)?];
+    Buffer::of(&Tensor::cat(&parts.iter().filter(|part| part.dims()[1] > 0).collect::<Vec<_>>(), 1)?)
 }
 
 /// The multipliers of `[vectors, channels]` elements, given each vector's factor and offset.
@@ -124,6 +138,22 @@ impl Kernels for Composed {
         }
         let output = extras.rebuild.then(|| narrow(&scale_and_shift(&normal, norm)?, input)).transpose()?;
         Ok((narrow(&dx, input)?, output))
+    }
+
+    fn norm_heads(&self, values: Buffer, norm: &HeadNorm) -> Result<Buffer> {
+        with_heads(&values, &self.norm(heads(&values, norm)?, None, &norm.of_one_head())?.1, norm)
+    }
+
+    fn norm_heads_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        norm: &HeadNorm,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer> {
+        let extras = NormExtras { weight_sum: sum, ..NormExtras::default() };
+        let (dx, _) = self.norm_backward(&heads(input, norm)?, heads(&gradient, norm)?, &norm.of_one_head(), extras)?;
+        with_heads(&gradient, &dx, norm)
     }
 
     fn activate(&self, input: &Buffer, activation: Activation) -> Result<Buffer> {

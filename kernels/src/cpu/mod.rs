@@ -26,8 +26,8 @@ pub use self::product::product;
 pub(crate) use self::product::scratch_elements;
 pub use self::tiles::{Mode, Output};
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Kernels, Mask, NONE, Norm, NormExtras,
-    Rotation, Rows, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, HeadNorm, Kernels, Mask, NONE, Norm,
+    NormExtras, Rotation, Rows, Sum,
 };
 
 /// The backend for activations and weights of type `T`. Gradient sums and the optimizer's tensors are f32.
@@ -124,6 +124,20 @@ impl<T: Element> Kernels for Cpu<T> {
         extras: NormExtras,
     ) -> Result<(Buffer, Option<Buffer>)> {
         norm::backward::<T>(input, gradient, norm, extras)
+    }
+
+    fn norm_heads(&self, values: Buffer, norm: &HeadNorm) -> Result<Buffer> {
+        norm::heads_forward::<T>(values, norm)
+    }
+
+    fn norm_heads_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        norm: &HeadNorm,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer> {
+        norm::heads_backward::<T>(input, gradient, norm, sum)
     }
 
     fn activate(&self, input: &Buffer, activation: Activation) -> Result<Buffer> {

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::Element;
 use super::element::{change_in_place, from_vec, read, read_wide, write};
 use super::math::{add, convert, dot, rows_per_task, sum, vectorized};
-use crate::{Buffer, Norm, NormExtras};
+use crate::{Buffer, HeadNorm, Norm, NormExtras, Sum};
 
 struct Weights {
     weight: Vec<f32>,
@@ -113,4 +113,54 @@ pub(super) fn backward<T: Element>(
         change_in_place::<f32, _>(sum.or_zeros()?, |sum| parts.iter().for_each(|part| add(sum, &part[which])))?;
     }
     Ok((gradient, output.map(|output| from_vec(output, input.rows(), width))))
+}
+
+pub(super) fn heads_forward<T: Element>(mut values: Buffer, norm: &HeadNorm) -> Result<Buffer> {
+    let (weights, width, stride) = (Weights::read::<T>(&norm.of_one_head())?, norm.weight.width(), values.width());
+    write::<T>(&mut values)?.par_chunks_mut(rows_per_task(stride) * stride).for_each(|rows| {
+        let mut normal = vec![0.0; width];
+        vectorized!(for row in rows.chunks_exact_mut(stride) {
+            for head in row[norm.columns.clone()].chunks_exact_mut(width) {
+                weights.normalise(head, &mut normal);
+                weights.scale_and_shift(&normal, head);
+            }
+        });
+    });
+    Ok(values)
+}
+
+pub(super) fn heads_backward<T: Element>(
+    input: &Buffer,
+    mut gradient: Buffer,
+    norm: &HeadNorm,
+    sum: Option<&mut Sum>,
+) -> Result<Buffer> {
+    let (weights, width, stride) = (Weights::read::<T>(&norm.of_one_head())?, norm.weight.width(), input.width());
+    let (values, task) = (read::<T>(input)?, rows_per_task(stride) * stride);
+    let run = |(inputs, gradients): (&[T], &mut [T])| {
+        let [mut normal, mut dy, mut d_weight] = [(); 3].map(|()| vec![0.0; width]);
+        vectorized!(for (xs, dxs) in inputs.chunks_exact(stride).zip(gradients.chunks_exact_mut(stride)) {
+            let (xs, dxs) = (&xs[norm.columns.clone()], &mut dxs[norm.columns.clone()]);
+            for (x, dx) in xs.chunks_exact(width).zip(dxs.chunks_exact_mut(width)) {
+                let scale = weights.normalise(x, &mut normal);
+                convert(&mut dy, dx);
+                for (((dy, d_weight), x), weight) in dy.iter_mut().zip(&mut d_weight).zip(&normal).zip(&weights.weight)
+                {
+                    *d_weight += *dy * x;
+                    *dy *= weight;
+                }
+                let along = dot(&dy, &normal) / width as f32;
+                for ((dx, dy), x) in dx.iter_mut().zip(&dy).zip(&normal) {
+                    *dx = T::narrow((dy - x * along) * scale);
+                }
+            }
+        });
+        d_weight
+    };
+    let parts: Vec<Vec<f32>> =
+        values.par_chunks(task).zip(write::<T>(&mut gradient)?.par_chunks_mut(task)).map(run).collect();
+    if let Some(sum) = sum {
+        change_in_place::<f32, _>(sum.or_zeros()?, |sum| parts.iter().for_each(|part| add(sum, part)))?;
+    }
+    Ok(gradient)
 }

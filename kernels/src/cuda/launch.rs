@@ -31,6 +31,7 @@ modules! {
     CROSS_ENTROPY: "cross_entropy", "cross_entropy_f32x1";
     ELEMENTWISE: "elementwise", "add_f32x1";
     FLASH_ATTENTION: "flash_attention", "flash_64";
+    HEAD_NORM: "head_norm", "head_norm_f32x1";
     NORM: "norm", "rms_norm_4096_f32x1";
     OPTIMIZER: "optimizer", "adamw";
     SIMPLE_ATTENTION: "simple_attention", "attention_f32_16";

@@ -5,6 +5,7 @@
 mod attention;
 #[allow(unsafe_code)]
 mod driver;
+mod head_norm;
 mod launch;
 mod linear;
 mod norm;
@@ -19,8 +20,8 @@ use candle_core::{CudaDevice, DType, Result, Tensor, bail};
 use self::launch::{CROSS_ENTROPY, ELEMENTWISE, Gpu, Offset, SUMS, THREADS, block_size};
 pub(crate) use self::staging::{is_open, reset, upload};
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Kernels, Mask, NONE, Norm, NormExtras,
-    Rotation, Rows, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, HeadNorm, Kernels, Mask, NONE, Norm,
+    NormExtras, Rotation, Rows, Sum,
 };
 
 /// As in `cuda/elementwise.cu`.
@@ -106,6 +107,20 @@ impl Kernels for Cuda {
         extras: NormExtras,
     ) -> Result<(Buffer, Option<Buffer>)> {
         norm::backward(&Gpu::of(&input.device())?, input, gradient, norm, extras)
+    }
+
+    fn norm_heads(&self, values: Buffer, norm: &HeadNorm) -> Result<Buffer> {
+        head_norm::forward(&Gpu::of(&values.device())?, values, norm)
+    }
+
+    fn norm_heads_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        norm: &HeadNorm,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer> {
+        head_norm::backward(&Gpu::of(&input.device())?, input, gradient, norm, sum)
     }
 
     fn activate(&self, input: &Buffer, activation: Activation) -> Result<Buffer> {

@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 /// The largest size that a config may give. It keeps products of sizes far from overflow.
 const SIZE_LIMIT: u64 = 1 << 24;
+const BLOCK_LIMIT: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct Config {
@@ -47,6 +48,25 @@ impl Config {
         let in_range = |value: &Value| value.as_u64().filter(|size| (1..=SIZE_LIMIT).contains(size));
         let size = self.typed(keys, &format!("a whole number from 1 to {SIZE_LIMIT}"), in_range)?;
         Ok(size.map_or(default, |size| size as usize))
+    }
+
+    /// For a key whose null means something else than its absence.
+    pub fn size_or_null(&self, key: &str, default: usize) -> Result<Option<usize>> {
+        (self.entries.get(key) != Some(&Value::Null)).then(|| self.size(&[key], default)).transpose()
+    }
+
+    pub fn blocks(&self, keys: &[&str], default: usize) -> Result<usize> {
+        match self.size(keys, default)? {
+            blocks if blocks > BLOCK_LIMIT => {
+                Err(self.error(format!("it has {blocks} layers, past the limit of {BLOCK_LIMIT}")))
+            }
+            blocks => Ok(blocks),
+        }
+    }
+
+    pub fn count(&self, key: &str, default: usize) -> Result<usize> {
+        let count = self.typed(&[key], "a whole number of 0 or more", |value| value.as_u64()?.try_into().ok())?;
+        Ok(count.unwrap_or(default))
     }
 
     /// A negative token counts from the end, as in Python.

@@ -6,7 +6,9 @@ use girandole_kernels::Activation;
 use girandole_runtime::{Activations, Context, Layer};
 
 use super::HEAD;
-use crate::layers::{Activate, CausalAttention, Dropout, Embedding, Head, Linear, Norm, Rotary, Sequence};
+use crate::layers::{
+    Activate, CausalAttention, Dropout, Embedding, Head, Linear, Norm, QueryKeyNorm, Rotary, Sequence,
+};
 
 /// A stack of pre-norm blocks between an embedding and a head.
 #[derive(Debug)]
@@ -24,7 +26,11 @@ pub(super) struct Decoder {
     pub activation: Activation,
     pub epsilon: f64,
     pub positions: Positions,
+    /// Of the maps to queries, keys and values.
     pub attention_bias: bool,
+    pub attention_output_bias: bool,
+    /// For each block, how many positions a query sees at most.
+    pub windows: Vec<Option<usize>>,
     pub feed_forward_bias: bool,
     pub dropouts: Dropouts,
     /// The token whose vector gets no gradient from its lookups.
@@ -70,6 +76,8 @@ pub(super) struct Family {
     pub attention_norm: &'static str,
     /// The maps to queries, keys and values, or one for all three.
     pub attention_inputs: &'static [&'static str],
+    /// The norms of the queries and of the keys.
+    pub head_norms: Option<[&'static str; 2]>,
     pub attention_output: &'static str,
     pub feed_forward_norm: &'static str,
     /// The map before the activation, or the gate and then that map.
@@ -86,7 +94,8 @@ impl Decoder {
         }
         if index <= self.blocks {
             let vb = vb.pp(self.family.blocks).pp(index - 1);
-            let block = Sequence::new().then(self.attention(&vb)?).then(self.feed_forward(&vb)?);
+            let block =
+                Sequence::new().then(self.attention(&vb, self.windows[index - 1])?).then(self.feed_forward(&vb)?);
             return Ok(Box::new(block.force_composed(composed)));
         }
         let weight = self.table(vb, if self.tied { self.family.token_table } else { HEAD }, self.vocabulary)?;
@@ -105,7 +114,14 @@ impl Decoder {
     pub fn row_flops(&self, length: usize) -> f64 {
         let [blocks, length] = [self.blocks, length].map(|size| size as f64);
         let weights = blocks * self.block_weights() + self.width as f64 * self.vocabulary as f64;
-        length * (6.0 * weights + 7.0 * blocks * (self.heads * self.head_width) as f64 * length)
+        let scores: f64 =
+            self.windows.iter().map(|&window| Self::squares_within(window, length, length * length)).sum();
+        6.0 * weights * length + 7.0 * (self.heads * self.head_width) as f64 * scores
+    }
+
+    /// About twice the scores that a block computes, for rows whose lengths and squared lengths have these sums.
+    pub fn squares_within(window: Option<usize>, tokens: f64, squares: f64) -> f64 {
+        window.map_or(squares, |window| squares.min(2.0 * window as f64 * tokens))
     }
 
     /// The weights of one block's linear maps.
@@ -126,6 +142,13 @@ impl Decoder {
         if let Positions::Rotary(frequencies) = &self.positions {
             notes.extend(frequencies.last().map(|slowest| ("slowest_rotary_frequency", format!("{slowest:.4e}"))));
         }
+        if matches!(self.positions, Positions::Rotary(_)) {
+            let runs = self.windows.chunk_by(|a, b| a == b).map(|run| match run[0] {
+                Some(window) => format!("{window} in {} blocks", run.len()),
+                None => format!("none in {} blocks", run.len()),
+            });
+            notes.push(("sliding_window", runs.collect::<Vec<_>>().join(", ")));
+        }
         notes
     }
 
@@ -140,7 +163,7 @@ impl Decoder {
         Ok(InputLayer { embedding, dropout: dropout.force_composed(composed) })
     }
 
-    fn attention(&self, vb: &VarBuilder) -> Result<Sequence> {
+    fn attention(&self, vb: &VarBuilder, window: Option<usize>) -> Result<Sequence> {
         let (family, queries, keys) = (self.family, self.heads * self.head_width, self.key_heads * self.head_width);
         let widths =
             if family.attention_inputs.len() == 1 { &[queries + 2 * keys][..] } else { &[queries, keys, keys] };
@@ -150,13 +173,18 @@ impl Decoder {
             widths,
             self.attention_bias,
         )?);
+        if let Some([of_queries, of_keys]) = family.head_norms {
+            let runs = [(vb.pp(of_queries), self.heads), (vb.pp(of_keys), self.key_heads)];
+            branch = branch.then(QueryKeyNorm::new(runs, self.head_width, self.epsilon)?);
+        }
         if let Positions::Rotary(frequencies) = &self.positions {
             branch = branch.then(Rotary::new(self.heads + self.key_heads, frequencies.clone())?);
         }
         let attention = CausalAttention::new(self.heads, self.key_heads, self.head_width)?;
+        let attention = window.map_or(Ok(attention), |positions| attention.window(positions))?;
         Ok(branch
             .then(attention.dropout(Dropout::new(self.dropouts.attention, "probabilities")?))
-            .then(self.output_map(vb.pp(family.attention_output), queries, self.attention_bias)?)
+            .then(self.output_map(vb.pp(family.attention_output), queries, self.attention_output_bias)?)
             .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "attention")?))
     }
 

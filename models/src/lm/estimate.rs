@@ -18,11 +18,6 @@ impl OfConfig<'_> {
         let backend = if self.0.composed { Backend::Composed } else { target.backend };
         Sizes { decoder: &self.0.decoder, size, target: Target { backend, ..target } }
     }
-
-    /// The embedding, each block, and the head.
-    fn for_each_layer<T: Copy>(&self, [embedding, block, head]: [T; 3]) -> Vec<T> {
-        [vec![embedding], vec![block; self.0.decoder.blocks], vec![head]].concat()
-    }
 }
 
 impl Estimate for OfConfig<'_> {
@@ -38,7 +33,7 @@ impl Estimate for OfConfig<'_> {
 
     fn memory(&self, size: MicrobatchSize, target: Target) -> Vec<LayerMemory> {
         let sizes = self.sizes(size, target);
-        self.for_each_layer([sizes.embedding(), sizes.block(), sizes.head()])
+        [vec![sizes.embedding()], vec![sizes.block(); self.0.decoder.blocks], vec![sizes.head()]].concat()
     }
 
     fn profile(&self, size: MicrobatchSize, target: Target) -> Profile {
@@ -49,10 +44,14 @@ impl Estimate for OfConfig<'_> {
         let product = |weights: f64| 2e-9 * weights * (size.tokens + fixed_tokens);
         let (block, head) = (product(decoder.block_weights()), product((decoder.vocabulary * decoder.width) as f64));
         // A product over the triangle of scores. The forward pass has 2, and the backward pass 5, or on a GPU 7.
-        let scores = 1e-9 * (decoder.heads * decoder.head_width) as f64 * size.squares;
+        let in_block = |&window: &Option<usize>| {
+            let squares = Decoder::squares_within(window, size.tokens, size.squares);
+            let scores = 1e-9 * (decoder.heads * decoder.head_width) as f64 * squares;
+            Cost::new(block + 2.0 * scores, block + if target.is_gpu { 7.0 } else { 5.0 } * scores, block)
+        };
         let lookup = 2e-8 * decoder.width as f64 * size.tokens;
-        let block = Cost::new(block + 2.0 * scores, block + if target.is_gpu { 7.0 } else { 5.0 } * scores, block);
-        let costs = self.for_each_layer([Cost::new(lookup, 0.0, lookup), block, Cost::new(3.0 * head, lookup, 0.0)]);
+        let blocks = decoder.windows.iter().map(in_block).collect();
+        let costs = [vec![Cost::new(lookup, 0.0, lookup)], blocks, vec![Cost::new(3.0 * head, lookup, 0.0)]].concat();
         Profile::new(costs, 1e-9 * per_byte * self.sizes(size, target).hidden()).bare_last_forward(head)
     }
 
@@ -122,7 +121,9 @@ impl Sizes<'_> {
         let activating = |copies| backend.temporaries(copies, tokens * self.decoder.inner as f64);
         let dropped = if self.decoder.dropouts.residual.is_some_and(|share| share > 0.0) { hidden } else { 0.0 };
 
-        let saved = attention_in + attention_out + 4.0 * heads as f64 * tokens + hidden + activation_in;
+        let before_head_norms = if self.decoder.family.head_norms.is_some() { attention_in } else { 0.0 };
+        let saved =
+            before_head_norms + attention_in + attention_out + 4.0 * heads as f64 * tokens + hidden + activation_in;
         let saved_for_weights = 4.0 * hidden + attention_in + attention_out + activation_in + activation_out;
         let in_activation = activation_out + dropped + activating(11.0);
         let in_norm = 2.0 * hidden + self.norm_workspace();

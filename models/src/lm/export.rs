@@ -63,7 +63,10 @@ impl LanguageModel {
     fn files_beside_weights(&self) -> Result<BTreeMap<String, Vec<u8>>> {
         // transformers has other defaults for nulls and old spellings, so what we took them for is written out.
         let mut config = self.config.entries.clone();
-        config.retain(|key, value| key != "torch_dtype" && (!value.is_null() || key.ends_with("_token_id")));
+        let is_telling = |key: &str| ["sliding_window", "num_key_value_heads"].contains(&key);
+        config.retain(|key, value| {
+            key != "torch_dtype" && (!value.is_null() || key.ends_with("_token_id") || is_telling(key))
+        });
         config.insert("architectures".into(), json!([self.decoder.family.class]));
         config.insert(self.decoder.family.context_key.into(), json!(self.context()));
         config.insert("dtype".into(), json!("float32"));

@@ -17,6 +17,7 @@ const GPT2: Family = Family {
     blocks: "transformer.h",
     attention_norm: "ln_1",
     attention_inputs: &["attn.c_attn"],
+    head_norms: None,
     attention_output: "attn.c_proj",
     feed_forward_norm: "ln_2",
     feed_forward_inputs: &["mlp.c_fc"],
@@ -40,7 +41,7 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
     if !width.is_multiple_of(heads) {
         return Err(config.error(format!("n_embd is {width}, which n_head, {heads}, does not divide")));
     }
-    let blocks = config.size(&["n_layer", "num_hidden_layers"], 12)?;
+    let blocks = config.blocks(&["n_layer", "num_hidden_layers"], 12)?;
     let spread = config.positive("initializer_range")?.unwrap_or(0.02);
     let is_exact = config.find(&["activation_function"]).is_some_and(|(_, name)| EXACT_GELU.iter().any(|n| name == n));
     Ok(Decoder {
@@ -57,6 +58,8 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
         epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5),
         positions: Positions::Learned("transformer.wpe.weight"),
         attention_bias: true,
+        attention_output_bias: true,
+        windows: vec![None; blocks],
         feed_forward_bias: true,
         dropouts: Dropouts {
             embedding: Some(config.probability("embd_pdrop", 0.1)?),

@@ -1,4 +1,4 @@
-//! Llama.
+//! Llama, and what the families that follow it share.
 
 use girandole_kernels::Activation;
 use serde_json::json;
@@ -8,7 +8,7 @@ use super::decoder::{Decoder, Dropouts, Family, Positions};
 use super::rope::frequencies;
 use crate::Result;
 
-const LLAMA: Family = Family {
+pub(super) const LLAMA: Family = Family {
     class: "LlamaForCausalLM",
     context_key: "max_position_embeddings",
     reads_token_types: false,
@@ -18,6 +18,7 @@ const LLAMA: Family = Family {
     blocks: "model.layers",
     attention_norm: "input_layernorm",
     attention_inputs: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    head_norms: None,
     attention_output: "self_attn.o_proj",
     feed_forward_norm: "post_attention_layernorm",
     feed_forward_inputs: &["mlp.gate_proj", "mlp.up_proj"],
@@ -25,42 +26,67 @@ const LLAMA: Family = Family {
     final_norm: "model.norm",
 };
 
+/// What transformers takes for a key that a family's config lacks. `None` follows from the other sizes.
+#[derive(Clone, Copy)]
+pub(super) struct Defaults {
+    pub vocabulary: usize,
+    pub inner: usize,
+    pub context: usize,
+    pub key_heads: Option<usize>,
+    pub head_width: Option<usize>,
+}
+
+impl Defaults {
+    pub const LLAMA: Self = Self { vocabulary: 32000, inner: 11008, context: 2048, key_heads: None, head_width: None };
+}
+
 pub(super) fn read(config: &Config) -> Result<Decoder> {
-    config.only("hidden_act", &[json!("silu"), json!("swish")])?;
-    config.only("rope_interleaved", &[json!(false)])?;
     config.only("sliding_window", &[])?;
-    let (vocabulary, width) = (config.size(&["vocab_size"], 32000)?, config.size(&["hidden_size"], 4096)?);
-    let heads = config.size(&["num_attention_heads"], 32)?;
-    let key_heads = config.size(&["num_key_value_heads"], heads)?;
-    if !heads.is_multiple_of(key_heads) {
-        let reason = format!("num_attention_heads is {heads}, which num_key_value_heads, {key_heads}, does not divide");
-        return Err(config.error(reason));
-    }
-    let head_width = config.size(&["head_dim"], width / heads)?;
-    if head_width == 0 || head_width % 2 == 1 {
-        return Err(config.error(format!("head_dim is {head_width}, but rotary embedding needs an even width")));
-    }
+    let decoder = read_sizes(config, &LLAMA, Defaults::LLAMA)?;
+    let Decoder { width, heads, .. } = decoder;
     if !width.is_multiple_of(heads) {
         return Err(
             config.error(format!("hidden_size is {width}, which num_attention_heads, {heads}, does not divide"))
         );
     }
+    let (bias, feed_forward_bias) = (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
+    Ok(Decoder { attention_bias: bias, attention_output_bias: bias, feed_forward_bias, ..decoder })
+}
+
+/// A decoder with no biases and no windows.
+pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Defaults) -> Result<Decoder> {
+    config.only("hidden_act", &[json!("silu"), json!("swish")])?;
+    config.only("rope_interleaved", &[json!(false)])?;
+    let (vocabulary, width) =
+        (config.size(&["vocab_size"], defaults.vocabulary)?, config.size(&["hidden_size"], 4096)?);
+    let (heads, blocks) = (config.size(&["num_attention_heads"], 32)?, config.blocks(&["num_hidden_layers"], 32)?);
+    let key_heads = config.size_or_null("num_key_value_heads", defaults.key_heads.unwrap_or(heads))?.unwrap_or(heads);
+    if !heads.is_multiple_of(key_heads) {
+        let reason = format!("num_attention_heads is {heads}, which num_key_value_heads, {key_heads}, does not divide");
+        return Err(config.error(reason));
+    }
+    let head_width = config.size(&["head_dim"], defaults.head_width.unwrap_or(width / heads))?;
+    if head_width == 0 || head_width % 2 == 1 {
+        return Err(config.error(format!("head_dim is {head_width}, but rotary embedding needs an even width")));
+    }
     let spread = config.positive("initializer_range")?.unwrap_or(0.02);
     Ok(Decoder {
-        family: &LLAMA,
+        family,
         vocabulary,
-        context: config.size(&["max_position_embeddings"], 2048)?,
+        context: config.size(&["max_position_embeddings"], defaults.context)?,
         width,
-        blocks: config.size(&["num_hidden_layers"], 32)?,
+        blocks,
         heads,
         key_heads,
         head_width,
-        inner: config.size(&["intermediate_size"], 11008)?,
+        inner: config.size(&["intermediate_size"], defaults.inner)?,
         activation: Activation::SwiGlu,
         epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
         positions: Positions::Rotary(frequencies(config, head_width)?),
-        attention_bias: config.flag("attention_bias", false)?,
-        feed_forward_bias: config.flag("mlp_bias", false)?,
+        attention_bias: false,
+        attention_output_bias: false,
+        windows: vec![None; blocks],
+        feed_forward_bias: false,
         dropouts: Dropouts {
             embedding: None,
             attention: config.probability("attention_dropout", 0.0)?,

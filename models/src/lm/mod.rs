@@ -8,6 +8,9 @@ mod gpt2;
 #[cfg(feature = "hub")]
 mod hub;
 mod llama;
+mod mistral;
+mod qwen2;
+mod qwen3;
 mod rope;
 mod sample;
 mod weights;
@@ -30,7 +33,6 @@ use crate::layers::CrossEntropy;
 use crate::{Error, Result, Tokenizer};
 
 const HEAD: &str = "lm_head.weight";
-const BLOCK_LIMIT: usize = 4096;
 const TENSOR_LIMIT: usize = 1 << 32;
 
 /// The shape of each of a model's tensors.
@@ -40,19 +42,19 @@ fn read_decoder(config: &Config) -> Result<Decoder> {
     config.only("quantization_config", &[])?;
     config.only("pruned_heads", &[json!({})])?;
     config.only("is_causal", &[json!(true)])?;
-    let decoder = match config.find(&["model_type"]).map(|(_, kind)| kind) {
+    const KNOWN: &str = "gpt2, llama, mistral, qwen2 or qwen3";
+    match config.find(&["model_type"]).map(|(_, kind)| kind) {
         Some(kind) if kind == "gpt2" => gpt2::read(config),
         Some(kind) if kind == "llama" => llama::read(config),
-        Some(kind) => Err(config.error(format!("model_type is {kind}, but only gpt2 and llama are implemented"))),
-        None => Err(config.error("it has no model_type, which must be gpt2 or llama")),
-    }?;
-    if decoder.blocks > BLOCK_LIMIT {
-        return Err(config.error(format!("it has {} layers, past the limit of {BLOCK_LIMIT}", decoder.blocks)));
+        Some(kind) if kind == "mistral" => mistral::read(config),
+        Some(kind) if kind == "qwen2" => qwen2::read(config),
+        Some(kind) if kind == "qwen3" => qwen3::read(config),
+        Some(kind) => Err(config.error(format!("model_type is {kind}, which is not implemented: it must be {KNOWN}"))),
+        None => Err(config.error(format!("it has no model_type, which must be {KNOWN}"))),
     }
-    Ok(decoder)
 }
 
-/// GPT-2 or Llama. Its layers are the embedding, each block, and the head with its final norm.
+/// GPT-2, Llama, Mistral, Qwen2 or Qwen3. Its layers are the embedding, each block, and the head with its final norm.
 ///
 /// It takes token ids of `[rows, length]`, and labels of the same shape that are already shifted by one: the batches
 /// of a [`Dataset`](crate::Dataset), whose rows it takes with no padding. Opening one reads no weights; each rank later
@@ -178,7 +180,7 @@ impl LanguageModel {
         all.filter(|&token| (token as usize) < self.vocabulary()).collect()
     }
 
-    /// Whether `token_type_ids` change its output in transformers. Llama takes no notice of them.
+    /// Whether `token_type_ids` change its output in transformers. Only GPT-2 reads them.
     pub(crate) fn reads_token_types(&self) -> bool {
         self.decoder.family.reads_token_types
     }

@@ -91,8 +91,13 @@ fn class(settings: &Settings, file: Option<&Object>, config: &Object) -> Result<
     if let Some((key, _)) = unmatched.iter().find(|(_, is_set)| *is_set) {
         return Err(settings.error(format!("it has {key}, which is not implemented")));
     }
-    let Some(name) = [&settings.entries, config].iter().find_map(|keys| keys.get("tokenizer_class")?.as_str()) else {
-        return Ok(if config["model_type"] == "gpt2" { Class::Gpt2 } else { Class::Plain });
+    let named = [&settings.entries, config].iter().find_map(|keys| keys.get("tokenizer_class")?.as_str());
+    // For two families, transformers takes no notice of the class that a folder names.
+    let name = match (config["model_type"].as_str(), named) {
+        (Some("qwen2"), _) | (Some("qwen3"), None) => return Ok(Class::Qwen2),
+        (Some("gpt2"), None) => return Ok(Class::Gpt2),
+        (Some("mistral"), _) | (_, None) => return Ok(Class::Plain),
+        (_, Some(name)) => name,
     };
     let is_byte_level = |file: &Object| {
         let parts = ["normalizer", "pre_tokenizer", "post_processor", "decoder"].map(|key| file.get(key));

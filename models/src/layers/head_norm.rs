@@ -1,0 +1,49 @@
+//! RMS norms of each query head and each key head.
+
+use candle_core::{Result, Tensor};
+use candle_nn::{Init, VarBuilder};
+use girandole_kernels::{Buffer, HeadNorm};
+
+use super::operation::{Backward, Call, Hidden, Origin, Passes, with_sum};
+
+/// For attention's input. All query heads share one weight, and all key heads another.
+pub(crate) struct QueryKeyNorm {
+    /// Each weight, and how many heads it is for.
+    runs: [(Tensor, usize); 2],
+    epsilon: f64,
+}
+
+impl QueryKeyNorm {
+    /// `runs` has the queries' and then the keys' `VarBuilder` and heads.
+    pub fn new([queries, keys]: [(VarBuilder, usize); 2], head_width: usize, epsilon: f64) -> Result<Self> {
+        let run = |(vb, heads): (VarBuilder, usize)| {
+            vb.get_with_hints(head_width, "weight", Init::Const(1.0)).map(|weight| (weight, heads))
+        };
+        Ok(Self { runs: [run(queries)?, run(keys)?], epsilon })
+    }
+}
+
+impl Passes for QueryKeyNorm {
+    fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        let (kernels, input) = (call.kernels, call.context.save(input.into_values(call)?));
+        let (mut output, mut norms, mut start) = (input.buffer().clone(), Vec::new(), 0);
+        for (weight, heads) in &self.runs {
+            let columns = start..start + heads * weight.elem_count();
+            start = columns.end;
+            let norm = HeadNorm { weight: Buffer::of(weight)?, columns, epsilon: self.epsilon };
+            output = kernels.norm_heads(output, &norm)?;
+            norms.push((norm, call.context.gradient(weight)));
+        }
+        let backward: Backward = Box::new(move |gradient, _| {
+            let through = |gradient, (norm, sum): &(HeadNorm, Option<_>)| {
+                with_sum(sum.as_ref(), |sum| kernels.norm_heads_backward(input.buffer(), gradient, norm, sum))
+            };
+            Ok(norms.iter().try_fold(gradient.values, through)?.into())
+        });
+        Ok((Hidden::new(output, Origin::Unsaved), backward))
+    }
+
+    fn is_trainable(&self) -> bool {
+        self.runs.iter().any(|(weight, _)| weight.is_variable())
+    }
+}

@@ -1,0 +1,18 @@
+//! Mistral: Llama with a sliding window.
+
+use super::config::Config;
+use super::decoder::{Decoder, Family};
+use super::llama::{self, Defaults, LLAMA};
+use crate::Result;
+
+const MISTRAL: Family = Family { class: "MistralForCausalLM", ..LLAMA };
+
+pub(super) fn read(config: &Config) -> Result<Decoder> {
+    // With this key, transformers takes it for another family.
+    if config.entries.contains_key("layer_types") {
+        return Err(config.error("it has layer_types, which is not implemented for mistral"));
+    }
+    let defaults = Defaults { inner: 14336, context: 131_072, key_heads: Some(8), ..Defaults::LLAMA };
+    let decoder = llama::read_sizes(config, &MISTRAL, defaults)?;
+    Ok(Decoder { windows: vec![config.size_or_null("sliding_window", 4096)?; decoder.blocks], ..decoder })
+}
