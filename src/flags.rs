@@ -81,6 +81,15 @@ pub enum Precision {
     Bf16,
 }
 
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub struct Layers(Vec<usize>);
 
@@ -114,7 +123,7 @@ impl LayoutFlags {
             microbatches: self.microbatches.clone().unwrap_or(Microbatches::Auto),
             recomputed: all.or(self.recompute_layers.clone().map(|layers| layers.0)),
             replicas: self.replicas(),
-            dtype: if self.dtype == Some(Precision::Bf16) { DType::BF16 } else { DType::F32 },
+            dtype: self.dtype.map_or(DType::F32, DType::from),
             composed: self.composed,
             shares_optimizer: !self.whole_optimizer,
             shares_masters: !self.whole_optimizer,

@@ -3,6 +3,9 @@
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod flags;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod trainer;
 
 pub use candle_core;
 pub use candle_nn;

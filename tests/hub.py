@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The tests that need the Hugging Face hub and transformers.
 
-    pip install torch transformers
+    pip install tensorboard torch transformers
     cargo build --example pipeline_gpt
     python tests/hub.py
 
@@ -10,12 +10,14 @@ PIPELINE_GPT may name another build of the example.
 
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 import unittest
 from pathlib import Path
 
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -128,6 +130,27 @@ class Hub(unittest.TestCase):
             steps = self.train(self.folder, data, "--batch-size 7 --lr 0.01 --steps 3")
             self.train(self.folder, data, f"--batch-size 7 --lr 0.01 --steps 2 --export out{number}")
             self.assert_step_agrees(steps[2], load(self.folder / f"out{number}"), rows[14:21])
+
+    def test_transformers_opens_a_bf16_export(self):
+        data = REFERENCE / "qwen3-tiny" / "data.jsonl"
+        rows = [json.loads(line) for line in data.read_text().splitlines()]
+        steps = self.train(data.parent, data, "--batch-size 7 --steps 3")
+        self.train(data.parent, data, "--batch-size 7 --steps 2 --export out --export-dtype bf16")
+        self.assertEqual(AutoModelForCausalLM.from_pretrained(self.folder / "out").dtype, torch.bfloat16)
+        self.assert_near(steps[2]["loss"], mean_loss(load(self.folder / "out"), rows[14:21]).item(), 2e-3)
+
+    def test_tensorboard_reads_each_step_once_after_a_resume(self):
+        data = REFERENCE / "gpt2-tiny" / "data.jsonl"
+        flags = "--batch-size 7 --eval-fraction 0.2 --tensorboard events --checkpoint run --checkpoint-every 3 --resume"
+        self.train(data.parent, data, f"{flags} --steps 5")
+        shutil.rmtree(self.folder / "run" / "step-00000005")
+        lines = self.train(data.parent, data, f"{flags} --steps 6 --lr 0")
+        events = EventAccumulator(str(self.folder / "events")).Reload()
+        for tag, key in [("train/loss", "loss"), ("train/lr", "lr"), ("eval/loss", "eval_loss")]:
+            found, wanted = events.Scalars(tag), [line for line in lines if key in line]
+            self.assertEqual([event.step for event in found], [line["step"] for line in wanted])
+            for event, line in zip(found, wanted, strict=True):
+                self.assert_near(event.value, line[key], 1e-6)
 
     def test_llama_options_and_the_byte_tokenizer_agree_with_transformers(self):
         config = json.loads((REFERENCE / "llama-tiny" / "config.json").read_text())

@@ -24,7 +24,7 @@ struct Sample {
 
 pub fn bench(criterion: &mut Criterion) {
     let model = LanguageModel::from_config(include_str!("../configs/gpt2-bench/config.json")).unwrap();
-    let text = include_str!("../../examples/pipeline_gpt/text.txt").repeat(4);
+    let text = include_str!("../../src/trainer/text.txt").repeat(4);
     let data = Dataset::from_text(&text, &model, Some(LENGTH)).unwrap();
     let mut group = group(criterion, "schedules");
     for kind in ScheduleKind::BUILT_IN.into_iter().chain([ScheduleKind::Auto]) {

@@ -88,7 +88,7 @@ impl Parameter {
     /// The master, for a file.
     pub fn stored(&self, name: &str) -> Stored {
         let whole = (!self.has_whole_master()).then(|| self.whole().shape().clone());
-        Stored { name: name.into(), own: self.master.as_detached_tensor(), whole }
+        Stored { name: name.into(), own: self.master.as_detached_tensor(), whole, dtype: self.master.dtype() }
     }
 
     pub fn copy(&self) -> Result<Tensor> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
-use candle_core::{Shape, Tensor};
+use candle_core::{DType, Shape, Tensor};
 use girandole_comm::{CollectiveHandle, Communicator, Group, InPlace};
 
 use crate::Result;
@@ -106,10 +106,12 @@ pub(crate) struct Stored {
     pub own: Tensor,
     /// The shape of the whole, if `own` is only this replica's part.
     pub whole: Option<Shape>,
+    /// What it is written as.
+    pub dtype: DType,
 }
 
 impl Stored {
     pub fn form(&self) -> Form<'_> {
-        Form { name: &self.name, dtype: self.own.dtype(), shape: self.whole.as_ref().unwrap_or(self.own.shape()) }
+        Form { name: &self.name, dtype: self.dtype, shape: self.whole.as_ref().unwrap_or(self.own.shape()) }
     }
 }

@@ -92,7 +92,7 @@ pub(crate) struct Form<'a> {
     pub shape: &'a Shape,
 }
 
-/// Writes and syncs a file, and returns each tensor's CRC-32. `tensors` has one for each of the `forms`.
+/// Writes and syncs a file, and returns each tensor's CRC-32. `tensors` has one for each of the `forms`, of any dtype.
 pub(crate) fn write(path: &Path, forms: &[Form], tensors: impl Iterator<Item = Result<Tensor>>) -> Result<Vec<u32>> {
     // On a full disk, a half-written file would only keep it full.
     write_whole(path, forms, tensors).inspect_err(|_| drop(std::fs::remove_file(path)))
@@ -119,8 +119,8 @@ fn write_whole(path: &Path, forms: &[Form], tensors: impl Iterator<Item = Result
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
     let mut checksums = Vec::new();
-    for tensor in tensors {
-        let host = tensor?.detach().contiguous()?.to_device(&Device::Cpu)?;
+    for (tensor, form) in tensors.zip(forms) {
+        let host = tensor?.detach().to_dtype(form.dtype)?.contiguous()?.to_device(&Device::Cpu)?;
         let bytes = View::data(&host);
         put(&bytes)?;
         checksums.push(crc32fast::hash(&bytes));

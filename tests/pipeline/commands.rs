@@ -166,6 +166,66 @@ fn restarts_carry_a_job_through_a_killed_worker() {
     assert_as_uninterrupted(folder.path(), "");
 }
 
+/// `girandole train` with the arguments of a `pipeline_gpt`.
+fn as_train(example: &Command) -> Command {
+    let mut command = girandole();
+    command.current_dir(example.get_current_dir().unwrap()).arg("train").args(example.get_args());
+    command
+}
+
+#[test]
+fn girandole_train_is_pipeline_gpt_and_shows_its_rate_its_time_left_and_its_events() {
+    let folder = tempfile::tempdir().unwrap();
+    succeed(&mut gpt(folder.path(), "--transport tcp --metrics example"));
+    let printed = succeed(
+        as_train(&gpt(folder.path(), "--transport tcp --metrics command")).env("RUST_LOG", "girandole_runtime=debug"),
+    );
+    assert_eq!(metrics(&folder.path().join("command")), metrics(&folder.path().join("example")));
+    assert_mentions(&printed, &["lr 1.00e-3", "s left", "action{action=1B0}"]);
+    assert!(!printed.contains("girandole_comm"));
+    assert_mentions(&succeed(gpt(folder.path(), "").env("RUST_LOG", "a=b=c")), &["warning: RUST_LOG"]);
+}
+
+#[test]
+fn epochs_end_with_the_data_also_after_a_resume_with_another_batch_size() {
+    let (folder, case) = (tempfile::tempdir().unwrap(), reference("gpt2-tiny"));
+    let tokens_after = |flags: &str| {
+        let mut command = girandole();
+        command.current_dir(&folder).args("train --sample 0 --checkpoint c --resume --metrics m".split(' '));
+        succeed(command.arg("--model").arg(&case).arg("--data").arg(case.join("data.jsonl")).args(flags.split(' ')));
+        let steps = metrics(&folder.path().join("m"));
+        (steps.len(), steps.iter().map(|step| step["tokens"].as_u64().unwrap()).sum::<u64>())
+    };
+    // It has 38 rows.
+    let (steps, epoch) = tokens_after("--batch-size 7 --epochs 1");
+    assert_eq!((steps, tokens_after("--batch-size 7 --steps 8").0), (6, 8));
+    assert_eq!(tokens_after("--batch-size 20 --epochs 3"), (12, 3 * epoch));
+    assert_eq!(tokens_after("--batch-size 20 --epochs 2"), (12, 3 * epoch));
+    fail(&mut gpt(folder.path(), "--epochs 1"), 2, &["--epochs", "--steps"]);
+}
+
+#[test]
+fn girandole_export_writes_what_training_would_in_either_dtype_and_refuses_the_rest() {
+    let folder = tempfile::tempdir().unwrap();
+    let export = |case: &str, flags: &str| {
+        let mut command = girandole();
+        command.current_dir(&folder).args(["export", "--model"]).arg(reference(case)).args(flags.split(' '));
+        command
+    };
+    for dtype in ["f32", "bf16"] {
+        let flags = format!("--ranks 1 --replicas 2 --checkpoint c --resume --export trained --export-dtype {dtype}");
+        succeed(&mut gpt(folder.path(), &flags));
+        succeed(&mut export("gpt2-tiny", &format!("--checkpoint c --to later --export-dtype {dtype}")));
+        assert!(contents(&folder.path().join("later")) == contents(&folder.path().join("trained")));
+        let weights = girandole::TensorFile::open(&folder.path().join("later/model.safetensors")).unwrap();
+        assert!(weights.names().iter().all(|name| weights.form(name).unwrap().0.as_str() == dtype));
+    }
+    fail(&mut export("llama-tiny", "--checkpoint c --to other"), 2, &["--checkpoint", "foreign"]);
+    fail(&mut export("gpt2-tiny", "--checkpoint nothing --to other"), 2, &["holds no checkpoint"]);
+    fs::write(folder.path().join("later/config.json"), "mine").unwrap();
+    fail(&mut export("gpt2-tiny", "--checkpoint c --to later"), 2, &["--to", "would be lost"]);
+}
+
 #[test]
 fn girandole_plan_prints_a_schedule_or_exits_2() {
     let plan = |flags: &str| run(girandole().arg("plan").args(flags.split(' ')));

@@ -34,6 +34,11 @@ impl Cursor {
         Self { shuffle, epoch: 0, row: 0, data: None, digest: None }
     }
 
+    /// The passes over the data that are complete.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
     /// How many rows of the present epoch have been taken.
     pub fn row(&self) -> usize {
         self.row

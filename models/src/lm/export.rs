@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use girandole_runtime::{Export, Pipeline};
+use candle_core::DType;
+use girandole_runtime::{Checkpoint, Export, Pipeline};
 use serde_json::{Map, Value, json};
 
 use super::LanguageModel;
@@ -34,7 +35,19 @@ fn kept_files() -> impl Iterator<Item = &'static str> {
 }
 
 impl LanguageModel {
-    /// Writes the config, the pipeline's f32 weights and the tokenizer into `folder`. All ranks call this together.
+    /// The dtype of exported weights: `F32`, the default, or `BF16`.
+    #[must_use]
+    pub fn export_dtype(self, dtype: DType) -> Self {
+        Self { export_dtype: dtype, ..self }
+    }
+
+    /// [`export`](Self::export) for the weights of a checkpoint of this model. It needs no pipeline.
+    pub fn export_checkpoint(&self, checkpoint: &Checkpoint, folder: impl AsRef<Path>) -> Result<()> {
+        self.check_checkpoint(checkpoint)?;
+        Ok(self.describe_export(folder.as_ref())?.write_checkpoint(checkpoint)?)
+    }
+
+    /// Writes the config, the pipeline's weights and the tokenizer into `folder`. All ranks call this together.
     ///
     /// A model whose tokens are bytes gets a tokenizer that says so, unless its vocabulary was made for another.
     /// An earlier export is replaced at one instant, once all of the new one has been written.
@@ -53,7 +66,8 @@ impl LanguageModel {
         if own.is_some() && own == folder.canonicalize().ok() {
             return Err(Error::file(folder, "the model was read from here, and an export would replace it"));
         }
-        let mut export = Export::new(folder).reserve(kept_files().chain(OTHER_WEIGHTS).chain([TEMPLATES]));
+        let mut export =
+            Export::new(folder).dtype(self.export_dtype).reserve(kept_files().chain(OTHER_WEIGHTS).chain([TEMPLATES]));
         if is_unlisted_export(folder) {
             export = export.adopt(UNLISTED_FILES);
         }
@@ -69,7 +83,12 @@ impl LanguageModel {
         });
         config.insert("architectures".into(), json!([self.decoder.family.class]));
         config.insert(self.decoder.family.context_key.into(), json!(self.context()));
-        config.insert("dtype".into(), json!("float32"));
+        let dtype = match self.export_dtype {
+            DType::F32 => "float32",
+            DType::BF16 => "bfloat16",
+            other => return Err(Error::Invalid(format!("weights are exported as F32 or BF16, not {other:?}"))),
+        };
+        config.insert("dtype".into(), json!(dtype));
 
         let mut files = BTreeMap::from([("config.json".into(), config_text(config).into_bytes())]);
         if let Some(own) = &self.folder {

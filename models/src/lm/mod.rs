@@ -73,6 +73,7 @@ pub struct LanguageModel {
     /// The end tokens of `generation_config.json`, or else of the config.
     end_tokens: Vec<u32>,
     composed: bool,
+    export_dtype: DType,
 }
 
 impl LanguageModel {
@@ -117,6 +118,7 @@ impl LanguageModel {
             weights: None,
             tokenizer,
             composed: false,
+            export_dtype: DType::F32,
         };
         let (mut shapes, mut users) = (Shapes::new(), BTreeMap::<_, Vec<_>>::new());
         for index in 0..model.layer_count() {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 
-use candle_core::Tensor;
+use candle_core::{DType, Shape, Tensor};
 
 use self::manifest::{Identity, Manifest, Weight, part_name, state_name};
 pub(crate) use self::retention::Retention;
@@ -119,6 +119,10 @@ impl Checkpoint {
     /// The names of its weights and buffers.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.manifest.weights.keys().map(String::as_str)
+    }
+
+    pub(crate) fn form(&self, name: &str) -> Result<(DType, Shape)> {
+        self.parts[&self.entry(name)?.part].form(name).map(|(dtype, shape)| (dtype, shape.into()))
     }
 
     pub(crate) fn identity(&self) -> Identity {

@@ -74,7 +74,12 @@ fn write_part<'a>(
         tensors.push(parameter.stored(name));
         for (key, own) in state {
             let is_part = parameter.part.as_ref().is_some_and(|part| own.dims() == [part.len()]);
-            tensors.push(Stored { name: state_name(name, &key), own, whole: is_part.then(|| shape.clone()) });
+            tensors.push(Stored {
+                name: state_name(name, &key),
+                dtype: own.dtype(),
+                own,
+                whole: is_part.then(|| shape.clone()),
+            });
         }
     }
     let is_writing = replicas.is_writer() && !tensors.is_empty();

@@ -5,7 +5,9 @@ mod swap;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use candle_core::DType;
 use girandole_comm::Communicator;
 use serde_json::json;
 
@@ -13,7 +15,8 @@ use self::listing::{Listing, Stamp};
 use self::swap::Swap;
 use crate::gather::gather;
 use crate::parts::{Replicas, Stored};
-use crate::{Error, Result, tensor_file};
+use crate::tensor_file::{self, Form};
+use crate::{Checkpoint, Error, Result};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -29,12 +32,28 @@ pub struct Export {
     files: BTreeMap<String, Vec<u8>>,
     reserved: BTreeSet<String>,
     adopted: Option<BTreeSet<String>>,
+    dtype: Option<DType>,
 }
 
 impl Export {
     /// The weights alone.
     pub fn new(folder: impl AsRef<Path>) -> Self {
-        Self { folder: folder.as_ref().into(), files: BTreeMap::new(), reserved: BTreeSet::new(), adopted: None }
+        Self {
+            folder: folder.as_ref().into(),
+            files: BTreeMap::new(),
+            reserved: BTreeSet::new(),
+            adopted: None,
+            dtype: None,
+        }
+    }
+
+    /// Writes floating-point tensors in this dtype. By default each keeps that of its master.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    fn dtype_for(&self, own: DType) -> DType {
+        self.dtype.filter(|_| own.is_float()).unwrap_or(own)
     }
 
     /// Adds a file, by its path within the folder.
@@ -102,8 +121,21 @@ impl Export {
         Ok(found)
     }
 
+    /// Writes a checkpoint's weights and buffers, one at a time and with no pipeline.
+    pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
+        self.check()?;
+        let swap = Swap::begin(&self.folder, Duration::from_secs(60))?;
+        let saved = checkpoint.names().map(|name| Ok((name, checkpoint.form(name)?))).collect::<Result<Vec<_>>>()?;
+        let forms: Vec<_> =
+            saved.iter().map(|(name, (dtype, shape))| Form { name, dtype: self.dtype_for(*dtype), shape }).collect();
+        let path = swap::staging(&self.folder).join(SINGLE);
+        tensor_file::write(&path, &forms, checkpoint.names().map(|name| checkpoint.weight(name)))?;
+        self.finish(swap, &self.files, BTreeMap::from([(SINGLE.into(), Stamp::of(&path)?)]))
+    }
+
     /// All ranks call this together, each with the tensors that it or its first replica answers for.
-    pub(crate) fn write(&self, comm: &Communicator, replicas: &Replicas, tensors: &[Stored]) -> Result<()> {
+    pub(crate) fn write(&self, comm: &Communicator, replicas: &Replicas, mut tensors: Vec<Stored>) -> Result<()> {
+        tensors.iter_mut().for_each(|tensor| tensor.dtype = self.dtype_for(tensor.dtype));
         self.check_paths()?;
         let swap = (comm.rank() == 0).then(|| Swap::begin(&self.folder, comm.timeout() / 2)).transpose()?;
         let written = tensors.iter().map(Stored::form).filter(|_| replicas.is_writer());
@@ -122,7 +154,7 @@ impl Export {
             return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
         }
         let name = file_of(comm.rank());
-        replicas.write(&staging.join(&name), tensors)?;
+        replicas.write(&staging.join(&name), &tensors)?;
         if !sizes.is_empty() {
             own.insert(name.clone(), Stamp::of(&staging.join(name))?);
         }

@@ -42,7 +42,7 @@ impl Pipeline<'_> {
             this.comm.synchronize()?;
             let led = this.directory.led_by(this.replicas.writer(), &this.shard.parameters);
             let tensors: Vec<_> = led.map(|(name, parameter)| parameter.stored(name)).collect();
-            export.write(&this.comm, &this.replicas, &tensors)
+            export.write(&this.comm, &this.replicas, tensors)
         })
     }
 

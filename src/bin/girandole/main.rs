@@ -1,5 +1,6 @@
-//! The `girandole` command: plans pipeline schedules, and starts the processes of a job.
+//! The `girandole` command: trains and exports language models, plans pipelines, and starts the processes of a job.
 
+mod export;
 mod memory;
 mod plan;
 mod run;
@@ -8,11 +9,22 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use girandole::trainer;
+
+/// A step frees and allocates the same large buffers again and again. The system's allocator hands them back to the
+/// kernel each time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Pipeline-parallel training for candle models.
 #[derive(Parser)]
 #[command(name = "girandole", version)]
 enum Command {
+    /// Train a language model. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks
+    #[command(name = "train")]
+    Train(Box<trainer::Flags>),
+    /// Write a Hugging Face folder from a checkpoint
+    Export(export::ExportArgs),
     /// Verify, simulate and draw a schedule. With --model, also say what each rank holds, and what fits
     Plan(Box<plan::PlanArgs>),
     /// Start one process of a program for each rank
@@ -20,13 +32,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let (message, code) = match Command::parse() {
+    let output = match Command::parse() {
+        Command::Train(flags) => return trainer::main(*flags),
         Command::Run(args) => return run::run(&args),
-        Command::Plan(args) => match plan::plan(&args).map(|output| std::io::stdout().write_all(output.as_bytes())) {
-            Ok(Err(error)) if error.kind() != ErrorKind::BrokenPipe => (format!("cannot write the plan: {error}"), 1),
-            Ok(_) => return ExitCode::SUCCESS,
-            Err(message) => (message, 2),
-        },
+        Command::Export(args) => export::export(&args),
+        Command::Plan(args) => plan::plan(&args).map_err(|refusal| (refusal, 2)),
+    };
+    let (message, code) = match output.map(|output| std::io::stdout().write_all(output.as_bytes())) {
+        Ok(Err(error)) if error.kind() != ErrorKind::BrokenPipe => (format!("cannot write the output: {error}"), 1),
+        Ok(_) => return ExitCode::SUCCESS,
+        Err(failure) => failure,
     };
     let _ = writeln!(std::io::stderr(), "error: {message}");
     ExitCode::from(code)

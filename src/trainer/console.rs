@@ -2,15 +2,18 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::time::Duration;
 
-use girandole::{Communicator, StepReport};
-use indicatif::{ProgressBar, ProgressStyle};
+use crate::{Communicator, StepReport};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use crate::metrics::why_skipped;
+use super::metrics::why_skipped;
 
 pub struct Console {
     bar: Option<ProgressBar>,
     last_step: u64,
+    /// Of this run.
+    steps: u64,
     tokens: usize,
     seconds: f64,
     loss: Option<f64>,
@@ -21,7 +24,7 @@ impl Console {
         let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left");
         let bar =
             || ProgressBar::new(steps.end).with_position(steps.start).with_style(style.expect("the template is valid"));
-        Self { bar: prints.then(bar), last_step: steps.end, tokens: 0, seconds: 0.0, loss: None }
+        Self { bar: prints.then(bar), last_step: steps.end, steps: 0, tokens: 0, seconds: 0.0, loss: None }
     }
 
     // A closed pipe is no reason to stop training, so both of these ignore a failed write.
@@ -39,8 +42,8 @@ impl Console {
         self.say(line);
     }
 
-    pub fn step(&mut self, report: &StepReport, tokens: usize, seconds: f64) {
-        (self.tokens, self.seconds) = (self.tokens + tokens, self.seconds + seconds);
+    pub fn step(&mut self, report: &StepReport, lr: f64, tokens: usize, seconds: f64) {
+        (self.steps, self.tokens, self.seconds) = (self.steps + 1, self.tokens + tokens, self.seconds + seconds);
         if let Some(reason) = why_skipped(report) {
             self.say(format_args!("step {} skipped: {reason}", report.step));
         }
@@ -48,17 +51,19 @@ impl Console {
             self.loss = Some(report.loss);
         }
         let Some(bar) = &self.bar else { return };
-        let state = format!("loss {:.4}  {:.0} tokens/s", report.loss, self.tokens as f64 / self.seconds);
+        let state = format!("loss {:.4}  lr {lr:.2e}  {:.0} tokens/s", report.loss, self.tokens as f64 / self.seconds);
         if !bar.is_hidden() {
             bar.set_position(report.step);
             bar.set_message(state);
         } else if report.step.is_multiple_of((self.last_step / 10).clamp(1, 100)) {
-            self.say(format_args!("step {}/{}  {state}", report.step, self.last_step));
+            let left = self.seconds / self.steps as f64 * self.last_step.saturating_sub(report.step) as f64;
+            let left = HumanDuration(Duration::try_from_secs_f64(left).unwrap_or_default());
+            self.say(format_args!("step {}/{}  {state}  {left:#} left", report.step, self.last_step));
         }
     }
 
     /// All ranks call this together.
-    pub fn summary(&self, idle_shares: &[f64], comm: &Communicator) -> girandole::Result<()> {
+    pub fn summary(&self, idle_shares: &[f64], comm: &Communicator) -> crate::Result<()> {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let peak = status
             .lines()

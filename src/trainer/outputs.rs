@@ -5,13 +5,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use girandole::FolderLock;
-use girandole::models::LanguageModel;
+use crate::FolderLock;
+use crate::models::LanguageModel;
 
-use crate::flags::Flags;
-use crate::metrics::{self, MetricsFile};
-use crate::settings::blame;
-use crate::trace;
+use super::flags::Flags;
+use super::metrics::{self, MetricsFile};
+use super::settings::blame;
+use super::trace;
 
 pub fn lock_checkpoints(flags: &Flags) -> Result<Option<FolderLock>, String> {
     // One checkpoint's own folder is about to be refused, and must get no lock file.
@@ -68,7 +68,9 @@ pub fn check(flags: &Flags, model: &LanguageModel, resumes: bool) -> Result<Opti
         .iter()
         .try_for_each(|folder| model.check_export(folder))
         .map_err(|error| format!("--export: {error}"))?;
-    for (flag, folder) in [("checkpoint", &flags.checkpoint), ("export", &flags.export)] {
+    for (flag, folder) in
+        [("checkpoint", &flags.checkpoint), ("export", &flags.export), ("tensorboard", &flags.tensorboard)]
+    {
         let Some(folder) = folder else { continue };
         let writable = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
         writable.map_err(|error| format!("--{flag} {}: {error}", folder.display()))?;

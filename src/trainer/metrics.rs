@@ -4,10 +4,10 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
-use girandole::{Outcome, StepReport};
+use crate::{Outcome, StepReport};
 use serde_json::{Value, json};
 
-use crate::outputs::{is_stream, naming, replace};
+use super::outputs::{is_stream, naming, replace};
 
 /// The file, opened and checked but not yet changed.
 pub struct MetricsFile {

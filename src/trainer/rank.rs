@@ -2,15 +2,16 @@
 
 use std::time::Instant;
 
-use girandole::models::{Cursor, Dataset, Sampling, TokenBatch};
-use girandole::{AdamW, Checkpoint, Communicator, Error, Evaluation, Outcome, Pipeline};
+use crate::models::{Cursor, Dataset, Sampling, TokenBatch};
+use crate::{AdamW, Checkpoint, Communicator, Error, Evaluation, Outcome, Pipeline};
 
-use crate::console::Console;
-use crate::flags::Flags;
-use crate::job::Job;
-use crate::metrics::Metrics;
-use crate::settings::Settings;
-use crate::trace;
+use super::console::Console;
+use super::flags::Flags;
+use super::job::Job;
+use super::metrics::Metrics;
+use super::settings::Settings;
+use super::tensorboard::Events;
+use super::trace;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -21,7 +22,7 @@ const DIVERGED: u64 = 20;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     Complete,
-    /// The metrics or the trace could not be written, which stopped nothing else.
+    /// The metrics, the events or the trace could not be written, which stopped nothing else.
     OutputMissing,
     /// The job does not fit, and rank 0 has said so.
     Refused,
@@ -49,6 +50,7 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
         pipeline,
         console,
         metrics: Metrics::default(),
+        events: Events::default(),
         cursor: job.cursor.clone(),
         last_scored: None,
         steps: Counts::default(),
@@ -57,6 +59,10 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
     if let Some(file) = job.metrics.as_ref().filter(|_| is_first) {
         let started = trainer.metrics.start(file, trainer.pipeline.steps());
         trainer.note_output("metrics", started);
+    }
+    if let Some(folder) = flags.tensorboard.as_ref().filter(|_| is_first) {
+        let started = trainer.events.start(folder, trainer.pipeline.steps());
+        trainer.note_output("tensorboard", started);
     }
 
     let end = trainer.take_steps()?;
@@ -104,7 +110,7 @@ fn agree(job: &Job, comm: &Communicator) -> Result<()> {
     Ok(comm.agree("run", &run)?)
 }
 
-fn build(job: &Job, comm: Communicator) -> girandole::Result<Pipeline<'_>> {
+fn build(job: &Job, comm: Communicator) -> crate::Result<Pipeline<'_>> {
     let Settings { flags, model, choices, batch_size, lr, .. } = &job.settings;
     let trains = job.checkpoint.as_ref().map_or(0, Checkpoint::step) < flags.steps;
     let longest = job.held_out.iter().chain([&job.data]).map(Dataset::longest_row).max().unwrap_or(0);
@@ -144,6 +150,7 @@ struct Trainer<'j> {
     pipeline: Pipeline<'j>,
     console: Console,
     metrics: Metrics<'j>,
+    events: Events,
     cursor: Cursor,
     last_scored: Option<TokenBatch>,
     steps: Counts,
@@ -195,9 +202,17 @@ impl Trainer<'_> {
         let report = self.pipeline.train_step(&batch)?;
         let (tokens, seconds) =
             (batch.tokens().map(|row| row.len().saturating_sub(1)).sum(), start.elapsed().as_secs_f64());
-        let written = self.metrics.step(&report, settings.learning_rate().at(report.step), tokens, seconds);
+        let lr = settings.learning_rate().at(report.step);
+        let written = self.metrics.step(&report, lr, tokens, seconds);
         self.note_output("metrics", written);
-        self.console.step(&report, tokens, seconds);
+        if report.weight > 0.0 {
+            let (loss, norm, rate) = (report.loss, report.grad_norm, tokens as f64 / seconds);
+            let scalars =
+                [("train/loss", loss), ("train/grad_norm", norm), ("train/lr", lr), ("train/tokens_per_second", rate)];
+            let written = self.events.scalars(report.step, &scalars);
+            self.note_output("tensorboard", written);
+        }
+        self.console.step(&report, lr, tokens, seconds);
         if report.outcome != Outcome::NothingScored {
             let is_applied = report.outcome == Outcome::Applied;
             *if is_applied { &mut self.steps.applied } else { &mut self.steps.not_finite } += 1;
@@ -244,6 +259,8 @@ impl Trainer<'_> {
         }
         let written = self.metrics.evaluation(step, total.loss());
         self.note_output("metrics", written);
+        let written = total.loss().map_or(Ok(()), |loss| self.events.scalars(step, &[("eval/loss", loss)]));
+        self.note_output("tensorboard", written);
         Ok(true)
     }
 

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use girandole::schedules::Timeline;
+use crate::schedules::Timeline;
 
-use crate::outputs::{is_stream, naming};
+use super::outputs::{is_stream, naming};
 
 /// Refuses a file that holds anything but an earlier trace.
 pub fn check(path: &Path) -> io::Result<()> {
@@ -36,5 +36,5 @@ pub fn write(path: &Path, timeline: &Timeline) -> io::Result<()> {
             .map_err(naming(path));
     }
     check(path).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
-    crate::outputs::replace(&path.canonicalize().unwrap_or(path.into()), text.as_bytes())
+    super::outputs::replace(&path.canonicalize().unwrap_or(path.into()), text.as_bytes())
 }

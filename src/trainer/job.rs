@@ -1,12 +1,12 @@
 //! Reads and checks the data, the checkpoint and the outputs, so that bad input is refused before any rank starts.
 
-use girandole::models::{Cursor, DataOptions, Dataset, LanguageModel, TokenBatch};
-use girandole::{Batch, Checkpoint, FolderLock};
+use crate::models::{Cursor, DataOptions, Dataset, LanguageModel, TokenBatch};
+use crate::{Batch, Checkpoint, FolderLock};
 
-use crate::flags::Flags;
-use crate::metrics::MetricsFile;
-use crate::outputs;
-use crate::settings::{Settings, blame};
+use super::flags::Flags;
+use super::metrics::MetricsFile;
+use super::outputs;
+use super::settings::{Settings, blame};
 
 /// The name of the checkpoint's note that holds the position in the data.
 const POSITION: &str = "data_position";
@@ -28,13 +28,12 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn prepare(settings: Settings) -> Result<Self, String> {
-        let Settings { flags, model, .. } = &settings;
-        let (data, held_out) = data(flags, model)?;
-        let lock = settings.is_first().then(|| outputs::lock_checkpoints(flags)).transpose()?.flatten();
+    pub fn prepare(mut settings: Settings) -> Result<Self, String> {
+        let (data, held_out) = data(&settings.flags, &settings.model)?;
+        let lock = settings.is_first().then(|| outputs::lock_checkpoints(&settings.flags)).transpose()?.flatten();
         let checkpoint = checkpoint(&settings)?;
         let mut cursor = match &checkpoint {
-            None => Cursor::new((!flags.no_shuffle).then_some(flags.seed)),
+            None => Cursor::new((!settings.flags.no_shuffle).then_some(settings.flags.seed)),
             Some(checkpoint) => {
                 let foreign =
                     || format!("--checkpoint: {} is foreign: it has no {POSITION}", checkpoint.path().display());
@@ -44,6 +43,11 @@ impl Job {
         let other_data =
             |error| format!("--resume: {error}. Give the same --data, --seq-len, --append-eos and --eval-fraction");
         let corrected = data.resume(&mut cursor).map_err(other_data)?;
+        if let Some(epochs) = settings.flags.epochs {
+            let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
+            settings.flags.steps = done + batches_left(&cursor, epochs as u64, data.rows(), settings.batch_size);
+        }
+        let Settings { flags, model, .. } = &settings;
         let mut notices = notices(&settings, &data, checkpoint.as_ref());
         notices.extend(corrected.map(|warning| format!("warning: {warning}")));
 
@@ -60,6 +64,12 @@ impl Job {
         let position = vec![(POSITION, cursor.to_string())];
         [self.settings.model.checkpoint_notes(), changeable(&self.settings), position].concat()
     }
+}
+
+/// From the cursor to the end of an epoch, counted from 1. Each epoch ends with a batch of what is left.
+fn batches_left(cursor: &Cursor, last_epoch: u64, rows: usize, size: usize) -> u64 {
+    let Some(whole_epochs) = last_epoch.checked_sub(cursor.epoch() + 1) else { return 0 };
+    (rows - cursor.row()).div_ceil(size) as u64 + whole_epochs * rows.div_ceil(size) as u64
 }
 
 /// The settings that a resumed run may change, by their flags.

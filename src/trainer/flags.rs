@@ -3,11 +3,11 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use crate::flags::{LayoutFlags, Precision, count, share};
+use crate::models::DataFormat;
 use clap::Parser;
-use girandole::flags::{LayoutFlags, count, share};
-use girandole::models::DataFormat;
 
-/// Trains GPT-2 or Llama through a pipeline. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks.
+/// Trains a language model through a pipeline. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks.
 #[derive(Parser)]
 #[command(name = "pipeline_gpt", allow_negative_numbers = true, args_override_self = true)]
 pub struct Flags {
@@ -42,6 +42,9 @@ pub struct Flags {
     /// The step to stop after, counted from the start of training
     #[arg(long, value_name = "N", default_value_t = 400, help_heading = "Training")]
     pub steps: u64,
+    /// Passes over the training data, in place of --steps
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), conflicts_with = "steps", help_heading = "Training")]
+    pub epochs: Option<usize>,
     /// The learning rate [default: 0.001, or 0.0001 for a model with weights]
     #[arg(long, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
     pub lr: Option<f64>,
@@ -88,6 +91,9 @@ pub struct Flags {
     /// Write the trained model as a Hugging Face folder
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     pub export: Option<PathBuf>,
+    /// Of the exported weights
+    #[arg(long, default_value = "f32", help_heading = "Output")]
+    pub export_dtype: Precision,
     /// The most tokens to generate at the end; 0 for none [default: 240, or 40 with --model]
     #[arg(long, value_name = "N", value_parser = count(0..=1 << 20), help_heading = "Output")]
     pub sample: Option<usize>,
@@ -97,6 +103,9 @@ pub struct Flags {
     /// Write a line of JSON for each step and evaluation
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub metrics: Option<PathBuf>,
+    /// Write the metrics as TensorBoard events
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    pub tensorboard: Option<PathBuf>,
     /// Write all ranks' actions and transfers in Chrome's trace format, or as a picture if FILE ends in .svg
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub trace: Option<PathBuf>,

@@ -3,11 +3,11 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use girandole::flags::{DeviceKind, blame_setting, check_length, ranks_of_file};
-use girandole::models::LanguageModel;
-use girandole::{Choices, LaunchOptions, LearningRate, Microbatches, Model, ScheduleKind, Transport};
+use crate::flags::{DeviceKind, blame_setting, check_length, ranks_of_file};
+use crate::models::LanguageModel;
+use crate::{Choices, LaunchOptions, LearningRate, Microbatches, Model, ScheduleKind, Transport};
 
-use crate::flags::Flags;
+use super::flags::Flags;
 
 const SMALL_GPT: &str = r#"{
     "model_type": "gpt2", "vocab_size": 256, "n_positions": 64, "n_embd": 128, "n_layer": 4, "n_head": 4,
@@ -42,7 +42,7 @@ impl Settings {
         let batch_size = flags.layout.batch_size(flags.batch_size)?;
 
         let model = flags.model.as_ref().map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open);
-        let mut model = model.map_err(blame("model"))?;
+        let mut model = model.map_err(blame("model"))?.export_dtype(flags.export_dtype.into());
         if let Some(probability) = flags.dropout {
             model = model.dropout(probability);
         }

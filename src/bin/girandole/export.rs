@@ -1,0 +1,37 @@
+//! `girandole export`: a Hugging Face folder from a checkpoint.
+
+use std::path::PathBuf;
+
+use girandole::Checkpoint;
+use girandole::flags::Precision;
+use girandole::models::LanguageModel;
+
+#[derive(clap::Args)]
+pub struct ExportArgs {
+    /// The Hugging Face folder or id that was trained. It gives the config and the tokenizer
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    model: PathBuf,
+    /// The run's folder of checkpoints, of which the newest is taken
+    #[arg(long, value_name = "DIR")]
+    checkpoint: PathBuf,
+    /// The folder to write
+    #[arg(long, value_name = "DIR")]
+    to: PathBuf,
+    /// Of the weights
+    #[arg(long, default_value = "f32")]
+    export_dtype: Precision,
+}
+
+/// Returns the output, or an error and its exit code.
+pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
+    let refusal = |flag: &str, error: &dyn std::fmt::Display| (format!("--{flag}: {error}"), 2);
+    let model = LanguageModel::open(&args.model).map_err(|error| refusal("model", &error))?;
+    let model = model.export_dtype(args.export_dtype.into());
+    let checkpoint = Checkpoint::newest(&args.checkpoint).map_err(|error| refusal("checkpoint", &error))?;
+    let missing = || refusal("checkpoint", &format_args!("{} holds no checkpoint", args.checkpoint.display()));
+    let checkpoint = checkpoint.ok_or_else(missing)?;
+    model.check_checkpoint(&checkpoint).map_err(|error| refusal("checkpoint", &error))?;
+    model.check_export(&args.to).map_err(|error| refusal("to", &error))?;
+    model.export_checkpoint(&checkpoint, &args.to).map_err(|error| (error.to_string(), 1))?;
+    Ok(format!("exported step {} to {}\n", checkpoint.step(), args.to.display()))
+}
