@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "examples" / "show_tokens"
-PROSE = (ROOT / "examples" / "pipeline_gpt" / "text.txt").read_text()
+PROSE = (ROOT / "src" / "trainer" / "text.txt").read_text()
 ODD = [
     "  ",
     "\n",

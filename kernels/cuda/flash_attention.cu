@@ -244,7 +244,8 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_keys(co
     KERNEL(flash_##WIDTH##pass, (THREADS, 2), Arguments, function<WIDTH, M, STEP, false>)                              \
     KERNEL(flash_##WIDTH##_dropout##pass, (THREADS, 2), Arguments, function<WIDTH, M, STEP, true>)
 
-FLASH(, forward, 64, 2, 64)
+KERNEL(flash_64, (THREADS, 2), Arguments, forward<64, 2, 64, false>)
+KERNEL(flash_64_dropout, (THREADS, 2), Arguments, forward<64, 2, 32, true>)
 FLASH(_backward_queries, backward_queries, 64, 2, 32)
 FLASH(_backward_keys, backward_keys, 64, 1, 64)
 FLASH(, forward, 128, 1, 64)

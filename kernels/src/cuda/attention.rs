@@ -17,18 +17,17 @@ enum Pass {
 }
 
 /// A flash kernel's `64 * M` and `STEP`: the positions that a block holds, and those that pass it at a time.
-const fn flash_tiles(width: usize, pass: Pass) -> (usize, usize) {
+const fn flash_tiles(width: usize, pass: Pass, has_dropout: bool) -> (usize, usize) {
     match (width, pass) {
-        (64, Pass::Forward) => (128, 64),
-        (64, Pass::BackwardQueries) => (128, 32),
+        (64, Pass::Forward) if !has_dropout => (128, 64),
+        (64, Pass::Forward | Pass::BackwardQueries) => (128, 32),
         (64, Pass::BackwardKeys) | (_, Pass::Forward) => (64, 64),
         _ => (64, 32),
     }
 }
 
 /// What `Layout` takes.
-fn flash_shared_bytes(width: usize, pass: Pass) -> usize {
-    let (own, step) = flash_tiles(width, pass);
+fn flash_shared_bytes(width: usize, pass: Pass, (own, step): (usize, usize)) -> usize {
     let vectors = (if pass == Pass::Forward { own } else { 2 * own }) + 4 * step;
     2 * width * vectors + if pass == Pass::BackwardKeys { 4 * step * size_of::<f32>() } else { 0 }
 }
@@ -61,9 +60,10 @@ fn launch(arguments: &mut Arguments, dtype: DType, attention: &Attention, rows: 
     let width = attention.head_width;
     if dtype == DType::BF16 && width <= 128 && width.is_multiple_of(8) && arguments.is_aligned() {
         let (width, dropout) = (width.next_multiple_of(64), if attention.mask.is_some() { "_dropout" } else { "" });
-        arguments.shared_bytes = flash_shared_bytes(width, pass);
+        let tiles = flash_tiles(width, pass, attention.mask.is_some());
+        arguments.shared_bytes = flash_shared_bytes(width, pass, tiles);
         let kernel = format!("flash_{width}{dropout}{suffix}");
-        return arguments.launch(FLASH_ATTENTION, &kernel, grid(flash_tiles(width, pass).0), THREADS);
+        return arguments.launch(FLASH_ATTENTION, &kernel, grid(tiles.0), THREADS);
     }
     let (widest, lanes) = match width {
         ..=16 => (16, 4),
