@@ -20,7 +20,6 @@ import compare_gpus
 import make_ragged
 from running import build, run_ours, run_script, write_inputs
 
-TORCH_SCHEDULES = ["gpipe", "1f1b", "interleaved", "looped-bfs", "interleaved-zb", "zbv", "dualpipe-v"]
 TWO_PROCESSES = "--ranks 2 --threads 1 --microbatches 8"
 
 
@@ -63,8 +62,8 @@ def shape(width: int, heads: int, length: int, layers: int = 8) -> Case:
     return Case(entries, changes=changes, seq_len=length, steps=5)
 
 
-def beside_transformers(config: str, length: int) -> Case:
-    entries = [Entry("transformers", "--threads 2", baseline=True), *ours("--ranks 1 --threads 2", "--schedule zbv")]
+def beside_transformers(config: str, length: int, *more: str) -> Case:
+    entries = [Entry("transformers", "--threads 2", baseline=True), *ours("--ranks 1 --threads 2", *more)]
     return Case(entries, config, batch_size=4, seq_len=length, steps=2, untimed=1)
 
 
@@ -73,7 +72,7 @@ def first_is_baseline(*flags: str) -> list[Entry]:
 
 
 CASES = {
-    "bench": Case(pipelining(*TORCH_SCHEDULES) + over_tcp("1f1b", "zb-h2", "interleaved-zb", "zbv")),
+    "bench": Case(pipelining("1f1b", "interleaved", "interleaved-zb", "zbv") + over_tcp("1f1b", "zbv")),
     "narrow": shape(width=128, heads=4, length=64),
     "odd": shape(width=200, heads=5, length=100),
     "long": shape(width=192, heads=3, length=512, layers=4),
@@ -82,7 +81,7 @@ CASES = {
         pipelining("1f1b --microbatches 32") + over_tcp("1f1b --microbatches 32"), "gpt2-overhead", {}, 32, 16, 100
     ),
     "smollm2": beside_transformers("smollm2-shape", 1024),
-    "4096": beside_transformers("llama-bench", 4096),
+    "4096": beside_transformers("llama-bench", 4096, "--schedule zbv"),
     "ragged": Case(
         [
             Entry("girandole", "--schedule zbv --microbatches 8", baseline=True, data="even.jsonl"),
