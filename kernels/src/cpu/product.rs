@@ -11,14 +11,14 @@ use pulp::Arch;
 
 use super::math::{LANES, convert, vectorized};
 use super::matrix::pieces;
-use super::tiles::{Mode, Output, Panels, Prefetcher, multiply, panel_width, transpose};
+use super::tiles::{Mode, Output, PACKED_COLUMN, Panels, Prefetcher, TILE_ROWS, multiply, panel_width, transpose};
 use super::{Element, Matrix};
 
 /// Products smaller than this many multiplications are not worth a second thread.
 const PARALLEL_WORK: usize = 1 << 21;
 /// The depth and width of a packed block of `b`.
 const DEPTH: usize = 256;
-const WIDTH: usize = 512;
+const WIDTH: usize = 768;
 /// The rows in a strip of `a`.
 const STRIP: usize = 48;
 /// The rows of a bf16 output that are summed in f32 at a time.
@@ -38,7 +38,7 @@ thread_local! {
 /// The floats that a thread keeps after products of matrices with at most this many rows and columns.
 pub(crate) fn scratch_elements(is_narrow: bool, rows: f64, columns: f64) -> f64 {
     let [depth, width, widened_rows] = [DEPTH, WIDTH, WIDENED_ROWS].map(|size| size as f64);
-    let packed = depth.min(rows.max(columns)) * (width.min(columns) + STRIP as f64);
+    let packed = depth.min(rows.max(columns)) * (width.min(columns) + (STRIP / TILE_ROWS * PACKED_COLUMN) as f64);
     packed + if is_narrow { widened_rows.min(rows) * width } else { 0.0 }
 }
 
@@ -134,29 +134,52 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
                 if rows.end < a.rows {
                     next[1] = Prefetcher::new(a.rows(rows.end..a.rows.min(rows.end + STRIP)), STRIP, panels);
                 }
-                let strip = readable(a.rows(rows.clone()), copied);
-                multiply(arch, out.part(rows, columns.clone()), strip, Panels::Packed(packed), mode, &mut next);
+                let mut multiply =
+                    |rows, a| multiply(arch, out.part(rows, columns.clone()), a, Panels::Packed(packed), mode, &mut next);
+                if a.column_stride == 1 {
+                    multiply(rows.clone(), readable(a.rows(rows), copied));
+                } else {
+                    let tiles = pack_tiles(a.rows(rows.clone()), copied);
+                    pieces(rows, TILE_ROWS).zip(tiles).for_each(|(rows, tile)| multiply(rows, tile));
+                }
             }
         }
     });
 }
 
-/// The matrix as tiles can read it, copied to `scratch` if it is bf16 or transposed. A transposed one's own stride is
-/// often a power of two, which makes its elements evict each other from the cache.
+/// A matrix whose column stride is 1 in f32, copied to `scratch` if it is bf16.
 fn readable<'a, T: Element>(matrix: Matrix<'a, T>, scratch: &'a mut Vec<f32>) -> Matrix<'a, f32> {
     let Matrix { values, rows, columns, row_stride, column_stride } = matrix;
-    if let Some(values) = T::as_f32(values).filter(|_| column_stride <= STRIP) {
+    if let Some(values) = T::as_f32(values) {
         return Matrix { values, rows, columns, row_stride, column_stride };
     }
-    let lines = if column_stride == 1 { matrix } else { matrix.t() };
-    // An odd number of cache lines.
-    let stride = (lines.columns.div_ceil(LANES) | 1) * LANES;
-    let copy = aligned(scratch, lines.rows * stride);
-    vectorized!(for (line, to) in copy.chunks_exact_mut(stride).enumerate() {
-        convert(to, lines.row(line));
+    // An odd number of cache lines, so that rows do not evict each other.
+    let stride = (columns.div_ceil(LANES) | 1) * LANES;
+    let copy = aligned(scratch, rows * stride);
+    vectorized!(for (row, to) in copy.chunks_exact_mut(stride).enumerate() {
+        convert(to, matrix.row(row));
     });
-    let copy = Matrix::new(copy, stride).columns(0..lines.columns);
-    if column_stride == 1 { copy } else { copy.t() }
+    Matrix::new(copy, stride).columns(0..columns)
+}
+
+/// Copies a transposed strip to `scratch`, with each tile's rows together. Read in place, a tile would take a cache
+/// line for each column.
+fn pack_tiles<'a, T: Element>(strip: Matrix<T>, scratch: &'a mut Vec<f32>) -> impl Iterator<Item = Matrix<'a, f32>> {
+    // One more cache line a tile, so that tiles do not evict each other while they are written.
+    let (rows, depth, size) = (strip.rows, strip.columns, strip.columns * PACKED_COLUMN + LANES);
+    let copy = aligned(scratch, rows.div_ceil(TILE_ROWS) * size);
+    vectorized!(for column in 0..depth {
+        let values = &strip.values[column * strip.column_stride..];
+        for tile in 0..rows.div_ceil(TILE_ROWS) {
+            let (from, to) = (&values[tile * TILE_ROWS..], &mut copy[tile * size + column * PACKED_COLUMN..]);
+            match from.first_chunk::<PACKED_COLUMN>() {
+                Some(from) => to[..PACKED_COLUMN].copy_from_slice(&from.map(T::widen)),
+                None => convert(to, from),
+            }
+        }
+    });
+    let tiles = pieces(0..rows, TILE_ROWS).zip(copy.chunks_exact(size));
+    tiles.map(move |(rows, tile)| Matrix::new(&tile[..depth * PACKED_COLUMN], PACKED_COLUMN).t().rows(0..rows.len()))
 }
 
 /// Lays `block` out as panels. What lies past its last column is left as it is: those lanes are computed but never

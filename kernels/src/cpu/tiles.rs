@@ -9,7 +9,9 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::Matrix;
 
-const TILE_ROWS: usize = 6;
+pub(super) const TILE_ROWS: usize = 6;
+/// The floats that one column of a tile's rows takes, in a transposed `a` that was packed.
+pub(super) const PACKED_COLUMN: usize = 8;
 const CACHE_LINE: usize = 64;
 
 /// Whether a product replaces its output, or is added to it.
@@ -190,12 +192,17 @@ impl WithSimd for Multiply<'_> {
                 for prefetcher in next.iter_mut() {
                     prefetcher.fetch_some();
                 }
+                if a.rows == TILE_ROWS && out.columns == width {
+                    // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
+                    unsafe { whole_tile(simd, out, a, panel, row_stride, mode) };
+                    continue;
+                }
                 macro_rules! by_size {
                     ($(($rows:literal, $vectors:literal))*) => {
                         match (a.rows.next_multiple_of(2), out.columns.div_ceil(S::F32_LANES)) {
                             // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
                             $(($rows, $vectors) if $vectors * S::F32_LANES <= width => unsafe {
-                                tile::<S, $rows, $vectors>(simd, out, a, panel, row_stride, mode)
+                                tile::<S, $rows, $vectors, 1>(simd, out, a, panel, row_stride, mode)
                             },)*
                             _ => unreachable!("a tile has at most 6 rows of 4 vectors"),
                         }
@@ -207,13 +214,44 @@ impl WithSimd for Multiply<'_> {
     }
 }
 
+/// [`tile`] at its largest. With constant strides its loop has little but loads and multiplications, which counts where
+/// a core shares its decoder with another thread.
+///
+/// # Safety
+///
+/// As for [`tile`], with [`TILE_ROWS`] rows and a whole panel's columns.
+#[inline(always)]
+unsafe fn whole_tile<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, panel: *const f32, stride: usize, mode: Mode) {
+    let (rows, width) = (TILE_ROWS, width_of_panel::<S>());
+    macro_rules! with_strides {
+        ($row:expr, $column:expr, $panel:expr) => {{
+            let a = Matrix { rows, row_stride: $row, column_stride: $column, ..a };
+            let out = Output { rows, columns: width, ..out };
+            // SAFETY: the caller's promise. Each constant has the value of what it replaces.
+            unsafe {
+                match width / S::F32_LANES {
+                    4 => tile::<S, TILE_ROWS, 4, 4>(simd, out, a, panel, $panel, mode),
+                    _ => tile::<S, TILE_ROWS, 2, 4>(simd, out, a, panel, $panel, mode),
+                }
+            }
+        }};
+    }
+    match (a.row_stride, a.column_stride) {
+        (row, 1) if stride == width => with_strides!(row, 1, width),
+        (1, PACKED_COLUMN) if stride == width => with_strides!(1, PACKED_COLUMN, width),
+        (row, 1) => with_strides!(row, 1, stride),
+        (1, column) => with_strides!(1, column, stride),
+        _ => unreachable!("one of a matrix's strides is 1"),
+    }
+}
+
 /// # Safety
 ///
 /// `a` lies within its slice. It and `out` have `ROWS` or one fewer rows, and `out`'s columns end within the last of
 /// `VECTORS` vectors. `panel` is valid for `a.columns` rows of those vectors, `panel_stride` apart.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "loops over constant ranges unroll into registers")]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const UNROLLED: usize>(
     simd: S,
     out: Output<f32>,
     a: Matrix<f32>,
@@ -233,15 +271,25 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         for row in 0..if a.columns >= 128 { ROWS } else { 0 } {
             prefetch(out.start.wrapping_add(row * out.stride) as usize, VECTORS * size_of::<S::f32s>());
         }
-        for _ in 0..a.columns {
-            let b = panel.cast::<[S::f32s; VECTORS]>().read_unaligned();
-            for row in 0..ROWS {
-                let factor = simd.splat_f32s(*factors.add(offsets[row]));
-                for vector in 0..VECTORS {
-                    sums[row][vector] = simd.mul_add_e_f32s(factor, b[vector], sums[row][vector]);
+        macro_rules! step {
+            () => {{
+                let b = panel.cast::<[S::f32s; VECTORS]>().read_unaligned();
+                for row in 0..ROWS {
+                    let factor = simd.splat_f32s(*factors.add(offsets[row]));
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = simd.mul_add_e_f32s(factor, b[vector], sums[row][vector]);
+                    }
                 }
+                (factors, panel) = (factors.wrapping_add(a.column_stride), panel.wrapping_add(panel_stride));
+            }};
+        }
+        for _ in 0..a.columns / UNROLLED {
+            for _ in 0..UNROLLED {
+                step!();
             }
-            (factors, panel) = (factors.wrapping_add(a.column_stride), panel.wrapping_add(panel_stride));
+        }
+        for _ in 0..a.columns % UNROLLED {
+            step!();
         }
         if a.rows < ROWS || out.columns < VECTORS * lanes {
             // `black_box` makes this a copy. Indexing the sums themselves would keep them out of registers.
