@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Our tokens against AutoTokenizer's: for hub tokenizers, and for small ones of each style that are made here.
+"""Our tokens against AutoTokenizer's: for hub tokenizers, for small ones of each style that are made here, and for chats.
 
 cargo build --example show_tokens
 python tests/tokens.py
@@ -8,6 +8,7 @@ python tests/tokens.py
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import tempfile
@@ -110,13 +111,11 @@ def added(content, **flags):
     return {"content": content, "lstrip": False, "rstrip": False, "single_word": False, "normalized": False} | flags
 
 
-class Tokens(unittest.TestCase):
-    long = long_text()
-
-    def folder(self, files, model_type="gpt2", **config):
+class Case(unittest.TestCase):
+    def folder(self, files, model_type="gpt2", context=256, **config):
         """A model with no weights. A file is given as its text, its JSON, or a path to copy."""
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        config |= {"model_type": model_type, "vocab_size": 260_000, "max_position_embeddings": 256}
+        config |= {"model_type": model_type, "vocab_size": 260_000, "max_position_embeddings": context}
         config |= {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         for name, contents in (files | {"config.json": config}).items():
             if isinstance(contents, Path):
@@ -129,6 +128,10 @@ class Tokens(unittest.TestCase):
         (folder / name).write_text(text)
         done = subprocess.run([PROGRAM, folder, folder / name], capture_output=True, text=True, check=False)
         return [json.loads(line) for line in done.stdout.splitlines()], done.stderr
+
+
+class Tokens(Case):
+    long = long_text()
 
     def assert_agrees(self, folder, long=False):
         theirs = AutoTokenizer.from_pretrained(folder)
@@ -236,6 +239,67 @@ class Tokens(unittest.TestCase):
             rows, errors = self.ours(self.folder(files), "text.txt", PROSE)
             self.assertEqual(rows, [])
             self.assertIn(cause, errors)
+
+
+def conversation(draw: random.Random, has_tools: bool) -> dict:
+    """A row whose turns repeat each other's words, with reasoning and, if asked for, calls of tools."""
+
+    def words() -> str:
+        return "ok" + "".join(draw.choices([" ok", " wheel", " naïve", " 火", "\n", " 12", ' "it\'s"'], k=draw.randrange(4)))
+
+    def answer() -> dict:
+        forms = [{"content": words()}, {"content": f"<think>{words()}</think>\n{words()}"}]
+        return {"role": "assistant"} | draw.choice([*forms, {"content": words(), "reasoning_content": words()}])
+
+    messages = [{"role": "system", "content": words()}] * draw.randrange(2)
+    for _ in range(draw.randint(1, 3)):
+        messages.append({"role": "user", "content": words()})
+        for _ in range(draw.randrange(3) if has_tools else 0):
+            call = {"type": "function", "function": {"name": "look", "arguments": {"z": words(), "a": [1, 2.5, None]}}}
+            messages.append(answer() | draw.choice([{}, {"content": None}]) | {"tool_calls": [call]})
+            messages.append({"role": "tool", "content": words()})
+        messages.append(answer())
+    messages += [{"role": "user", "content": words()}] * draw.randrange(2)
+    tools = [{"type": "function", "function": {"name": "look", "description": "<é>"}}] if has_tools else None
+    return {"messages": messages, "tools": tools}
+
+
+class Chats(Case):
+    def assert_rows(self, folder: Path, rows: list[dict], expected: list[dict]) -> None:
+        found, errors = self.ours(folder, "rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        self.assertEqual(len(found), len(expected), errors)
+        for row, ours, theirs in zip(rows, found, expected):
+            self.assertEqual(ours, {"inputs": theirs["input_ids"][:-1], "labels": theirs["labels"][1:]}, row)
+
+    def test_the_reference_case(self) -> None:
+        case, wanted = ROOT / "tests" / "reference" / "chat", ["tokenizer*.json", "special_tokens_map.json"]
+        source = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
+        files = {path.name: path for pattern in wanted for path in source.glob(pattern)}
+        rows, expected = (
+            [json.loads(line) for line in (case / name).read_text().splitlines()]
+            for name in ["rows.jsonl", "tokens.jsonl"]
+        )
+        self.assert_rows(self.folder(files, "llama", 8192), rows, expected)
+
+    def test_turns_are_those_that_transformers_marks_even_without_the_marks(self) -> None:
+        for style in ["split", "llama-2"]:
+            files = {"tokenizer.json": made(style), "tokenizer_config.json": PLAIN}
+            for path in sorted((ROOT / "tests" / "data" / "templates").iterdir()):
+                template, draw = path.read_text(), random.Random(0)
+                rows = [conversation(draw, path.stem in ("reasoning", "python") and odd % 2 == 1) for odd in range(60)]
+                folder = self.folder(files | {"chat_template.jinja": template}, "llama", 8192)
+                theirs, expected = AutoTokenizer.from_pretrained(folder), []
+                for row in rows:
+                    done = theirs.apply_chat_template(row["messages"], row["tools"], return_assistant_tokens_mask=True)
+                    labels = [token if bit else -100 for token, bit in zip(done["input_ids"], done["assistant_masks"])]
+                    expected.append({"input_ids": done["input_ids"], "labels": labels})
+                with self.subTest(path.stem, style=style):
+                    self.assert_rows(folder, rows, expected)
+                # That one prints whole messages, and scores only a token after them.
+                if path.stem != "python":
+                    unmarked = re.sub(r"\bgeneration ", "if true ", template).replace("endgeneration", "endif")
+                    with self.subTest(path.stem, style=style, marks=False):
+                        self.assert_rows(self.folder(files | {"chat_template.jinja": unmarked}, "llama", 8192), rows, expected)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// A file cannot be read, or holds something that cannot be used.
-    #[error("{}{}: {reason}", path.display(), line.map(|line| format!(", line {line}")).unwrap_or_default())]
+    #[error("{}{}{}: {reason}", path.display(), place("line", line), place("row", row))]
     #[non_exhaustive]
     File {
         /// The file or folder.
         path: PathBuf,
         /// The line at fault, counted from 1, if there is one.
         line: Option<usize>,
+        /// The row at fault in a file that has no lines, counted from 1.
+        row: Option<usize>,
         /// What is wrong.
         reason: String,
     },
@@ -40,6 +42,10 @@ pub enum Error {
     Candle(#[from] candle_core::Error),
 }
 
+fn place(unit: &str, number: &Option<usize>) -> String {
+    number.map(|number| format!(", {unit} {number}")).unwrap_or_default()
+}
+
 /// The same as `Display`, since this is what a `main` that returns the error prints.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -49,10 +55,14 @@ impl std::fmt::Debug for Error {
 
 impl Error {
     pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
-        Self::File { path: path.into(), line: None, reason: reason.to_string() }
+        Self::File { path: path.into(), line: None, row: None, reason: reason.to_string() }
     }
 
     pub(crate) fn line(path: &Path, line: usize, reason: impl ToString) -> Self {
-        Self::File { path: path.into(), line: Some(line), reason: reason.to_string() }
+        Self::File { path: path.into(), line: Some(line), row: None, reason: reason.to_string() }
+    }
+
+    pub(crate) fn row(path: &Path, row: usize, reason: impl ToString) -> Self {
+        Self::File { path: path.into(), line: None, row: Some(row), reason: reason.to_string() }
     }
 }

@@ -9,7 +9,7 @@ mod lm;
 mod source;
 mod tokenizer;
 
-pub use data::{Cursor, DataFormat, DataOptions, Dataset, TokenBatch};
+pub use data::{Cursor, DataFormat, DataOptions, Dataset, Progress, TokenBatch};
 pub use error::{Error, Result};
 pub use lm::{LanguageModel, Sampling};
 pub use tokenizer::Tokenizer;

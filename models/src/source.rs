@@ -15,22 +15,21 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     // The start is judged first, so that a huge or endless binary file is refused at once.
     let mut bytes = Vec::new();
     file.by_ref().take(1 << 16).read_to_end(&mut bytes).map_err(fail)?;
-    let is_wide = |start: &[u8]| start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff");
-    if is_wide(&bytes) {
-        return Err(Error::file(path, "it is UTF-16 or UTF-32: save it as UTF-8"));
-    }
     if bytes.starts_with(b"\x1f\x8b") {
         return Err(Error::file(path, "it is compressed with gzip: unpack it first"));
     }
     if !bytes.contains(&0) {
         file.read_to_end(&mut bytes).map_err(fail)?;
     }
-    clean(bytes, path)
+    clean_part(bytes, true).map_err(|(line, reason)| Error::line(path, line, reason))
 }
 
-/// Works in place, so that a large file is never held twice.
-pub(crate) fn clean(mut bytes: Vec<u8>, path: &Path) -> Result<String> {
-    if bytes.starts_with("\u{feff}".as_bytes()) {
+/// Cleans whole characters and line endings, in place. An error has its line within them.
+pub(crate) fn clean_part(mut bytes: Vec<u8>, is_first: bool) -> Result<String, (usize, String)> {
+    if is_first && (bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff")) {
+        return Err((1, "it is UTF-16 or UTF-32: save it as UTF-8".into()));
+    }
+    if is_first && bytes.starts_with("\u{feff}".as_bytes()) {
         bytes.drain(..3);
     }
     if bytes.contains(&b'\r') {
@@ -43,8 +42,7 @@ pub(crate) fn clean(mut bytes: Vec<u8>, path: &Path) -> Result<String> {
         });
     }
     let refuse = |bytes: &[u8], at: usize| {
-        let reason = format!("the byte 0x{:02x} is not UTF-8 text: save the file as UTF-8", bytes[at]);
-        Error::line(path, line_of(bytes, at), reason)
+        (line_of(bytes, at), format!("the byte 0x{:02x} is not UTF-8 text: save the file as UTF-8", bytes[at]))
     };
     if bytes.contains(&0) {
         return Err(refuse(&bytes, bytes.iter().take_while(|&&byte| byte != 0).count()));
@@ -55,6 +53,12 @@ pub(crate) fn clean(mut bytes: Vec<u8>, path: &Path) -> Result<String> {
 /// The line, counted from 1, that holds the byte at `offset`.
 pub(crate) fn line_of(bytes: &[u8], offset: usize) -> usize {
     1 + bytes[..offset].iter().filter(|&&byte| byte == b'\n').count()
+}
+
+/// The start of a user's text, safe to print.
+pub(crate) fn excerpt(text: &str) -> String {
+    let start: String = text.chars().take(60).map(|c| if c.is_control() { ' ' } else { c }).collect();
+    format!("`{start}{}`", if text.chars().nth(60).is_some() { "..." } else { "" })
 }
 
 /// Whether a model's folder has this file. A dead link counts, so that opening it fails, unless an export left it.

@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use crate::flags::{LayoutFlags, Precision, count, share};
-use crate::models::DataFormat;
 use clap::Parser;
+
+use super::data::DataFlags;
 
 /// Trains a language model through a pipeline. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks.
 #[derive(Parser)]
@@ -14,19 +15,12 @@ pub struct Flags {
     /// A Hugging Face folder or id. Without weights they are drawn from --seed; without a tokenizer, tokens are bytes
     #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model and data")]
     pub model: Option<PathBuf>,
-    /// Text, or .jsonl with `text` or `input_ids` and `labels` on each line
-    #[arg(long, value_name = "FILE", help_heading = "Model and data")]
-    pub data: Option<PathBuf>,
-    /// What --data holds [default: told from its name and first lines]
-    #[arg(long, value_name = "text|jsonl", requires = "data", help_heading = "Model and data")]
-    pub data_format: Option<DataFormat>,
-    /// End each `text` row, or a running text, with the end token
-    #[arg(long, requires = "data", help_heading = "Model and data")]
-    pub append_eos: bool,
+    #[command(flatten)]
+    pub data: DataFlags,
     /// Rows in one step, over all replicas [default: 16, or what the sizes of --microbatches add up to]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), help_heading = "Model and data")]
     pub batch_size: Option<usize>,
-    /// Inputs in a window of text [default: the model's context, 256 at most]; rows of .jsonl are cut to it
+    /// Inputs in a window of text [default: the model's context, 256 at most]; rows are cut to it
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 24), help_heading = "Model and data")]
     pub seq_len: Option<usize>,
     /// Take rows in the file's order
@@ -69,11 +63,8 @@ pub struct Flags {
     /// Of new weights, dropout, the order of rows and the sample
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
     pub seed: u64,
-    /// Hold out this share of the end of the data, and evaluate it after the last step
-    #[arg(long, value_name = "F", default_value_t = 0.0, value_parser = share, help_heading = "Training")]
-    pub eval_fraction: f64,
-    /// Also evaluate every N steps
-    #[arg(long, value_name = "N", requires = "eval_fraction", help_heading = "Training")]
+    /// Also evaluate --eval-data, or what is held out, every N steps
+    #[arg(long, value_name = "N", help_heading = "Training")]
     pub eval_every: Option<u64>,
 
     /// Save here at the end, and on SIGTERM or Ctrl-C

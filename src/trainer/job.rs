@@ -1,8 +1,9 @@
 //! Reads and checks the data, the checkpoint and the outputs, so that bad input is refused before any rank starts.
 
-use crate::models::{Cursor, DataOptions, Dataset, LanguageModel, TokenBatch};
+use crate::models::{Cursor, Dataset, LanguageModel, TokenBatch};
 use crate::{Batch, Checkpoint, FolderLock};
 
+use super::data::{Data, check_scored};
 use super::flags::Flags;
 use super::metrics::MetricsFile;
 use super::outputs;
@@ -29,7 +30,6 @@ pub struct Job {
 
 impl Job {
     pub fn prepare(mut settings: Settings) -> Result<Self, String> {
-        let (data, held_out) = data(&settings.flags, &settings.model)?;
         let lock = settings.is_first().then(|| outputs::lock_checkpoints(&settings.flags)).transpose()?.flatten();
         let checkpoint = checkpoint(&settings)?;
         let mut cursor = match &checkpoint {
@@ -40,16 +40,14 @@ impl Job {
                 checkpoint.note(POSITION).ok_or_else(foreign)?.parse().map_err(blame("checkpoint"))?
             }
         };
-        let other_data =
-            |error| format!("--resume: {error}. Give the same --data, --seq-len, --append-eos and --eval-fraction");
-        let corrected = data.resume(&mut cursor).map_err(other_data)?;
+        let Data { training: data, held_out, warnings } = Data::open(&settings, &mut cursor)?;
         if let Some(epochs) = settings.flags.epochs {
             let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
             settings.flags.steps = done + batches_left(&cursor, epochs as u64, data.rows(), settings.batch_size);
         }
         let Settings { flags, model, .. } = &settings;
-        let mut notices = notices(&settings, &data, checkpoint.as_ref());
-        notices.extend(corrected.map(|warning| format!("warning: {warning}")));
+        let mut notices = notices(&settings, checkpoint.as_ref());
+        notices.extend(warnings.iter().map(|warning| format!("warning: {warning}")));
 
         let typical = data.next_batch(&mut Cursor::new(Some(0)), settings.batch_size).map_err(blame("data"))?;
         check_batches(&settings, &data, &cursor, &typical)?;
@@ -87,11 +85,8 @@ fn changeable(Settings { flags, lr, batch_size, .. }: &Settings) -> Vec<(&'stati
     ]
 }
 
-fn notices(settings: &Settings, data: &Dataset, checkpoint: Option<&Checkpoint>) -> Vec<String> {
+fn notices(settings: &Settings, checkpoint: Option<&Checkpoint>) -> Vec<String> {
     let (Settings { flags, model, .. }, mut notices) = (settings, Vec::new());
-    if data.cut_rows() > 0 {
-        notices.push(format!("warning: {}", cut_rows(settings, data)));
-    }
     if let Some(checkpoint) = checkpoint {
         let rest = if checkpoint.step() < flags.steps { "" } else { ", so --steps leaves nothing to train" };
         notices.push(format!("resuming after step {}{rest}", checkpoint.step()));
@@ -109,26 +104,6 @@ fn notices(settings: &Settings, data: &Dataset, checkpoint: Option<&Checkpoint>)
         notices.push("warning: the model has weights but no tokenizer, so any text is read as bytes".into());
     }
     notices
-}
-
-fn cut_rows(Settings { flags, model, .. }: &Settings, data: &Dataset) -> String {
-    let length = model.context().min(flags.seq_len.map_or(usize::MAX, |inputs| inputs + 1));
-    format!("{} rows were longer than {length} tokens, and were cut", data.cut_rows())
-}
-
-fn data(flags: &Flags, model: &LanguageModel) -> Result<(Dataset, Option<Dataset>), String> {
-    let options = DataOptions::new().length(flags.seq_len).format(flags.data_format).append_eos(flags.append_eos);
-    let data = match &flags.data {
-        Some(path) => Dataset::open_with(path, model, &options).map_err(blame("data"))?,
-        None => Dataset::from_text(include_str!("text.txt"), model, flags.seq_len)
-            .map_err(|error| format!("--data is needed, since the bundled text does not fit this model: {error}"))?,
-    };
-    if flags.eval_fraction == 0.0 {
-        let unused = |every| format!("--eval-every {every} needs an --eval-fraction above 0");
-        return flags.eval_every.filter(|&every| every > 0).map_or(Ok((data, None)), |every| Err(unused(every)));
-    }
-    let (data, held_out) = data.hold_out(flags.eval_fraction).map_err(blame("eval-fraction"))?;
-    Ok((data, Some(held_out)))
 }
 
 fn checkpoint(Settings { flags, model, launched, .. }: &Settings) -> Result<Option<Checkpoint>, String> {
@@ -155,23 +130,6 @@ fn check_batches(settings: &Settings, data: &Dataset, cursor: &Cursor, typical: 
     settings.dry_run(typical.rows(), &[short[0], short[1], size.min(data.rows()).saturating_mul(documents)])
 }
 
-/// Refuses data in which nothing is scored or, for a run that starts at `fresh`, nothing that it would reach.
-fn check_scored(settings: &Settings, data: &Dataset, fresh: Option<&Cursor>) -> Result<(), String> {
-    let (steps, size) = (settings.flags.steps, settings.batch_size);
-    let cause = match data.cut_rows() {
-        0 => String::new(),
-        _ => format!(": {}. Raise --seq-len", cut_rows(settings, data)),
-    };
-    if steps > 0 && !data.batches(size).any(|batch| batch.scored_tokens() > 0) {
-        return Err(format!("--data has no scored tokens, so there is nothing to train on{cause}"));
-    }
-    let Some(mut cursor) = fresh.filter(|_| steps > 0).cloned() else { return Ok(()) };
-    match (0..steps).any(|_| data.next_batch(&mut cursor, size).is_ok_and(|batch| batch.scored_tokens() > 0)) {
-        true => Ok(()),
-        false => Err(format!("--steps {steps} reaches no scored tokens, so there is nothing to train on{cause}")),
-    }
-}
-
 fn prompt(flags: &Flags, model: &LanguageModel, data: &Dataset) -> Result<Vec<u32>, String> {
     let Some(text) = &flags.prompt else {
         // It stops short of an end token, unless that is also the start token.
@@ -180,7 +138,8 @@ fn prompt(flags: &Flags, model: &LanguageModel, data: &Dataset) -> Result<Vec<u3
         let start = |batch: TokenBatch| {
             Some(batch.tokens().next()?.iter().enumerate().take_while(goes_on).map(|(_, &token)| token).collect())
         };
-        return Ok(data.batches(1).filter_map(start).find(|tokens: &Vec<u32>| !tokens.is_empty()).unwrap_or(vec![0]));
+        let mut starts = data.try_batches(1).map_while(Result::ok).filter_map(start);
+        return Ok(starts.find(|tokens: &Vec<u32>| !tokens.is_empty()).unwrap_or(vec![0]));
     };
     let tokens = model.tokenizer().encode(text).map_err(blame("prompt"))?;
     if tokens.is_empty() || tokens.iter().any(|&token| token as usize >= model.vocabulary()) {

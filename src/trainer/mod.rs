@@ -2,6 +2,8 @@
 #![allow(missing_docs)]
 
 mod console;
+mod data;
+mod data_progress;
 mod flags;
 mod job;
 mod metrics;

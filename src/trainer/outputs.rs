@@ -33,13 +33,8 @@ pub fn lock_checkpoints(flags: &Flags) -> Result<Option<FolderLock>, String> {
 }
 
 pub fn check(flags: &Flags, model: &LanguageModel, resumes: bool) -> Result<Option<MetricsFile>, String> {
-    let mut taken: Vec<_> = flags
-        .data
-        .as_deref()
-        .into_iter()
-        .chain(flags.layout.schedule.as_deref().map(Path::new))
-        .filter_map(file)
-        .collect();
+    let data = flags.data.paths.iter().chain(&flags.data.eval_data).map(PathBuf::as_path);
+    let mut taken: Vec<_> = data.chain(flags.layout.schedule.as_deref().map(Path::new)).filter_map(file).collect();
     let is_models = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         ["config.json", "tokenizer", ".safetensors"].iter().any(|part| name.contains(part))

@@ -247,11 +247,11 @@ impl Trainer<'_> {
     fn evaluate(&mut self) -> Result<bool> {
         let Some(data) = &self.job.held_out else { return Ok(true) };
         let (mut total, step) = (Evaluation::default(), self.pipeline.steps());
-        for batch in data.batches(self.job.settings.batch_size) {
+        for batch in data.try_batches(self.job.settings.batch_size) {
             if self.pipeline.stop_requested()? {
                 return Ok(false);
             }
-            total = total + self.pipeline.evaluate(&batch)?;
+            total = total + self.pipeline.evaluate(&batch?)?;
         }
         match total.loss() {
             Some(loss) => self.console.result(format_args!("held out    loss {loss:.4} after step {step}")),

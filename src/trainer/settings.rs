@@ -53,10 +53,8 @@ impl Settings {
         check_length(flags.seq_len, &model)?;
         let choices = flags.layout.choices(schedule, &model);
         let settings = Self { flags, launch, launched, model, choices, batch_size, lr, ranks };
-        let in_processes = settings.starts_workers() || launched.is_some_and(|(_, world)| world > 1);
-        if let Some(path) = settings.flags.data.as_ref().filter(|path| in_processes && path.exists() && !path.is_file())
-        {
-            return Err(format!("--data {} must be a plain file, since each process reads it", path.display()));
+        if settings.starts_workers() || launched.is_some_and(|(_, world)| world > 1) {
+            settings.flags.data.check_rereadable()?;
         }
         settings.dry_run(batch_size, &[])?;
         Ok(settings)

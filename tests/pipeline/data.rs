@@ -1,5 +1,11 @@
 //! Data as people save it.
 
+mod cache;
+mod chat;
+mod corpora;
+mod earlier;
+mod support;
+
 use girandole::Batch;
 use girandole::models::{Dataset, LanguageModel};
 
@@ -96,7 +102,7 @@ fn bad_data_is_refused_with_its_file_line_and_value() {
         ("a.json", b"[{\"text\": \"ab\"},\n{\"text\"", &["line 2", "array of rows"]),
         ("a.jsonl", b"{\"text\": NaN}", &["line 1", "text", "not finite"]),
         ("rows.00", b"xt\": \"a\"}\n{\"text\": \"ab\"}", &["line 1", "data format"]),
-        ("rows", b"{\"messages\": []}", &["neither text nor input_ids", "data format"]),
+        ("rows", b"{\"title\": []}", &["neither text nor input_ids", "data format"]),
     ];
     for (name, bytes, parts) in cases {
         assert_mentions(&open(name, bytes).err().unwrap(), &[&[name], parts].concat());

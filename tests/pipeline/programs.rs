@@ -17,7 +17,9 @@ fn other_build(name: &str) -> Option<PathBuf> {
 }
 
 pub fn girandole() -> Command {
-    Command::new(other_build("girandole").unwrap_or(GIRANDOLE.into()))
+    let mut command = Command::new(other_build("girandole").unwrap_or(GIRANDOLE.into()));
+    command.env("GIRANDOLE_CACHE", env!("CARGO_TARGET_TMPDIR"));
+    command
 }
 
 pub fn example(name: &str) -> PathBuf {
@@ -31,6 +33,7 @@ pub fn gpt(folder: &Path, flags: &str) -> Command {
     let mut command = Command::new(example("pipeline_gpt"));
     command
         .current_dir(folder)
+        .env("GIRANDOLE_CACHE", folder.join(".cache"))
         .arg("--model")
         .arg(reference("gpt2-tiny"))
         .arg("--data")

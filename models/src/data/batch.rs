@@ -23,6 +23,11 @@ impl Document {
     pub fn label(&self, at: usize) -> i64 {
         self.labels.as_ref().map_or(self.tokens[at].into(), |labels| labels[at].into())
     }
+
+    /// The positions of the tokens that are scored.
+    pub fn scored(&self) -> impl Iterator<Item = usize> {
+        (1..self.tokens.len()).filter(|&at| self.label(at) != IGNORED)
+    }
 }
 
 /// Rows of tokens. Each document of a packed row is a row of its own here, and has no padding in a
@@ -38,7 +43,7 @@ impl TokenBatch {
 
     /// How many tokens its loss scores.
     pub fn scored_tokens(&self) -> usize {
-        self.0.iter().map(|row| (1..row.tokens.len()).filter(|&at| row.label(at) != IGNORED).count()).sum()
+        self.0.iter().map(|row| row.scored().count()).sum()
     }
 
     /// A value for each row and each position that has a next token, and `padding` after those.

@@ -16,10 +16,13 @@ pub struct Cursor {
     data: Option<(usize, u64)>,
     /// Its [`Identity::digest`]. Version 0.1 saved none.
     digest: Option<u64>,
+    /// The date that the dataset's chat template wrote into it, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) date: Option<String>,
 }
 
 /// What tells a dataset from another.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Identity {
     pub rows: usize,
     /// A hash of the tokens of up to 1,024 rows, spread evenly. It is all that version 0.1 compared.
@@ -31,7 +34,7 @@ pub(super) struct Identity {
 impl Cursor {
     /// The start of the data. With a seed, each epoch has an order of its own.
     pub fn new(shuffle: Option<u64>) -> Self {
-        Self { shuffle, epoch: 0, row: 0, data: None, digest: None }
+        Self { shuffle, epoch: 0, row: 0, data: None, digest: None, date: None }
     }
 
     /// The passes over the data that are complete.
@@ -51,7 +54,7 @@ impl Cursor {
         let is_same =
             (rows, sample) == (data.rows, data.sample) && self.digest.is_none_or(|digest| digest == data.digest);
         let is_released = self.data.is_some() && self.digest.is_none();
-        let correction = correction.filter(|correction| is_released && (correction.is_certain || !is_same));
+        let correction = correction.filter(|correction| is_released && (correction.is_certain() || !is_same));
         if self.row >= rows || (!is_same && correction.is_none()) {
             return Err(Error::Invalid(match rows == data.rows {
                 true => format!("the saved position is in other data: its {rows} rows had other tokens or labels"),
@@ -64,7 +67,7 @@ impl Cursor {
             format!(
                 "the checkpoint is of version 0.1, which gave this data other tokens or labels: {}. Training goes on \
                  with the corrected ones, from the same share of the epoch, and cannot check that the data is the same",
-                correction.reason
+                correction.reason()
             )
         }))
     }
@@ -135,7 +138,7 @@ mod tests {
         cursor.take(4, 10);
         let mut saved: Cursor = cursor.to_string().parse().unwrap();
         for other in [Identity { rows: 11, ..data }, Identity { sample: 1, ..data }, Identity { digest: 1, ..data }] {
-            assert!(saved.clone().attach(other, Some(Correction::certain("of no use now"))).is_err());
+            assert!(saved.clone().attach(other, Some(Correction::Masks)).is_err());
         }
         assert_eq!(saved.attach(data, None).unwrap(), None);
         assert_eq!(saved.take(9, 10), cursor.take(6, 10));

@@ -1,10 +1,12 @@
-//! How a data file is to be read.
+//! How data files are to be read.
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
 
+use super::{Cursor, Progress};
 use crate::{Error, Result};
 
-/// What a data file holds. Parses from `text` or `jsonl`.
+/// What a data file holds, once it is unpacked. Parses from `text`, `jsonl`, `parquet`, `u16` or `u32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DataFormat {
@@ -12,6 +14,12 @@ pub enum DataFormat {
     Text,
     /// JSON Lines, or one JSON array of rows.
     JsonLines,
+    /// A table whose columns are the keys of rows. It needs the `parquet` feature.
+    Parquet,
+    /// Tokens of 2 bytes each, the low one first, as in nanoGPT's `.bin` files.
+    U16,
+    /// Tokens of 4 bytes each, the low one first.
+    U32,
 }
 
 impl std::str::FromStr for DataFormat {
@@ -21,45 +29,29 @@ impl std::str::FromStr for DataFormat {
         match name {
             "text" => Ok(Self::Text),
             "jsonl" => Ok(Self::JsonLines),
-            _ => Err(Error::Invalid(format!("the data format {name:?} is not implemented: choose text or jsonl"))),
+            "parquet" => Ok(Self::Parquet),
+            "u16" => Ok(Self::U16),
+            "u32" => Ok(Self::U32),
+            _ => Err(Error::Invalid(format!(
+                "the data format {name:?} is not implemented: choose text, jsonl, parquet, u16 or u32"
+            ))),
         }
     }
 }
 
-impl DataFormat {
-    /// The format that the end of a file's name stands for, if any does.
-    pub(super) fn of_name(path: &Path) -> Option<Self> {
-        match path.extension()?.to_ascii_lowercase().to_str()? {
-            "jsonl" | "ndjson" | "json" => Some(Self::JsonLines),
-            "txt" | "md" => Some(Self::Text),
-            _ => None,
-        }
-    }
-
-    /// Rows that are trained on as text give no error, so whatever looks like rows is taken for them.
-    pub(super) fn guess(path: &Path, text: &str) -> Self {
-        let opens_object =
-            |text: &str| text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
-        let opens_rows = |text: &str| opens_object(text.trim_start().strip_prefix('[').unwrap_or(text));
-        let is_row = |line: &str| opens_rows(line) && (line.contains("\"text\"") || line.contains("\"input_ids\""));
-        let mut first_lines = text.lines().filter(|line| !line.trim().is_empty()).take(3);
-        let is_rows = match Self::of_name(path) {
-            Some(Self::JsonLines) => true,
-            Some(Self::Text) => first_lines.all(is_row),
-            // A part that `split` cut from a larger file may start in the middle of a row.
-            None => opens_rows(text) || first_lines.any(is_row),
-        };
-        if is_rows { Self::JsonLines } else { Self::Text }
-    }
-}
-
-/// The settings of [`Dataset::open_with`](crate::Dataset::open_with).
+/// The settings of [`Dataset::open_with`](crate::Dataset::open_with) and
+/// [`Dataset::open_all`](crate::Dataset::open_all).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct DataOptions {
     pub(super) length: Option<usize>,
     pub(super) format: Option<DataFormat>,
     pub(super) append_eos: bool,
+    pub(super) pack: bool,
+    pub(super) cache: Option<PathBuf>,
+    /// For a chat template, in place of today's.
+    pub(super) date: Option<String>,
+    pub(super) listener: Listener,
 }
 
 impl DataOptions {
@@ -73,7 +65,8 @@ impl DataOptions {
         Self { length: length.into(), ..self }
     }
 
-    /// By default it is told from the file's name and its first lines.
+    /// By default it is told from each file's name and start. A file keeps its own format if both show that it cannot
+    /// have this one.
     pub fn format(self, format: impl Into<Option<DataFormat>>) -> Self {
         Self { format: format.into(), ..self }
     }
@@ -81,5 +74,45 @@ impl DataOptions {
     /// Ends each `text` row, or a running text, with the model's end token, unless it ends so already. Off by default.
     pub fn append_eos(self, append_eos: bool) -> Self {
         Self { append_eos, ..self }
+    }
+
+    /// Joins all documents, each with its end token, and cuts them into windows as if they were one text. Off by default.
+    pub fn pack(self, pack: bool) -> Self {
+        Self { pack, ..self }
+    }
+
+    /// Keeps the tokens in this folder, for other processes and later runs, if the files have 1 MiB or more. By default
+    /// they are kept only as long as the dataset.
+    pub fn cache(self, folder: impl Into<Option<PathBuf>>) -> Self {
+        Self { cache: folder.into(), ..self }
+    }
+
+    /// Reads the data as it was read for a saved cursor: a chat template that writes the date gets the same one.
+    pub fn resuming(self, cursor: &Cursor) -> Self {
+        Self { date: cursor.date.clone(), ..self }
+    }
+
+    /// Is called again and again while the data is opened, or a part of it is held out.
+    pub fn progress(self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { listener: Listener(Some(Arc::new(listener))), ..self }
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Listener(Option<Arc<dyn Fn(Progress) + Send + Sync>>);
+
+impl Listener {
+    pub fn report(&self, progress: Progress) {
+        self.0.iter().for_each(|listener| listener(progress));
+    }
+}
+
+// A listener is only told things, so a panic cannot leave the dataset that holds it half changed.
+impl std::panic::UnwindSafe for Listener {}
+impl std::panic::RefUnwindSafe for Listener {}
+
+impl std::fmt::Debug for Listener {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
     }
 }

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 
 use super::behaviour::Behaviour;
+use super::chat::Templates;
 use super::classes::Class;
 use super::settings::{Settings, read_if_present};
 use super::{Around, Loaded, Tokenizer, build};
@@ -78,7 +79,13 @@ fn load(folder: &Path, file: Option<Object>, config: &Object) -> Result<Loaded> 
     // Version 0.1 took such a folder's tokens for bytes until it was given a tokenizer.json.
     let may_be_converted = VOCABULARY_FILES[3..].iter().any(|name| is_present(&folder.join(name)));
     let is_corrected = may_be_converted || as_it_stands != Some(behaviour.completed(&inner, &around));
-    Ok(Loaded { end_token: id("eos_token"), inner, around, is_corrected })
+    Ok(Loaded {
+        end_token: id("eos_token"),
+        templates: Templates::read(folder, &settings),
+        inner,
+        around,
+        is_corrected,
+    })
 }
 
 fn class(settings: &Settings, file: Option<&Object>, config: &Object) -> Result<Class> {

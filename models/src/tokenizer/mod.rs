@@ -1,18 +1,23 @@
 //! Text to tokens and back.
 
 mod behaviour;
+mod chat;
 mod classes;
 mod folder;
+mod scored;
 mod settings;
-mod windows;
 
 use std::path::Path;
 use std::sync::Arc;
 
+use girandole_runtime::Key;
 use serde_json::{Map, Value, json};
 use tokenizers::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 
+pub(crate) use self::chat::Chat;
+use self::chat::Templates;
 pub(crate) use self::folder::VOCABULARY_FILES;
+pub(crate) use self::scored::Flagged;
 pub(crate) use self::settings::SETTINGS_FILES;
 use crate::source::{parse_object, read_text};
 use crate::{Error, Result};
@@ -34,6 +39,7 @@ struct Loaded {
     inner: tokenizers::Tokenizer,
     around: Around,
     end_token: Option<u32>,
+    templates: Templates,
     /// Whether version 0.1, which took `tokenizer.json` as it stands, may have given other tokens.
     is_corrected: bool,
 }
@@ -81,7 +87,7 @@ impl Tokenizer {
         let path = path.as_ref();
         let (inner, around) =
             build(parse_object(&read_text(path)?, path)?).map_err(|error| Error::file(path, error))?;
-        Ok(Self::loaded(Loaded { inner, around, end_token: None, is_corrected: false }))
+        Ok(Self::loaded(Loaded { inner, around, end_token: None, templates: Templates::none(), is_corrected: false }))
     }
 
     fn loaded(loaded: Loaded) -> Self {
@@ -94,16 +100,16 @@ impl Tokenizer {
 
     /// The tokens of a whole text, with any that the tokenizer puts around one, unless the text has them already.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.encode_noting_doubles(text)?.0)
+        Ok(self.surround(self.encode_part(text)?).0)
     }
 
-    /// [`encode`](Self::encode), and whether it left out a token that would have been there twice.
-    pub(crate) fn encode_noting_doubles(&self, text: &str) -> Result<(Vec<u32>, bool)> {
-        let Some(loaded) = self.usable()? else { return Ok((text.bytes().map(u32::from).collect(), false)) };
-        let encoding = loaded.inner.encode_fast(text, false).map_err(failed)?;
-        let tokens = encoding.get_ids();
-        let around = loaded.around.lacking(tokens, tokens);
-        Ok(([&around.before, tokens, &around.after].concat(), around != loaded.around))
+    /// Puts the tokens around a text's that it lacks. Also returns whether it had any of them already.
+    pub(crate) fn surround(&self, mut tokens: Vec<u32>) -> (Vec<u32>, bool) {
+        let around = self.around();
+        let lacking = around.lacking(&tokens, &tokens);
+        tokens.splice(..0, lacking.before.iter().copied());
+        tokens.extend(&lacking.after);
+        (tokens, lacking != around)
     }
 
     /// The text of some tokens. What is not text becomes U+FFFD.
@@ -133,8 +139,29 @@ impl Tokenizer {
 
     /// The tokens of a part of a text, with none around them.
     pub(crate) fn encode_part(&self, text: &str) -> Result<Vec<u32>> {
-        let Some(loaded) = self.usable()? else { return self.encode(text) };
+        let Some(loaded) = self.usable()? else { return Ok(text.bytes().map(u32::from).collect()) };
         Ok(loaded.inner.encode_fast(text, false).map_err(failed)?.get_ids().into())
+    }
+
+    /// [`encode_part`](Self::encode_part), with the byte at which each token starts.
+    pub(crate) fn encode_located(&self, text: &str) -> Result<Vec<(u32, usize)>> {
+        let Some(loaded) = self.usable()? else { return Ok(text.bytes().map(u32::from).zip(0..).collect()) };
+        let encoding = loaded.inner.encode(text, false).map_err(failed)?;
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&token, span)| (token, span.0)).collect())
+    }
+
+    /// A hash of all that decides its tokens, chat templates included.
+    pub(crate) fn fingerprint(&self) -> Result<u64> {
+        let text = match &self.0 {
+            Kind::Bytes => String::new(),
+            Kind::Unusable(reason) => reason.to_string(),
+            Kind::Loaded(loaded) => {
+                let Loaded { inner, around: Around { before, after }, end_token, templates, is_corrected } = &**loaded;
+                let settings = (before, after, end_token, is_corrected, inner.get_encode_special_tokens());
+                format!("{} {settings:?} {}", inner.to_string(false).map_err(failed)?, templates.describe())
+            }
+        };
+        Ok(Key::new(0).with_text(&text).bits())
     }
 
     /// `None` for bytes.

@@ -147,6 +147,11 @@ impl Settings {
         keys.filter_map(|key| self.entries.get(key)).filter(|token| !token.is_null())
     }
 
+    /// The key and the text of each named token.
+    pub fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
+        NAMED.into_iter().chain(self.model_specific()).filter_map(|key| Some((key, self.token(key)?)))
+    }
+
     pub fn special_texts(&self) -> impl Iterator<Item = &str> {
         self.named().chain(self.extras()).filter_map(content)
     }

@@ -9,6 +9,8 @@ use serde_json::Value;
 use super::record::Record;
 use crate::layers::IGNORED;
 
+/// A row has at least one of these.
+pub(super) const MAIN: [&str; 5] = ["text", "input_ids", "messages", "conversations", "prompt"];
 /// 1 for each token that is scored.
 const MASKS: [&str; 8] = [
     "completion_mask",
@@ -35,6 +37,15 @@ const REFUSED: [(&str, &str); 3] = [
     ("shift_labels", "give labels instead, unshifted"),
     ("inputs_embeds", "give input_ids alone"),
 ];
+
+/// Whether any kind of row is read from this key, or refused for it.
+#[cfg(feature = "parquet")]
+pub(super) fn is_read(key: &str) -> bool {
+    const OTHERS: [&str; 7] =
+        ["completion", "tools", "chat_template_kwargs", "labels", "label", "label_ids", "token_type_ids"];
+    let refused = REFUSED.map(|(key, _)| key);
+    [&MAIN[..], &OTHERS, &MASKS, &POSITIONS, &LENGTHS, &ENDS, &NUMBERS, &WEIGHTS, &refused].concat().contains(&key)
+}
 
 /// Refuses what no kind of row may have.
 pub(super) fn refuse_unimplemented(record: &Record, reads_token_types: bool) -> Result<(), String> {
@@ -76,6 +87,14 @@ impl UnreadLabels {
         Ok(())
     }
 
+    /// Adds what another row has.
+    pub fn merge(&mut self, other: Self) {
+        other
+            .is_for_each_token
+            .into_iter()
+            .for_each(|(key, is)| *self.is_for_each_token.entry(key).or_insert(true) &= is);
+    }
+
     /// After the last row.
     pub fn refuse(&self) -> Result<(), String> {
         self.is_for_each_token.iter().find(|(_, is)| **is).map_or(Ok(()), |(key, _)| Err(Self::refusal(key)))
@@ -86,7 +105,7 @@ impl UnreadLabels {
     }
 }
 
-/// Refuses what speaks of single tokens beside `text`, whose tokens the file does not give.
+/// Refuses what speaks of single tokens beside text or a conversation, whose tokens the file does not give.
 pub(super) fn refuse_beside_text(record: &Record) -> Result<(), String> {
     let has_padding =
         record.whole_numbers("attention_mask").ok().flatten().is_some_and(|mask| mask.iter().any(|&kept| kept != 1));
@@ -94,13 +113,6 @@ pub(super) fn refuse_beside_text(record: &Record) -> Result<(), String> {
     keys.extend(has_padding.then_some("attention_mask"));
     if let Some(key) = keys.iter().find(|key| record.has_list(key)) {
         return Err(format!("{key} would change the loss, but needs input_ids in place of text"));
-    }
-    if record.raw("prompt").is_some() && record.raw("completion").is_some() {
-        return Err(
-            "prompt and completion mean that only the completion is scored: give input_ids and completion_mask, \
-                    or remove them to score all of text"
-                .into(),
-        );
     }
     Ok(())
 }

@@ -1,0 +1,196 @@
+//! Conversations, and prompts with completions. `tests/tokens.py` compares them with transformers.
+
+use girandole::models::{Cursor, DataOptions};
+use serde_json::{Value, json};
+
+use super::support::*;
+use crate::programs::*;
+use crate::support::*;
+
+/// Messages from `role: content` lines.
+fn messages(turns: &[&str]) -> Value {
+    let message =
+        |turn: &&str| turn.split_once(": ").map(|(role, content)| json!({ "role": role, "content": content }));
+    turns.iter().filter_map(message).collect()
+}
+
+/// The same template, which no longer says which text is the assistant's.
+fn without_blocks(template: &str) -> String {
+    template.replace("endgeneration ", "endif ").replace(" generation ", " if true ")
+}
+
+/// It must not matter whether the template has its blocks.
+#[track_caller]
+fn assert_shown(name: &str, row: Value, expected: &str) {
+    for template in [template(name), without_blocks(&template(name))] {
+        let folder = Folder::with_template(&template);
+        assert_eq!(folder.shown(&folder.read("a.jsonl", row.to_string()).unwrap()), [expected], "{template}");
+    }
+}
+
+#[track_caller]
+fn assert_refused(template: &str, row: Value, parts: &[&str]) {
+    let error = Folder::with_template(template).read("a.jsonl", format!("\n{row}")).err().unwrap();
+    assert_mentions(&error, &[&["a.jsonl, line 2"], parts].concat());
+}
+
+#[test]
+fn only_the_assistants_turns_are_scored_though_others_have_the_same_words() {
+    let row =
+        json!({ "messages": messages(&["user: ok", "assistant: ok", "user: ok", "assistant:  schön ", "user: ok"]) });
+    let expected =
+        "<s>system: Be brief.</s>user: ok</s>assistant:« ok</s>»user: ok</s>assistant:« schön</s>»user: ok</s>";
+    assert_shown("plain", row, expected);
+    let greeting = json!({ "messages": messages(&["assistant: the otter", "user: ok"]) });
+    assert_shown("plain", greeting, "<s>system: Be brief.</s>assistant:« the otter</s>»user: ok</s>");
+}
+
+#[test]
+fn turns_that_lose_their_reasoning_once_more_follow_are_scored_as_they_stand() {
+    let turns = [
+        "user: a",
+        "assistant: <think>a b</think> b",
+        "user: b",
+        "assistant: c",
+        "user: c",
+        "assistant: <think>e</think>d",
+    ];
+    let expected = "<s>user\na</s><s>assistant\n«b</s>»<s>user\nb</s><s>assistant\n«c</s>»\
+                    <s>user\nc</s><s>assistant\n«<think>e</think>d</s>»";
+    assert_shown("reasoning", json!({ "messages": messages(&turns) }), expected);
+}
+
+#[test]
+fn tool_calls_are_scored_and_their_results_are_not() {
+    let call = json!({ "function": { "name": "look", "arguments": { "days": 2.0 } } });
+    let mut all = messages(&["user: a", "assistant: ", "tool: dry", "assistant: b", "user: <result>c</result>"]);
+    all[1] = json!({ "role": "assistant", "content": null, "reasoning": "why", "tool_calls": [call] });
+    all.as_array_mut().unwrap().extend([json!({ "role": "assistant", "content": "d" })]);
+    all.as_array_mut().unwrap().extend([json!({ "role": "user", "content": [{ "type": "text", "text": "e" }] })]);
+    let expected = "<s>tools\n{\"name\": \"look\"}</s><s>user\na</s><s>assistant\n«\ncall look {\"days\": 2.0}</s>»\
+                    <s>tool\ndry</s><s>assistant\n«b</s>»<s>user\n<result>c</result></s><s>assistant\n«d</s>»<s>user\ne</s>";
+    assert_shown("reasoning", json!({ "messages": all, "tools": [{ "name": "look" }] }), expected);
+    assert_shown("reasoning", json!({ "messages": all, "tools": r#"[{"name": "look"}]"# }), expected);
+}
+
+#[test]
+fn a_template_may_move_the_system_message_and_close_the_conversation() {
+    let row = json!({ "messages": messages(&["system: s", "user: a", "assistant: b", "user: c", "assistant: d"]) });
+    assert_shown("moving", row, "<s>[Q] a [A]« b</s>»<s>[Q] s\nc [A]« d</s><unk>»");
+}
+
+#[test]
+fn a_turn_may_be_left_unscored_and_sharegpt_is_read() {
+    let expected = "<s>[Q] a [A] b</s><s>[Q] c [A]« d</s><unk>»";
+    for (key, value) in [("weight", json!(0)), ("train", json!(false)), ("masked", json!(true))] {
+        let mut all = messages(&["user: a", "assistant: b", "user: c", "assistant: d"]);
+        (all[1][key], all[3]["weight"]) = (value, json!(1.0));
+        assert_shown("moving", json!({ "messages": all }), expected);
+    }
+    let row = json!({ "conversations": [{ "from": "human", "value": "a" }, { "from": "gpt", "value": "b" }] });
+    assert_shown("moving", row, "<s>[Q] a [A]« b</s><unk>»");
+}
+
+#[test]
+fn only_the_completion_of_a_prompt_is_scored() {
+    for completion in [" walks.", " walks.</s>"] {
+        assert_shown("plain", json!({ "prompt": "otter", "completion": completion }), "otter« walks.</s>»");
+    }
+    let (prompt, completion) = (messages(&["user: a", "assistant: b", "user: c"]), messages(&["assistant: d"]));
+    let mut row = json!({ "prompt": prompt, "completion": completion });
+    let start = "<s>user\na</s><s>assistant\nb</s><s>user\nc</s><s>assistant\n";
+    assert_shown("reasoning", row.clone(), &format!("{start}«<think></think>d</s>»"));
+    row["chat_template_kwargs"] = json!({ "enable_thinking": false });
+    assert_shown("reasoning", row, &format!("{start}<think></think>«d</s>»"));
+}
+
+#[test]
+fn a_prompt_is_one_turn_of_the_user_and_the_start_of_the_answer() {
+    let model = Folder::with_template(&template("plain")).model();
+    let prompt = model.tokenizer().decode(&model.tokenizer().chat_prompt("a \"b\"\n c").unwrap()).unwrap();
+    assert_eq!(prompt, "<s>system: Be brief.</s>user: a \"b\"\n c</s>assistant:");
+    assert_mentions(
+        &Folder::new().model().tokenizer().chat_prompt("a").unwrap_err().to_string(),
+        &["no chat template"],
+    );
+}
+
+#[test]
+fn templates_are_chosen_as_transformers_chooses_them() {
+    let folder = Folder::new();
+    let shown = |tools: Value| {
+        let row = json!({ "messages": messages(&["user: a"]), "tools": tools });
+        folder.shown(&folder.read("a.jsonl", row.to_string()).unwrap()).remove(0)
+    };
+    let named = json!([{ "name": "default", "template": "otter" }, { "name": "tool_use", "template": "heron" }]);
+    folder.write("model/tokenizer_config.json", json!({ "chat_template": named }).to_string());
+    assert_eq!([json!(null), json!([]), json!([{}])].map(shown), ["otter", "otter", "heron"]);
+    folder.write("model/chat_template.jinja", "walks");
+    assert_eq!(shown(json!([{}])), "walks");
+    folder.write("model/additional_chat_templates/tool_use.jinja", "sleeps");
+    assert_eq!([json!(null), json!([{}])].map(shown), ["walks", "sleeps"]);
+}
+
+#[test]
+fn a_template_that_writes_the_date_gets_the_same_one_after_a_resume() {
+    let folder = Folder::with_template("{{ strftime_now('%d %b %Y %H:%M') }}");
+    let data = folder.read("a.jsonl", json!({ "messages": messages(&["user: a"]) }).to_string()).unwrap();
+    let mut cursor = Cursor::new(None);
+    data.resume(&mut cursor).unwrap();
+    let mut saved: Value = serde_json::from_str(&cursor.to_string()).unwrap();
+    assert!(saved["date"].is_string());
+    saved["date"] = "2001-02-03".into();
+    let options = DataOptions::new().resuming(&saved.to_string().parse().unwrap());
+    assert_eq!(folder.shown(&folder.open("a.jsonl", &options).unwrap()), ["03 Feb 2001 00:00"]);
+}
+
+#[test]
+fn a_bad_conversation_is_refused_with_its_line_and_cause() {
+    let one = |message: Value| json!({ "messages": [{ "role": "user", "content": "a" }, message] });
+    let cases: [(Value, &[&str]); 13] = [
+        (one(json!({ "role": "bot", "content": "b" })), &["message 2", "`bot`", "assistant"]),
+        (one(json!({ "content": "b" })), &["message 2", "no role"]),
+        (one(json!({ "role": "assistant", "text": "b" })), &["no content"]),
+        (one(json!({ "role": "assistant", "content": 7 })), &["content is `7`"]),
+        (one(json!({ "role": "user", "content": [{ "type": "image" }] })), &["image"]),
+        (one(json!({ "role": "user", "content": [{ "type": "text", "text": "b" }] })), &["list of parts"]),
+        (one(json!({ "role": "assistant", "content": "b", "weight": 0.5 })), &["weight is `0.5`"]),
+        (one(json!({ "role": "user", "content": "b", "train": true })), &["train", "user"]),
+        (one(json!("b")), &["an item of messages"]),
+        (json!({ "messages": "a" }), &["messages is `a`"]),
+        (json!({ "messages": messages(&["user: a"; 2049]) }), &["2049", "2048"]),
+        (json!({ "prompt": "a", "completion": messages(&["assistant: b"]) }), &["completion", "string"]),
+        (json!({ "messages": messages(&["user: a"]), "completion_mask": [1] }), &["completion_mask"]),
+    ];
+    cases.into_iter().for_each(|(row, parts)| assert_refused(&template("plain"), row, parts));
+}
+
+#[test]
+fn a_template_that_is_missing_broken_or_endless_is_an_error_for_conversations_alone() {
+    let row = json!({ "messages": messages(&["assistant: a"]) });
+    assert_mentions(&Folder::new().read("a.jsonl", row.to_string()).err().unwrap(), &["no chat template", "jinja"]);
+    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    let doubling = "{% set n = namespace(s='a') %}{% for a in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}";
+    for (template, cause) in [
+        (template("moving").as_str(), "must take turns"),
+        ("\n{% if %}", "its line 2"),
+        (endless, "more work"),
+        (doubling, "more work"),
+        ("{% macro a() %}{{ a() }}{% endmacro %}{{ a() }}", "recursion"),
+        ("{% set n = namespace() %}{% set n.n = n %}{{ n | tojson }}", "chat template failed"),
+    ] {
+        assert_refused(template, row.clone(), &[cause]);
+        assert!(Folder::with_template(template).read("a.jsonl", r#"{"text": "otter"}"#).is_ok());
+    }
+}
+
+#[test]
+fn rows_with_nothing_to_score_and_tokens_that_are_cut_off_are_counted_in_warnings() {
+    let folder = Folder::with_template("{% for message in messages %}{{ message.content }}{% endfor %}");
+    let row = |turns: &[&str]| format!("{}\n", json!({ "messages": messages(turns) }));
+    let long = format!("user: {}", "<s>".repeat(12));
+    let rows = [row(&["user: <s>", "assistant: </s>"]), row(&["user: <s><s>"]), row(&[&long, "assistant: </s>"])];
+    folder.write("a.jsonl", rows.concat());
+    let printed = succeed(&mut gpt(&folder.path(""), "--model model --data a.jsonl --seq-len 8 --steps 1"));
+    assert_mentions(&printed, &["2 of 3 rows have nothing to score", "1 rows were longer than 9", "lost 4 tokens"]);
+}
