@@ -6,6 +6,7 @@ mod data;
 mod error;
 pub mod layers;
 mod lm;
+pub mod nn;
 mod source;
 mod tokenizer;
 

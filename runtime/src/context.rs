@@ -3,11 +3,13 @@
 use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, TensorId};
 use girandole_kernels::{Buffer, Kernels, Rows, check_size};
+use parking_lot::Mutex;
 
 use crate::device::kernels;
-use crate::graph::node;
+use crate::graph::{node, nodes, wants_gradient};
 use crate::microbatch::Selection;
 use crate::parameters::Parameters;
+use crate::scores::{Kind, Term};
 use crate::{Activations, Deferred, Gradient, Key, Saved};
 
 /// What a forward pass is for. A recomputed one gets the same seed, step and rows.
@@ -26,7 +28,8 @@ impl PassSettings {
     }
 }
 
-/// What a layer or a loss knows of the microbatch that it computes.
+/// What a layer or a loss knows of the microbatch that it computes. Outside a pipeline,
+/// [`Standalone`](crate::Standalone) makes one.
 pub struct Context<'a> {
     pub(crate) settings: PassSettings,
     pub(crate) selection: &'a Selection,
@@ -35,6 +38,8 @@ pub struct Context<'a> {
     pub(crate) anchor: &'a Tensor,
     pub(crate) composed: bool,
     pub(crate) deferred: &'a Deferred,
+    /// The pass's auxiliary losses and metrics.
+    pub(crate) terms: &'a Mutex<Vec<Term>>,
     pub(crate) host_labels: Option<&'a Activations>,
     /// The microbatch's inputs and labels on the device, each with the tensor that it was copied from.
     pub(crate) uploads: &'a [(TensorId, Tensor)],
@@ -96,6 +101,47 @@ impl Context<'_> {
         check_size(what, dims, self.anchor.device())
     }
 
+    /// Adds the sum of `values`, of any shape, to the microbatch's [loss](crate::Loss). Any layer may call it.
+    ///
+    /// Like that loss it is a sum, which is divided by the whole batch's loss weight. So multiply a mean by the rows or
+    /// tokens that the weight counts, and by your coefficient. The report's loss includes it, in training and in
+    /// evaluation, and its [metrics](crate::Metrics) have it under `name`. Terms of one name are added up.
+    ///
+    /// A loss over statistics of the rows, such as the balance loss of a mixture of experts, sees one microbatch at a
+    /// time, so it depends on how the batch is split.
+    ///
+    /// ```
+    /// # fn run(logits: &candle_core::Tensor, context: &girandole_runtime::Context) -> candle_core::Result<()> {
+    /// context.add_loss("small logits", &(logits.sqr()? * 1e-3)?)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn add_loss(&self, name: &str, values: &Tensor) -> Result<()> {
+        self.add_term(name, values, Kind::Loss)
+    }
+
+    /// Adds the sum of `values`, of any shape and dtype, to a figure in the report's [metrics](crate::Metrics), and
+    /// `weight` to what that is divided by. Any layer may call it, as may the loss.
+    ///
+    /// Both are added up over layers, microbatches and replicas, the values in f64. A recomputed pass counts once.
+    /// Nothing is read from the device for it.
+    ///
+    /// ```
+    /// # use candle_core::Tensor;
+    /// # fn run(logits: &Tensor, labels: &Tensor, context: &girandole_runtime::Context) -> candle_core::Result<()> {
+    /// context.add_metric("accuracy", &logits.argmax(1)?.eq(labels)?, labels.elem_count() as f64)?;
+    /// # Ok(()) }
+    /// ```
+    pub fn add_metric(&self, name: &str, values: &Tensor, weight: f64) -> Result<()> {
+        self.add_term(name, &values.detach(), Kind::Metric { weight })
+    }
+
+    fn add_term(&self, name: &str, values: &Tensor, kind: Kind) -> Result<()> {
+        let values = if self.settings.training { values } else { &values.detach() };
+        let term = Term::new(name, values, kind, self.anchor.device())?;
+        self.terms.lock().push(term);
+        Ok(())
+    }
+
     /// The gradient sum of a tensor that came from the layer's `VarBuilder`, or `None` if it is not being trained.
     pub fn gradient(&self, parameter: &Tensor) -> Option<Gradient> {
         self.parameters.gradient(parameter.id()).filter(|_| self.settings.training).cloned()
@@ -118,6 +164,49 @@ impl Context<'_> {
         }
         let deferred = self.deferred.clone();
         node(input, self.anchor, (output, shape), move |gradient| backward(gradient, &deferred))
+    }
+
+    /// [`attach`](Self::attach) for any number of inputs and outputs. It returns copies of `outputs` that are part of
+    /// the graph. Compute those from detached tensors, and let `backward` hold only detached ones.
+    ///
+    /// `backward` runs once, with a gradient for each output: zeros for one that nothing used. It returns an entry for
+    /// each input, of that input's shape and dtype, or `None` for zeros.
+    ///
+    /// ```
+    /// use candle_core::{Result, Tensor};
+    /// use girandole_runtime::{Activations, Context, Layer};
+    ///
+    /// /// Turns `[a, b]` into `[a W + b, b]`.
+    /// struct Coupling(Tensor);
+    ///
+    /// impl Layer for Coupling {
+    ///     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
+    ///         let (a, b, weight) = (input[0].detach(), input[1].detach(), self.0.detach());
+    ///         let outputs = [(a.matmul(&weight)? + &b)?, b];
+    ///         // `None` if the weight is frozen, and in evaluation.
+    ///         let sum = context.gradient(&self.0);
+    ///         context.attach_many(&[&input[0], &input[1]], &outputs, sum.is_some(), move |gradients, deferred| {
+    ///             if let Some(sum) = sum {
+    ///                 let first = gradients[0].clone();
+    ///                 deferred.push(move || sum.add(&a.t()?.matmul(&first)?))?;
+    ///             }
+    ///             Ok(vec![Some(gradients[0].matmul(&weight.t()?)?), Some((&gradients[0] + &gradients[1])?)])
+    ///         })
+    ///     }
+    /// }
+    /// ```
+    pub fn attach_many(
+        &self,
+        inputs: &[&Tensor],
+        outputs: &[Tensor],
+        has_weights: bool,
+        backward: impl FnOnce(&[Tensor], &Deferred) -> Result<Vec<Option<Tensor>>> + Send + 'static,
+    ) -> Result<Activations> {
+        if !(self.settings.training && (has_weights || inputs.iter().any(|input| wants_gradient(input)))) {
+            return Ok(outputs.iter().map(Tensor::detach).collect());
+        }
+        let deferred = self.deferred.clone();
+        nodes(inputs, self.anchor, outputs, move |gradients| backward(gradients, &deferred)).map(Into::into)
     }
 }
 

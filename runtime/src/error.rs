@@ -1,5 +1,6 @@
 //! What can go wrong in the runtime.
 
+use std::borrow::Borrow;
 use std::path::{Path, PathBuf};
 
 /// The result of a runtime call.
@@ -31,18 +32,26 @@ pub enum Error {
     /// These trainable parameters got no gradient in a whole step.
     #[error(
         "no gradient reached {}. candle_nn's LayerNorm, RmsNorm, softmax_last_dim and fused rotary embeddings cut \
-         the graph: use Girandole's layers, or candle_nn::ops::layer_norm_slow, rms_norm_slow and softmax. If a \
-         parameter is meant to go unused, give it Role::Optional or Role::Frozen in Model::role",
+         the graph: use those of girandole::models::nn, or candle_nn::ops::layer_norm_slow, rms_norm_slow and \
+         softmax. check_gradients names the layer. If a parameter is meant to go unused, give it Role::Optional or \
+         Role::Frozen in Model::role",
         some_of(.0)
     )]
     NoGradient(Vec<String>),
-    /// [`check_gradients`](crate::check_gradients) found these parameters' gradients to be wrong.
-    #[error(
-        "the gradient differs from finite differences for {}. Look for an operation after them that cuts the \
-         graph or has a wrong backward pass",
-        some_of(.0)
-    )]
+    /// [`check_gradients`](crate::check_gradients) found these parameters' gradients to be wrong. Its message also names
+    /// the layer at fault, and what to use instead.
+    #[error("{}", crate::check::explanation(.0))]
     WrongGradient(Vec<String>),
+    /// [`check_gradients`](crate::check_gradients) found that training would depend on how the rows are split into
+    /// microbatches and among replicas.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    DependsOnSplit {
+        /// The first layer whose result does, or `None` if only the loss or the gradients show it.
+        layer: Option<usize>,
+        /// What differs, and what to do.
+        reason: String,
+    },
     /// A file or folder could not be read or written.
     #[error("{}: {source}", path.display())]
     #[non_exhaustive]
@@ -109,7 +118,7 @@ impl Error {
     }
 }
 
-fn some_of(names: &[String]) -> String {
+pub(crate) fn some_of(names: &[impl Borrow<str>]) -> String {
     const SHOWN: usize = 12;
     match names.split_at_checked(SHOWN) {
         Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),

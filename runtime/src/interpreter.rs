@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use candle_core::Tensor;
 use girandole_comm::{Communicator, Message, RecvHandle, SendHandle};
 use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, StageId, Step, Transfer};
 
@@ -12,10 +11,11 @@ use crate::device::{Allocating, explain};
 use crate::error::catching;
 use crate::microbatch::Selection;
 use crate::reduction::Reducer;
+use crate::scores::Scores;
 use crate::shard::{Shard, boundary};
 use crate::stage::{Kept, StagePass};
 use crate::timing::{Timer, Work};
-use crate::{Activations, Batch, Deferred, Loss, Result};
+use crate::{Activations, Batch, Deferred, Result};
 
 /// Past this many unfinished sends a rank waits, as every plan allows. A host that runs far ahead of its GPU would
 /// otherwise hold the tensors of them all.
@@ -30,12 +30,11 @@ pub(crate) enum Goal<'a> {
     Predict(&'a dyn Fn(Activations) -> candle_core::Result<Activations>),
 }
 
-/// What the last stage produced. It is empty on other ranks.
+/// What a rank's stages produced.
 #[derive(Default)]
 pub(crate) struct Outputs {
-    /// Detached loss sums, left on the device.
-    pub losses: Vec<Tensor>,
-    pub weight: f64,
+    pub scores: Scores,
+    /// Only the last stage has any.
     pub predictions: Vec<Activations>,
 }
 
@@ -206,20 +205,18 @@ impl Interpreter<'_> {
         state: &mut State,
     ) -> candle_core::Result<Option<Held>> {
         let input = input.map_or_else(|| pass.selection.inputs(self.batch).map(|inputs| boundary(&inputs)), Ok)?;
-        let (held, output, loss) = if let Goal::Train(recomputed) = self.goal {
-            let (kept, output, loss) = pass.forward(input, recomputed)?;
-            (Some(Held::Activations(kept)), output, loss)
+        let (held, output) = if let Goal::Train(recomputed) = self.goal {
+            let (kept, output) = pass.forward(input, recomputed, &mut state.outputs.scores)?;
+            (Some(Held::Activations(kept)), output)
         } else {
             let whole = pass.run(pass.layers.clone(), &input, false)?;
-            (None, whole.message(), whole.loss.as_ref().map(Loss::detach))
+            state.outputs.scores.add(whole.loss.as_ref(), &whole.terms)?;
+            (None, whole.message())
         };
         if !self.is_last(action.stage) {
             state.ready.insert(InputId { stage: StageId(action.stage.0 + 1), ..InputId::of(action) }, output);
         } else if let Goal::Predict(select) = self.goal {
             state.outputs.predictions.push(select(output.tensors.into_iter().flatten().collect())?);
-        } else if let Some(Loss { sum, weight }) = loss {
-            state.outputs.losses.push(sum);
-            state.outputs.weight += weight;
         }
         Ok(held)
     }

@@ -3,6 +3,7 @@
 //! Describe a network as a [`Model`], then build a [`Pipeline`] on every rank and give each the same batches.
 //! This crate never knows which schedule or which transport it runs, nor what a transformer is.
 
+mod advice;
 mod batch;
 mod check;
 mod checkpoint;
@@ -20,6 +21,7 @@ mod gradient;
 mod graph;
 mod interpreter;
 mod lock;
+mod metrics;
 mod microbatch;
 mod model;
 mod optimizer;
@@ -31,15 +33,17 @@ mod plans;
 mod random;
 mod reduction;
 mod saved;
+mod scores;
 mod shard;
 mod splitting;
 mod stage;
+mod standalone;
 mod tensor_file;
 mod timing;
 mod trace;
 
 pub use batch::{Batch, TensorBatch};
-pub use check::check_gradients;
+pub use check::{GradientCheck, check_gradients};
 pub use checkpoint::Checkpoint;
 pub use context::Context;
 pub use deferred::Deferred;
@@ -47,14 +51,18 @@ pub use error::{Error, Result};
 pub use export::Export;
 pub use girandole_kernels::Key;
 pub use gradient::Gradient;
+#[doc(hidden)]
+pub use graph::with_backward;
 pub use lock::FolderLock;
+pub use metrics::{Metric, Metrics};
 pub use model::{Activations, Layer, Loss, Model, Role};
-pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, Update};
+pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, ParameterGroup, Update};
 pub use pipeline::{Evaluation, Outcome, Pipeline, PipelineBuilder, StepReport};
 pub use planning::Forecast;
 #[doc(hidden)]
 pub use planning::{Choices, Estimate, MicrobatchSize, Preview, Target, TensorUse, preview};
 #[doc(hidden)]
 pub use saved::Saved;
+pub use standalone::Standalone;
 pub use tensor_file::TensorFile;
 pub use timing::TimedAction;

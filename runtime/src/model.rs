@@ -66,6 +66,25 @@ pub trait Model: Sync {
 }
 
 /// One step of a [`Model`]. Every candle `Module` and `ModuleT` is a layer of one input and one output.
+///
+/// Implement it to take or return several tensors, or to use the [`Context`]. A skip connection is a tensor that the
+/// layers in between pass along. [`Standalone`](crate::Standalone) runs a layer with no pipeline.
+///
+/// ```
+/// use candle_core::{Module, Result};
+/// use girandole_runtime::{Activations, Context, Layer};
+///
+/// /// Changes the first tensor, and passes on the others.
+/// struct Middle(candle_nn::Linear);
+///
+/// impl Layer for Middle {
+///     fn run(&self, input: Activations, _: &Context) -> Result<Activations> {
+///         let mut tensors = input.to_vec();
+///         tensors[0] = self.0.forward(&tensors[0])?.relu()?;
+///         Ok(tensors.into())
+///     }
+/// }
+/// ```
 pub trait Layer {
     /// Computes the layer on one microbatch.
     fn run(&self, input: Activations, context: &Context) -> Result<Activations>;
@@ -73,6 +92,12 @@ pub trait Layer {
     /// Computes the last layer and the loss together. See [`Model::last_layer_has_loss`].
     fn run_with_loss(&self, _input: Activations, _labels: &Activations, _context: &Context) -> Result<Loss> {
         bail!("the model says that its last layer has the loss, but that layer has no run_with_loss")
+    }
+
+    /// For error messages.
+    #[doc(hidden)]
+    fn layer_type_name(&self) -> &'static str {
+        std::any::type_name::<Self>()
     }
 }
 
@@ -104,6 +129,8 @@ impl Role {
 }
 
 /// The tensors that pass from one layer to the next, of any number, shape and dtype.
+///
+/// It reads as a slice of tensors. Make one with `into` from a `Tensor` or a `Vec` of them, or with `collect`.
 #[derive(Clone, Debug, Default)]
 pub struct Activations(Vec<Tensor>);
 
@@ -118,10 +145,6 @@ impl Activations {
 
     pub(crate) fn map(&self, f: impl FnMut(&Tensor) -> Result<Tensor>) -> Result<Self> {
         self.iter().map(f).collect()
-    }
-
-    pub(crate) fn detach(&self) -> Self {
-        self.iter().map(Tensor::detach).collect()
     }
 }
 
@@ -172,7 +195,13 @@ impl Loss {
         Ok(Self { sum, weight })
     }
 
-    pub(crate) fn detach(&self) -> Self {
-        Self { sum: self.sum.detach(), ..*self }
+    /// The sum, with its graph.
+    pub fn sum(&self) -> &Tensor {
+        &self.sum
+    }
+
+    /// What the sum is to be divided by.
+    pub fn weight(&self) -> f64 {
+        self.weight
     }
 }

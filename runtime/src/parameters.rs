@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use bytesize::ByteSize;
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
@@ -27,6 +28,13 @@ pub(crate) struct Source<'a, 'm> {
     pub composed: bool,
     /// The most bytes that the rank's tensors could take.
     pub capacity: u64,
+}
+
+impl<'a, 'm> Source<'a, 'm> {
+    /// With no checkpoint and no limit.
+    pub fn fresh(model: &'m dyn Model, seed: u64, dtype: DType, device: &'a Device) -> Self {
+        Self { model, checkpoint: None, seed, dtype, device, composed: false, capacity: u64::MAX }
+    }
 }
 
 pub(crate) struct Parameter {
@@ -96,7 +104,7 @@ impl Parameter {
     }
 
     /// The tensor that layers get.
-    fn working(&self) -> Tensor {
+    pub fn working(&self) -> Tensor {
         if self.role == Role::Frozen { self.whole().as_detached_tensor() } else { self.whole().as_tensor().clone() }
     }
 
@@ -124,6 +132,12 @@ impl Parameters {
     /// The gradient sum of a tensor that layers were given, if it is optimized.
     pub fn gradient(&self, id: TensorId) -> Option<&Gradient> {
         self.gradients.get(&id)
+    }
+
+    /// Adds the gradients that candle has found to their sums.
+    pub fn add_gradients(&self, found: &GradStore) -> Result<()> {
+        let mut with_sum = found.get_ids().filter_map(|&id| self.gradient(id).zip(found.get_id(id)));
+        with_sum.try_for_each(|(sum, gradient)| sum.add(gradient))
     }
 
     pub fn optimized(&self) -> impl Iterator<Item = (&String, &Parameter)> {

@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use candle_core::{DType, Device, Result, Shape, Tensor, TensorId, Var, bail};
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 use girandole_comm::Message;
 use girandole_kernels::{Kernels, check_size};
+use parking_lot::Mutex;
 
+use crate::advice::with_advice;
 use crate::context::PassSettings;
 use crate::device::{kernels, upload};
 use crate::error::{catching, within};
-use crate::graph::node;
+use crate::graph::{node, storage_of, wants_gradient};
 use crate::microbatch::Selection;
 use crate::parameters::{Parameters, Source};
 use crate::saved::SavedBytes;
+use crate::scores::{Term, with_auxiliary_losses};
 use crate::{Activations, Context, Deferred, Layer, Loss, Model};
 
 pub(crate) struct Shard<'m> {
@@ -42,6 +45,7 @@ pub(crate) struct Pass {
     /// Empty if there is a loss.
     pub output: Activations,
     pub loss: Option<Loss>,
+    pub terms: Vec<Term>,
     deferred: Deferred,
 }
 
@@ -51,15 +55,17 @@ impl Pass {
         let wanted: Vec<u8> = self.output.iter().map(|tensor| u8::from(wants_gradient(tensor))).collect();
         boundary(&self.output).with_note(wanted)
     }
+
+    /// The tensors at which its graph ends.
+    pub fn roots(&self) -> impl Iterator<Item = &Tensor> {
+        let losses = self.loss.iter().map(|loss| &loss.sum).chain(self.terms.iter().map(|term| &term.sum));
+        self.output.iter().chain(losses)
+    }
 }
 
 /// Tensors that enter a stage and want no gradient.
 pub(crate) fn boundary(tensors: &Activations) -> Message {
     Message::new(tensors.iter().map(|tensor| Some(tensor.detach())).collect())
-}
-
-fn wants_gradient(tensor: &Tensor) -> bool {
-    tensor.track_op() && tensor.dtype().is_float()
 }
 
 /// A pass's input and labels on the rank's device.
@@ -107,6 +113,10 @@ impl<'m> Shard<'m> {
         self.anchor.device()
     }
 
+    pub fn layer(&self, index: usize) -> Option<&dyn Layer> {
+        self.layers.get(&index).map(|layer| &**layer)
+    }
+
     pub fn kernels(&self, dtype: DType) -> &'static dyn Kernels {
         kernels(self.device(), dtype, self.composed)
     }
@@ -114,7 +124,7 @@ impl<'m> Shard<'m> {
     /// Runs `layers` on the input, and then the loss if there are labels.
     pub fn forward(&self, layers: Range<usize>, input: PassInput, settings: PassSettings) -> Result<Pass> {
         let OnDevice { input: mut output, leaves, labels, uploads } = OnDevice::of(input, self.device())?;
-        let deferred = Deferred::new(self.saved_bytes.clone());
+        let (deferred, terms) = (Deferred::new(self.saved_bytes.clone()), Mutex::default());
         let context = |layer, host_labels| Context {
             settings,
             selection: input.selection,
@@ -123,6 +133,7 @@ impl<'m> Shard<'m> {
             anchor: &self.anchor,
             composed: self.composed,
             deferred: &deferred,
+            terms: &terms,
             host_labels,
             uploads: &uploads,
         };
@@ -130,23 +141,33 @@ impl<'m> Shard<'m> {
         for (&index, layer) in self.layers.range(layers.start..scoring_layer.unwrap_or(layers.end)) {
             output = self.run_layer(&**layer, output, &context(index, None))?;
         }
-        let Some(labels) = labels else { return Ok(Pass { leaves, output, loss: None, deferred }) };
+        let Some(labels) = labels else {
+            return Ok(Pass { leaves, output, loss: None, terms: terms.into_inner(), deferred });
+        };
         let loss = catching(|| match scoring_layer {
             Some(index) => self.layers[&index].run_with_loss(output, &labels, &context(index, input.labels)),
             None => self.model.loss(&output, &labels, &context(layers.end, input.labels)),
         });
-        let loss = loss.map_err(|cause| within("the loss", cause))?;
-        Ok(Pass { leaves, output: Activations::default(), loss: Some(loss), deferred })
+        let loss = loss.map_err(|cause| within("the loss", with_advice(cause)))?;
+        Ok(Pass { leaves, output: Activations::default(), loss: Some(loss), terms: terms.into_inner(), deferred })
     }
 
     fn run_layer(&self, layer: &dyn Layer, input: Activations, context: &Context) -> Result<Activations> {
         let run = || {
+            let had_graph = input.iter().any(Tensor::track_op);
             let output = layer.run(input, context)?;
             output.iter().try_for_each(|tensor| check_size("its output", tensor.dims(), self.device()))?;
-            // candle always records a graph. Cutting it after each layer frees it.
-            Ok(if context.is_training() { output } else { output.detach() })
+            // candle records a graph for whatever is computed from a variable, even a buffer. Cutting it frees it.
+            let is_needed = |tensor: &Tensor| context.is_training() && (had_graph || self.has_trained_source(tensor));
+            Ok(output.iter().map(|tensor| if is_needed(tensor) { tensor.clone() } else { tensor.detach() }).collect())
         };
-        catching(run).map_err(|cause| within(format_args!("layer {}", context.layer), cause))
+        catching(run).map_err(|cause| within(format_args!("layer {}", context.layer), with_advice(cause)))
+    }
+
+    /// Whether the tensor's graph holds a trained weight or an attached backward pass.
+    fn has_trained_source(&self, tensor: &Tensor) -> bool {
+        let is_trained = |id: TensorId| id == self.anchor.id() || self.parameters.gradient(id).is_some();
+        tensor.sorted_nodes().iter().any(|node| is_trained(node.id()))
     }
 
     /// Runs the backward pass from the loss, or else from the `gradients` of the output, and returns the gradients of
@@ -159,12 +180,9 @@ impl<'m> Shard<'m> {
             Some(loss) => Some(loss.sum.clone()),
             None => self.seed(&pass.output, gradients)?,
         };
-        let found = root.map(|root| catching(|| root.backward())).transpose()?.unwrap_or_default();
-        for &id in found.get_ids() {
-            if let (Some(sum), Some(gradient)) = (self.parameters.gradient(id), found.get_id(id)) {
-                sum.add(gradient)?;
-            }
-        }
+        let root = with_auxiliary_losses(root, &pass.terms)?;
+        let found = root.map(|root| catching(|| root.backward()).map_err(with_advice)).transpose()?.unwrap_or_default();
+        self.parameters.add_gradients(&found)?;
         let of_leaf = |leaf: &Option<Tensor>| found.get(leaf.as_ref()?).map(Tensor::detach);
         Ok((Message::new(pass.leaves.iter().map(of_leaf).collect()), pass.deferred))
     }
@@ -177,11 +195,7 @@ impl<'m> Shard<'m> {
         let mut root: Option<Tensor> = None;
         for (output, gradient) in outputs.iter().zip(gradients) {
             let Some(gradient) = gradient.clone().filter(|_| wants_gradient(output)) else { continue };
-            let zero = {
-                let (storage, layout) = self.anchor.storage_and_layout();
-                storage.try_clone(layout)?
-            };
-            let term = node(output, &self.anchor, (zero, Shape::from(())), |_| Ok(Some(gradient)))?;
+            let term = node(output, &self.anchor, storage_of(&self.anchor)?, |_| Ok(Some(gradient)))?;
             root = Some(root.map_or(Ok(term.clone()), |root| root + term)?);
         }
         Ok(root)

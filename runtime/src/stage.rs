@@ -6,10 +6,12 @@ use candle_core::Result;
 use girandole_comm::Message;
 
 use crate::context::PassSettings;
+use crate::graph::wants_gradient;
 use crate::microbatch::Selection;
 use crate::parameters::Buffers;
+use crate::scores::Scores;
 use crate::shard::{Pass, PassInput, Shard};
-use crate::{Activations, Deferred, Loss};
+use crate::{Activations, Deferred};
 
 /// What a stage keeps of a microbatch for its backward pass, from its first layer to its last.
 pub(crate) struct Kept(Vec<Part>);
@@ -19,6 +21,8 @@ enum Part {
     Graph(Pass),
     /// The input of a recomputed layer, and its buffers as they were.
     Input { layer: usize, input: Message, buffers: Buffers },
+    /// Of layers that no gradient goes through, such as frozen ones with nothing trainable before them.
+    Nothing { inputs: usize },
 }
 
 /// One stage and one microbatch.
@@ -38,19 +42,29 @@ impl StagePass<'_> {
         self.shard.forward(layers, input, PassSettings { needs_gradients, ..self.settings })
     }
 
-    /// Returns what is kept, the output, and the loss. `recomputed` has an entry for each layer of the model.
-    pub fn forward(&self, mut input: Message, recomputed: &[bool]) -> Result<(Kept, Message, Option<Loss>)> {
-        let (mut parts, mut loss, mut layer) = (Vec::new(), None, self.layers.start);
+    /// Returns what is kept, and the output. `recomputed` has an entry for each layer of the model.
+    pub fn forward(&self, mut input: Message, recomputed: &[bool], scores: &mut Scores) -> Result<(Kept, Message)> {
+        let (mut parts, mut layer) = (Vec::new(), self.layers.start);
         while layer < self.layers.end {
             let kept = (layer..self.layers.end).take_while(|&layer| !recomputed[layer]).count();
             let buffers = (kept == 0).then(|| self.shard.parameters.snapshot_buffers(Some(layer))).transpose()?;
             let pass = self.run(layer..layer + kept.max(1), &input, kept > 0)?;
             let input = std::mem::replace(&mut input, pass.message());
-            loss = pass.loss.as_ref().map(Loss::detach);
-            parts.push(buffers.map_or(Part::Graph(pass), |buffers| Part::Input { layer, input, buffers }));
+            scores.add(pass.loss.as_ref(), &pass.terms)?;
+            let has_graph = pass.roots().any(wants_gradient);
+            parts.push(match buffers {
+                None if has_graph => Part::Graph(pass),
+                Some(buffers) if has_graph || self.may_train(layer, &input) => Part::Input { layer, input, buffers },
+                _ => Part::Nothing { inputs: input.tensors.len() },
+            });
             layer += kept.max(1);
         }
-        Ok((Kept(parts), input, loss))
+        Ok((Kept(parts), input))
+    }
+
+    /// A recomputed layer may make a graph only in its second pass, when it is told that a backward pass follows.
+    fn may_train(&self, layer: usize, input: &Message) -> bool {
+        input.note.contains(&1) || self.shard.parameters.optimized().any(|(_, held)| held.layers.contains(&layer))
     }
 
     /// Returns the input's gradients and, if `split`, the weight gradients that wait. A recomputed layer takes its own
@@ -60,6 +74,10 @@ impl StagePass<'_> {
         for part in kept.0.into_iter().rev() {
             let deferred;
             (gradients, deferred) = match part {
+                Part::Nothing { inputs } => {
+                    gradients = Message::new(vec![None; inputs]);
+                    continue;
+                }
                 Part::Graph(pass) => self.shard.backward(pass, &gradients.tensors, split)?,
                 Part::Input { layer, input, buffers } => {
                     let buffers_now = self.shard.parameters.snapshot_buffers(Some(layer))?;

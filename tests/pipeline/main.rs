@@ -1,14 +1,21 @@
 //! The library and the two command lines, as users call them. It is one binary because linking is slow.
 
 mod budgets;
+mod candle_cases;
+mod candle_layers;
+mod candle_operations;
 mod checkpoints;
+mod checks;
 mod commands;
 mod data;
+mod example_cases;
+mod examples;
 mod exports;
 mod faults;
 mod folders;
 mod forecast_cases;
 mod forecasts;
+mod groups;
 #[allow(unsafe_code)]
 #[path = "../../benches/pipeline/heap.rs"]
 mod heap;
@@ -17,6 +24,8 @@ mod kernels;
 mod layers;
 mod lost_work;
 mod memory;
+mod metrics;
+mod own_layers;
 mod processes;
 mod programs;
 mod ragged;

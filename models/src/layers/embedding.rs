@@ -2,11 +2,21 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 use girandole_kernels::{Buffer, NONE};
-use girandole_runtime::Context;
+use girandole_runtime::{Activations, Context, Layer};
 
 use super::operation::{Call, refuse_derived};
 
 /// Looks up a vector for each token, and adds one for its position if there is a table of those.
+///
+/// It is a `Layer`, whose input is the token ids:
+///
+/// ```
+/// # use girandole_models::layers::Embedding;
+/// # fn build(vb: candle_nn::VarBuilder) -> candle_core::Result<Box<dyn girandole_runtime::Layer>> {
+/// let table = vb.get_with_hints((1000, 64), "weight", candle_nn::Init::Randn { mean: 0.0, stdev: 0.02 })?;
+/// Ok(Box::new(Embedding::new(table, None)?))
+/// # }
+/// ```
 pub struct Embedding {
     tokens: Tensor,
     positions: Option<Tensor>,
@@ -38,11 +48,11 @@ impl Embedding {
     }
 
     /// Turns token ids of `[rows, length]` into vectors of `[rows, length, width]`, or unpadded ones of `[tokens]`
-    /// into `[tokens, width]`.
+    /// into `[tokens, width]`. With no table of positions, the ids may be `[rows, ..]` of any shape.
     ///
     /// The ids are checked on the host. On a GPU, that waits for the device unless they are an input of the batch.
     pub fn apply(&self, ids: &Tensor, context: &Context) -> Result<Tensor> {
-        if context.unpadded_rows().is_none() {
+        if self.positions.is_some() && context.unpadded_rows().is_none() {
             ids.dims2()?;
         }
         let call = Call::new(ids.dims(), self.tokens.dtype(), self.composed, context)?;
@@ -83,5 +93,11 @@ impl Embedding {
         };
         let ids = call.context.to_host(ids)?.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
         ids.into_iter().enumerate().map(check).collect()
+    }
+}
+
+impl Layer for Embedding {
+    fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
+        Ok(self.apply(input.single()?, context)?.into())
     }
 }

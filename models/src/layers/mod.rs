@@ -16,6 +16,8 @@
 //! Each is written once, on kernels that have a backend for each device: vectorised loops for f32 and bf16 on the CPU,
 //! and *composed* candle operations for the rest. The gradients of [`Linear`] and [`Embedding`] weights are computed
 //! apart from the input's, so that zero-bubble schedules can put them off.
+//!
+//! For convolutions, pooling and the rest of `candle_nn`, see [`nn`](crate::nn).
 
 mod activation;
 mod attention;

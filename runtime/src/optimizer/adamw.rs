@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use candle_core::{Device, Result, Tensor, Var, bail};
 use girandole_kernels::{AdamWRule, AdamWUpdate, Buffer};
 
-use super::{Optimizer, Update};
+use super::group::fits;
+use super::{Optimizer, ParameterGroup, Update};
 use crate::device::kernels;
+use crate::error::some_of;
 use crate::parts::view;
 
 /// AdamW as in PyTorch, except that tensors of fewer than two dimensions do not decay.
@@ -16,6 +18,7 @@ pub struct AdamW {
     betas: (f64, f64),
     epsilon: f64,
     weight_decay: f64,
+    groups: Vec<ParameterGroup>,
     moments: HashMap<String, Moments>,
 }
 
@@ -30,7 +33,8 @@ struct Moments {
 impl AdamW {
     /// Betas 0.9 and 0.999, epsilon 1e-8 and weight decay 0.01.
     pub fn new(learning_rate: f64) -> Self {
-        Self { rate: learning_rate, betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01, moments: HashMap::new() }
+        let (groups, moments) = Default::default();
+        Self { rate: learning_rate, betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.01, groups, moments }
     }
 
     /// Sets the decay rates of the two moments.
@@ -51,6 +55,35 @@ impl AdamW {
         Self { weight_decay, ..self }
     }
 
+    /// Gives some parameters a rate or a decay of their own. A parameter belongs to the first group that names it.
+    ///
+    /// Like the other settings, groups are not part of a checkpoint: give them again when you resume.
+    #[must_use]
+    pub fn group(mut self, group: ParameterGroup) -> Self {
+        self.groups.push(group);
+        self
+    }
+
+    /// Refuses groups that would do nothing or harm. `names` are those of the whole model's trained parameters.
+    pub(crate) fn check_groups(&self, names: &[&str]) -> Result<()> {
+        for (index, group) in self.groups.iter().enumerate() {
+            let patterns = &group.patterns;
+            if let Some(odd) = group.amounts().find(|amount| !is_amount(amount)) {
+                bail!("the parameter group {patterns:?} has a rate, a factor or a decay of {odd}");
+            }
+            if let Some(odd) = patterns.iter().find(|pattern| !names.iter().any(|name| fits(pattern, name))) {
+                let known = some_of(names);
+                bail!("the group's pattern {odd:?} fits the whole name of no trained parameter. There are {known}");
+            }
+            if !names.iter().any(|name| self.groups.iter().position(|group| group.holds(name)) == Some(index)) {
+                bail!(
+                    "the parameter group {patterns:?} is empty: a parameter belongs to the first group that names it"
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// Allocates the moments of a master, or of this rank's part of one, unless they exist.
     pub(crate) fn allocate(&mut self, name: &str, master: &Tensor) -> Result<()> {
         if !self.moments.contains_key(name) {
@@ -63,18 +96,25 @@ impl AdamW {
     /// What the kernels need for a parameter whose step has been counted.
     fn for_kernels<'a>(&'a self, own: &'a OwnPart) -> Result<AdamWUpdate<'a>> {
         let (Moments { first, second, steps }, (beta1, beta2)) = (&self.moments[own.update.name], self.betas);
+        let group = self.groups.iter().find(|group| group.holds(own.update.name));
+        let rate = group.map_or(self.rate, |group| group.rate(own.update.step, self.rate));
+        let decay = group.and_then(|group| group.weight_decay).or(own.decays.then_some(self.weight_decay));
         let rule = AdamWRule {
             scale: own.update.scale,
             beta1,
             beta2,
-            keep: if own.decays { 1.0 - self.rate * self.weight_decay } else { 1.0 },
-            rate: self.rate / (1.0 - beta1.powf(*steps as f64)),
+            keep: 1.0 - rate * decay.unwrap_or(0.0),
+            rate: rate / (1.0 - beta1.powf(*steps as f64)),
             unbias: (1.0 - beta2.powf(*steps as f64)).sqrt().recip(),
             epsilon: self.epsilon,
         };
         let (weight, narrow) = (&own.master, own.narrow.as_ref());
         Ok(AdamWUpdate { weight, narrow, gradient: Buffer::of(&own.gradient)?, first, second, rule })
     }
+}
+
+fn is_amount(value: &f64) -> bool {
+    value.is_finite() && *value >= 0.0
 }
 
 /// Views of the elements of a parameter that this rank updates.
@@ -102,7 +142,6 @@ impl<'a> OwnPart<'a> {
 impl Optimizer for AdamW {
     fn step(&mut self, updates: &[Update]) -> Result<()> {
         let (beta1, beta2) = self.betas;
-        let is_amount = |value: &f64| value.is_finite() && *value >= 0.0;
         if ![beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta))
             || ![self.rate, self.epsilon, self.weight_decay].iter().all(is_amount)
         {
@@ -132,8 +171,9 @@ impl Optimizer for AdamW {
     }
 
     fn settings(&self) -> Option<String> {
-        let Self { rate, betas, epsilon, weight_decay, .. } = self;
-        Some(format!("rate {rate}, betas {betas:?}, epsilon {epsilon} and weight decay {weight_decay}"))
+        let Self { rate, betas, epsilon, weight_decay, groups, .. } = self;
+        let groups = if groups.is_empty() { String::new() } else { format!(", with {groups:?}") };
+        Some(format!("rate {rate}, betas {betas:?}, epsilon {epsilon} and weight decay {weight_decay}{groups}"))
     }
 
     fn state(&self, name: &str) -> Result<BTreeMap<String, Tensor>> {
@@ -186,6 +226,7 @@ mod tests {
                     weight: &ours,
                     gradient,
                     scale: 0.25,
+                    step: 1,
                     narrow: None,
                     part: None,
                     composed: false,

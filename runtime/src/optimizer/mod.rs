@@ -2,6 +2,7 @@
 
 mod adamw;
 mod candle;
+mod group;
 mod rate;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use candle_core::{Result, Tensor, Var, bail};
 
 pub use self::adamw::AdamW;
 pub use self::candle::CandleOptimizer;
+pub use self::group::ParameterGroup;
 pub use self::rate::LearningRate;
 
 /// One parameter's part in an optimizer step.
@@ -24,6 +26,8 @@ pub struct Update<'a> {
     pub gradient: Option<Tensor>,
     /// What to multiply the sum by. It divides by the batch's loss weight, and clips.
     pub scale: f64,
+    /// The step's number, from 1.
+    pub step: u64,
     /// The copy that layers compute with, if that is narrower than the master.
     pub(crate) narrow: Option<&'a Var>,
     /// The elements that this rank updates, if replicas divide them. Only AdamW is given parts.

@@ -38,6 +38,17 @@ impl LearningRate {
             }
         }
     }
+
+    /// The peak, and the floor if there is one.
+    pub(super) fn extremes(&self) -> impl Iterator<Item = f64> {
+        std::iter::once(self.peak).chain(self.decay.map(|(floor, _)| floor))
+    }
+}
+
+impl From<f64> for LearningRate {
+    fn from(rate: f64) -> Self {
+        Self::constant(rate)
+    }
 }
 
 #[cfg(test)]

@@ -38,6 +38,11 @@ impl<'m> PipelineBuilder<'m> {
         let stages = layout.placement().stages_of(coordinates.rank);
         let mut shard = Shard::build(model, stages.flat_map(|stage| layout.layers(stage)), source)?;
         let directory = Directory::gather(&comm, &shard.parameters)?;
+        if let Some(adamw) = self.optimizer.as_adamw() {
+            let trained = directory.entries.iter().filter(|(_, entry)| entry.usage.is_optimized);
+            let checked = adamw.check_groups(&trained.map(|(name, _)| name.as_str()).collect::<Vec<_>>());
+            checked.map_err(|cause| Error::Invalid(cause.to_string()))?;
+        }
         let unchecked_size = (!is_checked).then(|| {
             let tensors = || directory.entries.values().map(|entry| entry.usage.clone()).collect();
             let of_tensors = || Box::new(Measured::without_activations(tensors(), model.layer_count())) as _;

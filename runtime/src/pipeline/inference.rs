@@ -5,16 +5,19 @@ use girandole_comm::Group;
 use super::Pipeline;
 use crate::gather::gather;
 use crate::interpreter::Goal;
-use crate::{Activations, Batch, Result};
+use crate::scores::Names;
+use crate::{Activations, Batch, Metrics, Result};
 
-/// The loss of some batches. Add evaluations with `+` to get that of all their rows.
+/// The loss and the metrics of some batches. Add evaluations with `+` to get that of all their rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The sum of the losses.
+    /// The sum of the losses, auxiliary ones included.
     pub sum: f64,
     /// Their total weight.
     pub weight: f64,
+    /// Each metric and auxiliary loss, by name.
+    pub metrics: Metrics,
 }
 
 impl Evaluation {
@@ -28,7 +31,7 @@ impl std::ops::Add for Evaluation {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { sum: self.sum + other.sum, weight: self.weight + other.weight }
+        Self { sum: self.sum + other.sum, weight: self.weight + other.weight, metrics: self.metrics + other.metrics }
     }
 }
 
@@ -36,10 +39,10 @@ impl Pipeline<'_> {
     /// The loss of a batch, on every rank, with layers told that they are not training.
     pub fn evaluate(&mut self, batch: &dyn Batch) -> Result<Evaluation> {
         self.or_abort("evaluating", |this| {
-            let outputs = this.infer(batch, Goal::Evaluate)?;
-            let weight = gather::<f64>(&this.comm, &outputs.weight)?.iter().sum();
-            let [sum] = this.totals([&outputs.losses])?;
-            Ok(Evaluation { sum, weight })
+            let scores = this.infer(batch, Goal::Evaluate)?.scores;
+            let names = Names::of_ranks(&gather(&this.comm, scores.names())?)?;
+            let (sum, metrics) = names.report(&this.totals(&scores.lists(&names))?);
+            Ok(Evaluation { sum, weight: names.weight, metrics })
         })
     }
 

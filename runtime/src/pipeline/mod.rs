@@ -171,18 +171,17 @@ impl<'m> Pipeline<'m> {
     }
 
     /// Adds up each list of scalars over all ranks. This is a step's one read from the device.
-    fn totals<const N: usize>(&self, lists: [&[Tensor]; N]) -> Result<[f64; N]> {
+    fn totals(&self, lists: &[&[Tensor]]) -> Result<Vec<f64>> {
         let device = self.comm.device();
         // One addition after another, since candle's reductions upload their shapes.
         let add_up = |scalars: &[Tensor]| {
             let mut terms = scalars.iter().map(|scalar| scalar.flatten_all()?.to_dtype(DType::F64));
             terms.try_fold(Tensor::zeros(1, DType::F64, device)?, |sum, term| sum + term?)
         };
-        let own = Tensor::cat(&lists.into_iter().map(add_up).collect::<candle_core::Result<Vec<_>>>()?, 0)?;
+        let own = Tensor::cat(&lists.iter().copied().map(add_up).collect::<candle_core::Result<Vec<_>>>()?, 0)?;
         let all = self.comm.all_reduce(&own, &Group::world(self.comm.world_size()))?;
         self.wait_for_device()?;
-        let all = all.to_vec1::<f64>()?;
-        Ok(std::array::from_fn(|index| all[index]))
+        Ok(all.to_vec1()?)
     }
 }
 

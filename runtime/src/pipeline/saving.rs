@@ -60,7 +60,7 @@ impl Pipeline<'_> {
         let weights = || self.shard.parameters.optimized().map(|(_, parameter)| parameter.master.as_detached_tensor());
         let squares = self.sums_of_squares(weights())?;
         let counts: Vec<f64> = gather(&self.comm, &weights().map(|weight| weight.elem_count()).sum::<usize>())?;
-        let [squares] = self.totals([&squares])?;
+        let squares = self.totals(&[&squares])?[0];
         Ok(squares.is_nan() || squares > 1e4 * counts.iter().sum::<f64>())
     }
 

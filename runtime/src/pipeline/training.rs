@@ -12,8 +12,9 @@ use crate::gather::gather;
 use crate::interpreter::Goal;
 use crate::parameters::Buffers;
 use crate::planning::{EqualRows, Round};
+use crate::scores::{Names, Scores};
 use crate::timing::Work;
-use crate::{Batch, Error, Result, Role, TimedAction, Update};
+use crate::{Batch, Error, Metrics, Result, Role, TimedAction, Update};
 
 /// What a step did. All ranks get the same, except for `seconds`, `actions` and `saved_bytes`.
 #[derive(Clone, Debug)]
@@ -23,8 +24,10 @@ pub struct StepReport {
     pub step: u64,
     /// Whether the weights changed.
     pub outcome: Outcome,
-    /// The sum of the losses over their total weight, or 0 if that weight is zero.
+    /// The sum of the losses, auxiliary ones included, over their total weight, or 0 if that weight is zero.
     pub loss: f64,
+    /// Each metric and auxiliary loss, by name.
+    pub metrics: Metrics,
     /// The norm of the gradient of `loss` over the whole model, before clipping.
     pub grad_norm: f64,
     /// Whether the loss is not finite, or so far above that of the run's first step that the weights look ruined.
@@ -59,8 +62,7 @@ pub enum Outcome {
 #[derive(Default)]
 pub(super) struct Accumulated {
     pub rows: usize,
-    losses: Vec<Tensor>,
-    weight: f64,
+    scores: Scores,
     seconds: f64,
     buffers_before: Option<Buffers>,
 }
@@ -69,7 +71,7 @@ pub(super) struct Accumulated {
 #[derive(Serialize, Deserialize)]
 struct RankSummary {
     rows: usize,
-    weight: f64,
+    names: Names,
     stop: bool,
     without_gradient: Vec<String>,
 }
@@ -97,8 +99,7 @@ impl Pipeline<'_> {
             while let Some(Round { split, recomputed }) = rounds.next() {
                 this.timer.next_batch();
                 let outputs = this.run(batch, split, Goal::Train(&recomputed), ends_step && rounds.peek().is_none())?;
-                this.accumulated.losses.extend(outputs.losses);
-                this.accumulated.weight += outputs.weight;
+                this.accumulated.scores.merge(outputs.scores)?;
             }
             this.accumulated.rows += batch.rows();
             this.accumulated.seconds += start.elapsed().as_secs_f64();
@@ -179,7 +180,7 @@ impl Pipeline<'_> {
         let (comm, parameters) = (&self.comm, &self.shard.parameters);
         let own = RankSummary {
             rows: accumulated.rows,
-            weight: accumulated.weight,
+            names: accumulated.scores.names().clone(),
             stop: comm.stop_requested(),
             without_gradient: self.reducer.start_rest(comm, parameters)?,
         };
@@ -188,25 +189,32 @@ impl Pipeline<'_> {
             let (odd, rows) = (summaries[rank].rows, summaries[0].rows);
             return Err(Error::Invalid(format!("rank {rank} was given {odd} rows, but rank 0 was given {rows}")));
         }
-        let weight: f64 = summaries.iter().map(|summary| summary.weight).sum();
+        let names = Names::of_ranks(summaries.iter().map(|summary| &summary.names))?;
+        let (weight, mut lists) = (names.weight, accumulated.scores.lists(&names));
 
         let (mut loss, mut grad_norm, mut outcome) = (0.0, 0.0, Outcome::NothingScored);
+        let mut metrics = Metrics::default();
         let unused = if weight > 0.0 { self.unused(&summaries)? } else { Vec::new() };
         self.reducer.finish(parameters, &unused, &mut self.timer)?;
         if weight > 0.0 {
             let led = self.directory.led_by(comm.rank(), parameters).filter_map(|(_, led)| led.gradient.get());
             let squares = self.sums_of_squares(led)?;
-            let [loss_sum, squares] = self.totals([&accumulated.losses, &squares])?;
-            (loss, grad_norm) = (loss_sum / weight, squares.sqrt() / weight);
+            lists.insert(0, &squares);
+            let totals = self.totals(&lists)?;
+            (loss, metrics) = names.report(&totals[1..]);
+            (loss, grad_norm) = (loss / weight, totals[0].sqrt() / weight);
             outcome = if loss.is_finite() && grad_norm.is_finite() { Outcome::Applied } else { Outcome::NotFinite };
-        } else {
+        } else if names.is_empty() {
             self.wait_for_device()?;
+        } else {
+            metrics = names.report(&self.totals(&lists)?).1;
         }
         let (step, stop_requested) = (self.steps + 1, summaries.iter().any(|summary| summary.stop));
         Ok(StepReport {
             step,
             outcome,
             loss,
+            metrics,
             grad_norm,
             exploded: false,
             weight,
@@ -244,6 +252,7 @@ impl Pipeline<'_> {
                 weight: &held.master,
                 gradient: held.gradient.take(),
                 scale,
+                step: report.step,
                 narrow: held.narrow.as_ref(),
                 part: held.part.as_ref(),
                 composed: self.shard.composed,

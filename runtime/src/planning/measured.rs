@@ -116,11 +116,10 @@ impl MeasuredLayer {
     /// From a pass of the layer alone. `of_batch` are the batch's tensors that it took, and `saved` what Girandole's own
     /// operations saved beside its input. It cannot see constants in the graph, or what the closure of `Context::attach` holds.
     pub fn of(pass: &Pass, of_batch: &[Tensor], parameters: &Parameters, saved: f64) -> Self {
-        let roots = pass.output.iter().chain(pass.loss.as_ref().map(|loss| &loss.sum));
         // Sources come before their views in this order, and variables are the weights and the input.
         let mut storages = HashMap::new();
         let mut weights = HashMap::new();
-        for node in roots.flat_map(|root| root.sorted_nodes().into_iter().rev().chain([root])) {
+        for node in pass.roots().flat_map(|root| root.sorted_nodes().into_iter().rev().chain([root])) {
             storages.entry(address(node)).or_insert(if node.is_variable() { 0.0 } else { bytes(node) });
             weights.extend(parameters.gradient(node.id()).map(|_| (node.id(), bytes(node))));
         }

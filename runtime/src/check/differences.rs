@@ -1,0 +1,118 @@
+//! Gradients against finite differences of the loss.
+
+use candle_core::Tensor;
+use candle_nn::Init;
+use girandole_comm::Message;
+
+use super::subject::{Gradients, Sample, Subject, norm, total};
+use super::{suspects, wrong_gradient};
+use crate::random::draw;
+use crate::{Error, Key, Result};
+
+/// Long steps suffer from curvature and kinks, and short ones from rounding, so one that agrees is enough.
+const STEPS: [f64; 4] = [1e-2, 5e-2, 2e-3, 4e-4];
+/// The error allowed, as a share of the gradient's norm.
+const TOLERANCE: f64 = 0.02;
+/// What rounding an f32 loss adds to a slope at the first step, as a share of the loss.
+const ROUNDING: f64 = 2.0 * f32::EPSILON as f64 / STEPS[0];
+/// An error's slope along a random direction of length 1 shrinks with the root of the tensor's elements. So beyond this
+/// many, the direction grows with that root.
+const FEW_ELEMENTS: f64 = 64.0;
+
+pub(super) fn check(subject: &Subject) -> Result<()> {
+    let sample = subject.whole()?;
+    let gradients = subject.all_gradients(&sample)?;
+    if !gradients.loss.is_finite() {
+        return Err(Error::Invalid(format!("the loss is {}, so its gradient cannot be checked", gradients.loss)));
+    }
+    let whole = Tail { subject, sample: &sample, start: 0, input: &sample.input, gradients };
+    let wrong = whole.wrong_parameters(whole.gradients.of_parameters.keys())?;
+    if wrong.is_empty() {
+        return Ok(());
+    }
+    let fault = find_fault(subject, &sample, &wrong)?;
+    Err(wrong_gradient(wrong, "finite differences", &fault))
+}
+
+/// The fault is in the last layer whose own gradients are wrong, since it spoils those of all before it.
+fn find_fault(subject: &Subject, sample: &Sample, wrong: &[String]) -> Result<String> {
+    let inputs = subject.inputs(sample)?;
+    for (start, input) in inputs.iter().enumerate() {
+        if suspects::is_random(subject, start, input, sample)? {
+            return Ok(suspects::blame_randomness(subject, start));
+        }
+    }
+    let holds_wrong = |start: usize| subject.names_in(start).filter(|name| wrong.contains(name));
+    let mut found = (0..inputs.len()).rfind(|&start| holds_wrong(start).next().is_some()).unwrap_or(0);
+    for (start, input) in inputs.iter().enumerate().rev() {
+        let tail = Tail { subject, sample, start, input, gradients: subject.gradients(start, input, sample)? };
+        if tail.has_wrong_input()? || !tail.wrong_parameters(holds_wrong(start))?.is_empty() {
+            found = start;
+            break;
+        }
+    }
+    suspects::blame(subject, found, &subject.run_one(found, &inputs[found], sample)?, wrong)
+}
+
+/// The layers from `start` on, with their input.
+struct Tail<'a> {
+    subject: &'a Subject<'a>,
+    sample: &'a Sample,
+    start: usize,
+    input: &'a Message,
+    gradients: Gradients,
+}
+
+impl Tail<'_> {
+    fn wrong_parameters<'n>(&self, names: impl Iterator<Item = &'n String>) -> Result<Vec<String>> {
+        let mut wrong = Vec::new();
+        for name in names {
+            let parameter = &self.subject.shard.parameters.by_name[name];
+            let set = |value: &Tensor| parameter.master.set(value).and_then(|()| parameter.refresh());
+            let original = parameter.master.as_detached_tensor().copy()?;
+            let is_right = self.agrees(name, &self.gradients.of_parameters[name], |change| {
+                set(&(&original + change)?)?;
+                self.subject.loss(self.start, self.input, self.sample)
+            })?;
+            set(&original)?;
+            wrong.extend((!is_right).then(|| name.clone()));
+        }
+        Ok(wrong)
+    }
+
+    fn has_wrong_input(&self) -> Result<bool> {
+        for (index, gradient) in &self.gradients.of_inputs {
+            let is_right = self.agrees("input", gradient, |change| {
+                let mut tensors = self.input.tensors.clone();
+                tensors[*index] = tensors[*index].as_ref().map(|tensor| tensor + change).transpose()?;
+                self.subject.loss(self.start, &Message::new(tensors), self.sample)
+            })?;
+            if !is_right {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether the loss has the slope that `gradient` says, along the gradient and along a random direction.
+    fn agrees(&self, name: &str, gradient: &Tensor, loss_with: impl Fn(&Tensor) -> Result<f64>) -> Result<bool> {
+        let random = draw(Key::new(1).with_text(name), Init::Randn { mean: 0.0, stdev: 1.0 }, gradient.shape())?;
+        let random = random.to_dtype(gradient.dtype())?.to_device(gradient.device())?;
+        let random_length = (gradient.elem_count() as f64 / FEW_ELEMENTS).sqrt().max(1.0);
+        let allowed = TOLERANCE * norm(gradient)? + ROUNDING * self.gradients.loss.abs();
+        let mut is_right = allowed.is_finite();
+        for (direction, length) in [(gradient, 1.0), (&random, random_length)] {
+            let own_length = norm(direction)?;
+            if !is_right || own_length == 0.0 {
+                continue;
+            }
+            let direction = ((direction / own_length)? * length)?;
+            let (slope, loss_at) = (total(&(gradient * &direction)?)?, |step: f64| loss_with(&(&direction * step)?));
+            is_right = false;
+            for step in STEPS {
+                is_right = is_right || ((loss_at(step)? - loss_at(-step)?) / (2.0 * step) - slope).abs() <= allowed;
+            }
+        }
+        Ok(is_right)
+    }
+}

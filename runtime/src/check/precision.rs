@@ -1,0 +1,48 @@
+//! Gradients in bf16 against those in f32.
+
+use girandole_comm::Message;
+
+use super::subject::{Subject, differing, distance, norm, widen};
+use super::wrong_gradient;
+use crate::Result;
+
+/// Rounding each value to 8 bits costs a few percent. A long sum in 16 bits stops growing, and loses far more.
+const TOLERANCE: f64 = 0.1;
+
+const ADVICE: &str = "candle adds up in 16 bits, in a sum and in the gradient of whatever is broadcast or looked up, such \
+                      as a bias. Use the layers of girandole::models::nn, such as linear, conv2d and embedding, and its \
+                      ops::broadcast_add, broadcast_mul and softmax, or compute that part in f32";
+
+/// It leaves `wide` with the rounded weights of `narrow`.
+pub(super) fn check(narrow: &Subject, wide: &Subject) -> Result<()> {
+    for (name, parameter) in &wide.shard.parameters.by_name {
+        if let Some(rounded) = narrow.shard.parameters.by_name.get(name) {
+            parameter.master.set(&rounded.whole().as_detached_tensor().to_dtype(parameter.master.dtype())?)?;
+            parameter.refresh()?;
+        }
+    }
+    let (sample, wide_sample) = (narrow.whole()?, wide.whole()?);
+    let (found, expected) = (narrow.all_gradients(&sample)?, wide.all_gradients(&wide_sample)?);
+    let wrong = differing(wide, &found.of_parameters, &expected.of_parameters, TOLERANCE)?;
+    if wrong.is_empty() {
+        return Ok(());
+    }
+
+    let mut at_fault = 0;
+    for (start, input) in narrow.inputs(&sample)?.iter().enumerate().rev() {
+        let widened = input.tensors.iter().map(|tensor| tensor.as_ref().map(widen).transpose());
+        let widened = Message::new(widened.collect::<candle_core::Result<_>>()?).with_note(input.note.clone());
+        let (found, expected) =
+            (narrow.gradients(start, input, &sample)?, wide.gradients(start, &widened, &wide_sample)?);
+        let mut is_wrong = narrow.names_in(start).any(|name| wrong.contains(name));
+        for ((_, found), (_, expected)) in found.of_inputs.iter().zip(&expected.of_inputs) {
+            is_wrong |= distance(found, expected)? > TOLERANCE * norm(expected)?;
+        }
+        if is_wrong {
+            at_fault = start;
+            break;
+        }
+    }
+    let fault = format!("The fault is in {}. {ADVICE}", narrow.describe(at_fault));
+    Err(wrong_gradient(wrong, "that in f32 by more than a tenth, in bf16,", &fault))
+}
