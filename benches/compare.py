@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run Girandole and PyTorch in alternation, and print medians, spread and ratios.
 
-    pip install torch transformers
+    pip install peft torch transformers
     python benches/compare.py                  # every case, on 2 CPU cores
     python benches/compare.py bench overhead   # some
     python benches/compare.py --device cuda    # kernels and whole steps, on this host's GPUs
@@ -81,6 +81,17 @@ CASES = {
         pipelining("1f1b --microbatches 32") + over_tcp("1f1b --microbatches 32"), "gpt2-overhead", {}, 32, 16, 100
     ),
     "smollm2": beside_transformers("smollm2-shape", 1024),
+    "lora": Case(
+        [
+            Entry("transformers", "--threads 2 --lora-rank 16", baseline=True),
+            *ours("--ranks 1 --threads 2 --lora-rank 16", "--ranks 1 --threads 2"),
+        ],
+        "smollm2-shape",
+        batch_size=4,
+        seq_len=1024,
+        steps=1,
+        untimed=1,
+    ),
     "4096": beside_transformers("llama-bench", 4096, "--schedule zbv"),
     "ragged": Case(
         [

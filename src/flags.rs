@@ -2,6 +2,7 @@
 #![allow(missing_docs)]
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::ValueEnum;
@@ -9,7 +10,7 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::candle_core::DType;
 use crate::models::LanguageModel;
-use crate::{Choices, Microbatches, Model, Partition, ScheduleKind, Transport, schedules};
+use crate::{Choices, LaunchOptions, Microbatches, Model, Partition, ScheduleKind, Transport, schedules};
 
 /// The most layers that `--recompute-layers` may name.
 const MOST_LAYERS: usize = 1 << 16;
@@ -112,6 +113,35 @@ impl LayoutFlags {
         }
     }
 
+    /// The pipeline's depth: that of `--ranks`, or of a launcher's `world`, or else the default.
+    pub fn depth(&self, world: Option<usize>, default: usize) -> Result<usize, String> {
+        let replicas = self.replicas();
+        let ranks = self.ranks.or(world.map(|world| (world / replicas).max(1))).unwrap_or(default);
+        match world.filter(|&world| world != ranks * replicas) {
+            Some(world) => Err(format!("--ranks {ranks} times --replicas {replicas} is not the launcher's {world}")),
+            None => Ok(ranks),
+        }
+    }
+
+    pub fn launch_options(&self, ranks: usize, timeout: Option<Duration>) -> Result<LaunchOptions, String> {
+        let (transport, replicas) = (self.transport()?, self.replicas());
+        let mut options = LaunchOptions::new(ranks * replicas);
+        if let Some(threads) = self.threads {
+            options = options.threads(threads);
+        }
+        if let Some(timeout) = timeout {
+            options = options.timeout(timeout);
+        }
+        options.check().map_err(|error| format!("--ranks {ranks} with --replicas {replicas}: {error}"))?;
+        let options = options.transport(transport);
+        let flag = match self.device {
+            Some(DeviceKind::Cuda) => "--device cuda".into(),
+            _ => format!("--transport {transport}"),
+        };
+        options.check().map_err(|error| format!("{flag}: {error}"))?;
+        Ok(options)
+    }
+
     /// `schedule` is what [`schedule`](Self::schedule) gave.
     pub fn choices(&self, schedule: Option<ScheduleKind>, model: &LanguageModel) -> Choices {
         let all = self.recompute.then(|| (0..model.layer_count()).collect());
@@ -166,6 +196,14 @@ pub fn blame_setting(error: schedules::Error) -> String {
 
 pub fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
+}
+
+pub fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| match text.parse() {
+        Ok(number) if range.contains(&number) => Ok(number),
+        _ if *range.end() == f64::MAX => Err(format!("expected a number of {} or more", range.start())),
+        _ => Err(format!("expected a number from {} to {}", range.start(), range.end())),
+    }
 }
 
 pub fn share(text: &str) -> Result<f64, &'static str> {

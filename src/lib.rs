@@ -2,6 +2,9 @@
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
+pub mod adapter_flags;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
 pub mod flags;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -103,7 +103,7 @@ step_reference() {
     check_case llama-tiny "1f1b --composed"
     check_case gpt2-tiny "auto --microbatches auto --replicas 2 --memory 1000KiB --dtype bf16"
     check_case llama-tiny "zb-h2 --recompute-layers 1-3,6,9"
-    for name in qwen2-tiny qwen3-tiny mistral-tiny; do
+    for name in qwen2-tiny qwen3-tiny mistral-tiny llama-lora; do
         check_case $name 1f1b
         check_case $name "zbv --microbatches auto --replicas 2 --dtype bf16"
     done
@@ -140,6 +140,17 @@ PYTHON
     train_on_cpu --model "$scratch/export" --steps 0 --eval-fraction 0.3
     grep -qaF "$(cut -d ' ' -f 1-7 "$scratch/held-out") after" "$scratch/cpu"
     passed "evaluation, --sample and --export, as on the CPU"
+
+    use_case llama-lora
+    train --steps 2 --replicas 2 --microbatches 3 --lora-dropout 0.2 --export "$scratch/merged" --merge
+    train_on_cpu --steps 2 --lora-dropout 0.2 --export "$scratch/adapter"
+    local evaluate=(--steps 0 --eval-fraction 0.3)
+    train_on_cpu --adapter "$scratch/adapter" "${evaluate[@]}"
+    grep -a '^held out' "$scratch/cpu" > "$scratch/held-out"
+    use_case llama-tiny
+    train_on_cpu --model "$scratch/merged" --data tests/reference/llama-lora/data.jsonl "${evaluate[@]}"
+    grep -a '^held out' "$scratch/cpu" | diff "$scratch/held-out" -
+    passed "an adapter with dropout and --merge, as on the CPU"
 }
 
 transport=nccl gpus=4 steps=(values conformance reference outputs)

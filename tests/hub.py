@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
 """The tests that need the Hugging Face hub and transformers.
 
-    pip install tensorboard torch transformers
-    cargo build --example pipeline_gpt
+    pip install peft tensorboard torch transformers
+    cargo build --bins --example pipeline_gpt
     python tests/hub.py
 
-PIPELINE_GPT may name another build of the example.
+PIPELINE_GPT and GIRANDOLE may name other builds of the programs.
 """
 
 import json
@@ -17,12 +17,14 @@ import unittest
 from pathlib import Path
 
 import torch
+from peft import LoraConfig, PeftModel, get_peft_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 PROGRAM = os.environ.get("PIPELINE_GPT", ROOT / "target" / "debug" / "examples" / "pipeline_gpt")
+GIRANDOLE = os.environ.get("GIRANDOLE", ROOT / "target" / "debug" / "girandole")
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
 TEXTS = ["The wheel began to turn, and then it left the post.", "Plums on a tray.", "Naïve 火 🙂\nand a second line"]
 
@@ -62,9 +64,20 @@ class Hub(unittest.TestCase):
         loss = mean_loss(model, rows)
         loss.backward()
         self.assert_near(step["loss"], loss.item(), 1e-4)
-        self.assert_near(
-            step["grad_norm"], sum(p.grad.double().square().sum() for p in model.parameters()) ** 0.5, 1e-3
-        )
+        squares = sum(p.grad.double().square().sum() for p in model.parameters() if p.requires_grad)
+        self.assert_near(step["grad_norm"], squares**0.5, 1e-3)
+
+    def generate(self, model, prompt, flags):
+        command = [GIRANDOLE, "generate", "--model", model, "--prompt", prompt, *flags.split()]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, check=False)
+        self.assertEqual(done.returncode, 0, done.stderr.decode())
+        return done.stdout.decode()
+
+    def assert_greedy_agrees(self, found, model, tokenizer, tokens, count):
+        tokens = torch.tensor([tokens])
+        settings = {"do_sample": False, "max_new_tokens": count, "attention_mask": torch.ones_like(tokens)}
+        new = model.generate(input_ids=tokens, **settings)[0, tokens.shape[1] :]
+        self.assertEqual(found, tokenizer.decode(new, skip_special_tokens=True) + "\n")
 
     def texts(self, tokenizer):
         (self.folder / "texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
@@ -130,6 +143,55 @@ class Hub(unittest.TestCase):
             steps = self.train(self.folder, data, "--batch-size 7 --lr 0.01 --steps 3")
             self.train(self.folder, data, f"--batch-size 7 --lr 0.01 --steps 2 --export out{number}")
             self.assert_step_agrees(steps[2], load(self.folder / f"out{number}"), rows[14:21])
+
+    def test_peft_and_transformers_compute_our_loss_from_an_adapter_merged_or_not(self):
+        for family, targets in [("gpt2", "all-linear"), ("llama", "q_proj,down_proj"), ("qwen3", "all-linear")]:
+            data = REFERENCE / f"{family}-tiny" / "data.jsonl"
+            rows = [json.loads(line) for line in data.read_text().splitlines()][21:28]
+            flags = f"--batch-size 7 --lr 0.02 --lora-rank 4 --lora-alpha 10 --lora-targets {targets}"
+            step = self.train(data.parent, data, f"{flags} --steps 4")[3]
+            self.assertGreater(abs(step["loss"] - mean_loss(load(data.parent), rows).item()), 5e-3)
+            self.train(data.parent, data, f"{flags} --steps 3 --export out")
+            adapted = PeftModel.from_pretrained(load(data.parent), self.folder / "out", is_trainable=True)
+            self.assert_step_agrees(step, adapted.eval(), rows)
+            self.assert_near(step["loss"], mean_loss(load(self.folder / "out"), rows).item(), 1e-4)
+            self.train(data.parent, data, f"{flags} --steps 3 --export out --merge --ranks 3")
+            self.assert_near(step["loss"], mean_loss(load(self.folder / "out"), rows).item(), 1e-4)
+
+    def test_adapters_that_peft_wrote_give_its_loss_and_gradient(self):
+        patterns = {"rank_pattern": {"up_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 3}}
+        for family, settings in [
+            ("gpt2", {"fan_in_fan_out": True}),
+            ("llama", {"target_modules": "all-linear", "use_rslora": True, **patterns}),
+            ("qwen2", {"target_modules": ["k_proj", "o_proj"], "layers_to_transform": [1, 3]}),
+            ("mistral", {"target_modules": r".*mlp\.\w+_proj", "exclude_modules": ["gate_proj"]}),
+        ]:
+            data = REFERENCE / f"{family}-tiny" / "data.jsonl"
+            rows = [json.loads(line) for line in data.read_text().splitlines()][:7]
+            config = LoraConfig(task_type="CAUSAL_LM", r=6, lora_alpha=9, init_lora_weights=False, **settings)
+            torch.manual_seed(0)
+            adapted = get_peft_model(load(data.parent), config).eval()
+            adapted.save_pretrained(self.folder / family)
+            step = self.train(data.parent, data, f"--batch-size 7 --steps 1 --schedule zbv --adapter {family}")[0]
+            self.assert_step_agrees(step, adapted, rows)
+
+    def test_greedy_output_equals_transformers(self):
+        name, prompt = "distilbert/distilgpt2", "The wheel began to turn, and"
+        tokenizer, found = AutoTokenizer.from_pretrained(name), self.generate(name, prompt, "--tokens 30 --ranks 2")
+        self.assert_greedy_agrees(found, load(name), tokenizer, tokenizer(prompt)["input_ids"], 30)
+
+    def test_an_adapter_teaches_smollm2_an_answer(self):
+        name, question, answer = "HuggingFaceTB/SmolLM2-135M-Instruct", "Who made the wheel?", "Old Mira did. 🎆"
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        (self.folder / "chat.jsonl").write_text(json.dumps({"messages": turns}))
+        self.train(name, self.folder / "chat.jsonl", "--lora-rank 8 --lr 2e-3 --steps 12 --ranks 1 --export out")
+        self.assertEqual(self.generate(name, question, "--chat --adapter out --ranks 2"), answer + "\n")
+
+        tokenizer, question = AutoTokenizer.from_pretrained(name), "Name three rivers."
+        turns = [{"role": "user", "content": question}]
+        tokens = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        found = self.generate(name, question, "--chat --adapter out --tokens 30")
+        self.assert_greedy_agrees(found, load(self.folder / "out"), tokenizer, tokens, 30)
 
     def test_transformers_opens_a_bf16_export(self):
         data = REFERENCE / "qwen3-tiny" / "data.jsonl"

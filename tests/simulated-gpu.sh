@@ -64,7 +64,7 @@ if [ "${1:-}" = assemble ]; then
 fi
 
 # The driver, which the programs link to.
-cargo build "${cuda_build[@]}" --lib
+cargo build --manifest-path "$root/Cargo.toml" --package simulated-driver
 mkdir -p "$CARGO_TARGET_DIR/driver"
 for name in cuda cudart nccl cublas cublasLt curand nvrtc; do
     link=$CARGO_TARGET_DIR/driver/lib$name.so

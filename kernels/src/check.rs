@@ -114,6 +114,8 @@ impl Runner<'_> {
         let (maps, x, dy) = ([first, second], self.buffer(self.tokens, width)?, self.buffer(self.tokens, 8 + width)?);
         self.keep("a linear layer", &self.kernels.linear(&x, &maps)?)?;
         self.keep("a linear layer's input gradient", &self.kernels.linear_backward(&dy, &maps)?)?;
+        self.keep("one map's input gradient", &self.kernels.linear_backward(&dy, &maps[1..])?)?;
+        self.keep("an added product", &self.kernels.add_product(dy.clone(), &x, &maps[1])?)?;
         for map in &maps {
             let mut sum = self.sum((map.weight.rows(), map.weight.width()), map.inputs_first)?;
             self.kernels.add_weight_gradient(&x, &dy, map, &mut sum)?;

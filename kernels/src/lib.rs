@@ -49,7 +49,10 @@ pub trait Kernels: Sync {
     /// The outputs of all `maps`, side by side.
     fn linear(&self, input: &Buffer, maps: &[Affine]) -> Result<Buffer>;
 
-    /// The gradient of [`linear`](Self::linear)'s input.
+    /// Adds `input` times the weight of a map with no bias to that map's columns of `output`.
+    fn add_product(&self, output: Buffer, input: &Buffer, map: &Affine) -> Result<Buffer>;
+
+    /// The gradient of [`linear`](Self::linear)'s input, through these of its maps.
     fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer>;
 
     /// Adds the gradient of one map's weight. `gradient` is that of all the maps' outputs.

@@ -20,6 +20,11 @@ pub struct Affine {
 }
 
 impl Affine {
+    /// A map with no bias.
+    pub fn of_weight(weight: Buffer, inputs_first: bool, columns: Range<usize>) -> Self {
+        Self { weight, inputs_first, bias: None, columns }
+    }
+
     /// The width of its input.
     pub fn inputs(&self) -> usize {
         if self.inputs_first { self.weight.rows() } else { self.weight.width() }

@@ -12,5 +12,5 @@ mod tokenizer;
 
 pub use data::{Cursor, DataFormat, DataOptions, Dataset, Progress, TokenBatch};
 pub use error::{Error, Result};
-pub use lm::{LanguageModel, Sampling};
+pub use lm::{LanguageModel, Lora, Sampling};
 pub use tokenizer::Tokenizer;

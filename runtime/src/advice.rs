@@ -10,10 +10,7 @@ const REPLACEMENTS: [(&str, &str); 8] = [
     ("backward not supported for non integer upscaling", "ops::upsample_nearest1d or upsample_nearest2d"),
     ("backward not supported for non uniform upscaling", "ops::upsample_nearest2d"),
     ("backward not supported for upsample_bilinear2d", "ops::upsample_bilinear2d"),
-    (
-        "unsupported dtype BF16 for op matmul",
-        "linear, conv1d or conv2d, or compute in f32: candle has no bf16 product on the CPU",
-    ),
+    ("unsupported dtype BF16 for op matmul", "conv2d, conv_transpose2d or ops::upsample_nearest2d, which run in bf16"),
     (
         "dtype mismatch in add, lhs: BF16, rhs: F32",
         "batch_norm, if this is candle's BatchNorm, which cannot train in bf16",

@@ -41,6 +41,12 @@ pub trait Batch {
     fn labels_at(&self, rows: &[usize]) -> Result<Activations> {
         join_rows(rows, |row| self.labels(row), "labels_at")
     }
+
+    /// For Girandole's own models. See [`Context::earlier_positions`](crate::Context::earlier_positions).
+    #[doc(hidden)]
+    fn earlier_positions(&self) -> Option<usize> {
+        None
+    }
 }
 
 fn join_rows(rows: &[usize], of: impl Fn(Range<usize>) -> Result<Activations>, method: &str) -> Result<Activations> {

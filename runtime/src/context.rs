@@ -221,6 +221,12 @@ impl Context<'_> {
         self.selection.unpadded()
     }
 
+    /// In generation, the positions of the one row that earlier predictions have computed. Layers keep what the next
+    /// prediction needs of them, and only the last position's output is wanted.
+    pub fn earlier_positions(&self) -> Option<usize> {
+        self.selection.earlier_positions
+    }
+
     pub fn save(&self, buffer: Buffer) -> Saved {
         self.deferred.save(buffer)
     }

@@ -15,7 +15,7 @@ impl Directory {
                 let led = names.iter().filter(|name| self.entries[*name].leader == leader);
                 let led: Vec<_> = led.map(|name| &parameters.by_name[name]).collect();
                 if !led.is_empty() {
-                    let masters: Vec<_> = led.iter().map(|parameter| parameter.master.as_detached_tensor()).collect();
+                    let masters: Vec<_> = led.iter().map(|parameter| parameter.master.detach()).collect();
                     comm.start_in_place(InPlace::Broadcast(leader), &masters, group)?.wait()?;
                     led.iter().try_for_each(|parameter| parameter.refresh())?;
                 }
@@ -30,8 +30,8 @@ impl Directory {
         for (group, names) in &self.shared {
             let held = names.iter().map(|name| &parameters.by_name[name]);
             for buffer in held.filter(|held| held.role == Role::Buffer && held.master.dtype().is_float()) {
-                let sum = comm.all_reduce(&buffer.master.as_detached_tensor().to_dtype(DType::F64)?, group)?;
-                buffer.master.set(&(sum / group.ranks().len() as f64)?.to_dtype(buffer.master.dtype())?)?;
+                let sum = comm.all_reduce(&buffer.master.detach().to_dtype(DType::F64)?, group)?;
+                buffer.master.variable().set(&(sum / group.ranks().len() as f64)?.to_dtype(buffer.master.dtype())?)?;
             }
         }
         Ok(())

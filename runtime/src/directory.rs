@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use girandole_comm::{Communicator, Group};
 use serde::{Deserialize, Serialize};
 
+use crate::base::Base;
 use crate::gather::gather;
 use crate::parameters::{Parameter, Parameters};
 use crate::{Error, Result, Role, TensorUse};
@@ -16,6 +17,7 @@ struct Declaration {
     form: String,
     usage: TensorUse,
     required: bool,
+    checksum: Option<u32>,
 }
 
 /// One named tensor of the whole model.
@@ -34,6 +36,7 @@ pub(crate) struct Directory {
     pub entries: BTreeMap<String, Entry>,
     /// This rank's shared tensors. All ranks go through groups and names in this one order, so none waits in a cycle.
     pub shared: BTreeMap<Group, Vec<String>>,
+    pub base: Base,
 }
 
 impl Directory {
@@ -43,6 +46,7 @@ impl Directory {
             form: format!("{:?} {:?} {:?}", parameter.role, parameter.master.dtype(), parameter.master.dims()),
             usage: parameter.usage(),
             required: parameter.role == Role::Trainable,
+            checksum: parameter.checksum,
         };
         let all: Vec<Vec<Declaration>> = gather(comm, &parameters.by_name.iter().map(declare).collect::<Vec<_>>())?;
         let mut holders: BTreeMap<&str, Vec<(usize, &Declaration)>> = BTreeMap::new();
@@ -50,7 +54,7 @@ impl Directory {
             declarations.iter().for_each(|declared| holders.entry(&declared.name).or_default().push((rank, declared)));
         }
 
-        let mut directory = Self { entries: BTreeMap::new(), shared: BTreeMap::new() };
+        let mut directory = Self { entries: BTreeMap::new(), shared: BTreeMap::new(), base: Base::default() };
         for (name, mut holders) in holders {
             holders.sort_by_key(|&(rank, declared)| (declared.usage.layers[0], rank));
             let (leader, first) = holders[0];
@@ -58,6 +62,12 @@ impl Directory {
                 let (one, other) = (&first.form, &odd.form);
                 return Err(Error::Invalid(format!("{name} is {one} on rank {leader}, but {other} on rank {rank}")));
             }
+            if let Some((rank, _)) = holders.iter().find(|(_, declared)| declared.checksum != first.checksum) {
+                return Err(Error::Invalid(format!(
+                    "ranks {leader} and {rank} have other values of the base's {name}"
+                )));
+            }
+            directory.base.0.extend(first.checksum.map(|checksum| (name.into(), checksum)));
             let owners = Group::new(holders.iter().map(|&(rank, _)| rank));
             if holders.len() > 1 && owners.contains(comm.rank()) {
                 directory.shared.entry(owners.clone()).or_default().push(name.into());

@@ -4,6 +4,7 @@
 //! This crate never knows which schedule or which transport it runs, nor what a transformer is.
 
 mod advice;
+mod base;
 mod batch;
 mod check;
 mod checkpoint;
@@ -19,6 +20,7 @@ mod export;
 mod gather;
 mod gradient;
 mod graph;
+mod held;
 mod interpreter;
 mod lock;
 mod metrics;
@@ -42,6 +44,8 @@ mod tensor_file;
 mod timing;
 mod trace;
 
+#[doc(hidden)]
+pub use base::Trained;
 pub use batch::{Batch, TensorBatch};
 pub use check::{GradientCheck, check_gradients};
 pub use checkpoint::Checkpoint;
@@ -49,6 +53,8 @@ pub use context::Context;
 pub use deferred::Deferred;
 pub use error::{Error, Result};
 pub use export::Export;
+#[doc(hidden)]
+pub use export::Writers;
 pub use girandole_kernels::Key;
 pub use gradient::Gradient;
 #[doc(hidden)]

@@ -15,6 +15,7 @@ pub(crate) struct Selection {
     /// The rows of the step's earlier batches.
     earlier_rows: usize,
     unpadded: Option<Rows>,
+    pub earlier_positions: Option<usize>,
 }
 
 /// The length of each row, if the batch tells them and the model takes its rows end to end.
@@ -27,7 +28,7 @@ impl Selection {
     /// With `lengths`, which are those of all the batch's rows, the rows lie end to end.
     pub fn new(rows: Vec<usize>, earlier_rows: usize, lengths: Option<&[usize]>) -> Self {
         let unpadded = lengths.map(|lengths| Rows::new(rows.iter().map(|&row| (earlier_rows + row, lengths[row]))));
-        Self { rows, earlier_rows, unpadded }
+        Self { rows, earlier_rows, unpadded, earlier_positions: None }
     }
 
     pub fn rows(&self) -> &[usize] {

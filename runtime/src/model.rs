@@ -59,6 +59,12 @@ pub trait Model: Sync {
         None
     }
 
+    /// For Girandole's own models: whether its layers follow [`Context::earlier_positions`].
+    #[doc(hidden)]
+    fn continues_rows(&self) -> bool {
+        false
+    }
+
     /// Settings that all ranks must share. They are compared at start.
     fn describe(&self) -> String {
         String::new()
@@ -117,6 +123,9 @@ pub enum Role {
     Optional,
     /// Never changed.
     Frozen,
+    /// Never changed, and left out of checkpoints, as an adapter's base model is. A resumed run gets it as the first run
+    /// did, and is refused if its checksum has changed.
+    Base,
     /// A `Var` that its layer updates, such as BatchNorm's statistics: saved, never optimized, and averaged over
     /// its copies after each step.
     Buffer,

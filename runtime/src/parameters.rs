@@ -11,7 +11,9 @@ use candle_nn::{Init, VarBuilder};
 use girandole_kernels::check_size;
 use parking_lot::Mutex;
 
+use crate::base::checksum;
 use crate::device::upload;
+use crate::held::Held;
 use crate::parts::{Stored, view};
 use crate::random::draw;
 use crate::{Checkpoint, Gradient, Key, Model, Role, TensorUse};
@@ -39,7 +41,7 @@ impl<'a, 'm> Source<'a, 'm> {
 
 pub(crate) struct Parameter {
     /// What the optimizer updates and checkpoints hold. Beside a narrow copy, it may have only the elements of `part`.
-    pub master: Var,
+    pub master: Held,
     /// What layers compute with, if that is narrower than the master.
     pub narrow: Option<Var>,
     pub role: Role,
@@ -48,21 +50,34 @@ pub(crate) struct Parameter {
     pub layers: Vec<usize>,
     /// The elements that this rank updates, if replicas divide them.
     pub part: Option<Range<usize>>,
+    /// Of a base weight, as it was given.
+    pub checksum: Option<u32>,
 }
 
 impl Parameter {
     fn new(value: Tensor, role: Role, dtype: DType) -> Result<Self> {
         let role = if role.is_optimized() && !dtype.is_float() { Role::Frozen } else { role };
         let is_narrow = role.is_optimized() && dtype.size_in_bytes() < 4;
-        let master = Var::from_tensor(&value.to_dtype(if is_narrow { DType::F32 } else { dtype })?)?;
+        let converted = value.to_dtype(if is_narrow { DType::F32 } else { dtype })?;
         drop(value);
-        let narrow = is_narrow.then(|| Var::from_tensor(&master.as_detached_tensor().to_dtype(dtype)?)).transpose()?;
-        Ok(Self { gradient: Gradient::of(&master)?, master, narrow, role, layers: Vec::new(), part: None })
+        let master =
+            if role == Role::Base { Held::Constant(converted.contiguous()?) } else { Held::copy_of(&converted)? };
+        drop(converted);
+        let narrow = is_narrow.then(|| Var::from_tensor(&master.detach().to_dtype(dtype)?)).transpose()?;
+        Ok(Self {
+            gradient: Gradient::of(&master)?,
+            master,
+            narrow,
+            role,
+            layers: Vec::new(),
+            part: None,
+            checksum: None,
+        })
     }
 
     /// What layers compute with.
-    pub fn whole(&self) -> &Var {
-        self.narrow.as_ref().unwrap_or(&self.master)
+    pub fn whole(&self) -> &Tensor {
+        self.narrow.as_deref().unwrap_or(&self.master)
     }
 
     pub fn usage(&self) -> TensorUse {
@@ -73,7 +88,7 @@ impl Parameter {
 
     pub fn keep_part(&mut self, part: Range<usize>, of_master_too: bool) -> Result<()> {
         if self.narrow.is_some() && of_master_too {
-            self.master = Var::from_tensor(&view(&self.master, Some(&part))?)?;
+            self.master = Held::copy_of(&view(&self.master, Some(&part))?)?;
         }
         self.part = Some(part);
         Ok(())
@@ -84,7 +99,7 @@ impl Parameter {
     }
 
     /// All the elements, as exactly as this rank has them.
-    pub fn most_exact(&self) -> &Var {
+    pub fn most_exact(&self) -> &Tensor {
         if self.has_whole_master() { &self.master } else { self.whole() }
     }
 
@@ -96,22 +111,22 @@ impl Parameter {
     /// The master, for a file.
     pub fn stored(&self, name: &str) -> Stored {
         let whole = (!self.has_whole_master()).then(|| self.whole().shape().clone());
-        Stored { name: name.into(), own: self.master.as_detached_tensor(), whole, dtype: self.master.dtype() }
+        Stored { name: name.into(), own: self.master.detach(), whole, dtype: self.master.dtype() }
     }
 
     pub fn copy(&self) -> Result<Tensor> {
-        self.most_exact().as_detached_tensor().copy()?.to_dtype(self.master.dtype())
+        self.most_exact().detach().copy()?.to_dtype(self.master.dtype())
     }
 
     /// The tensor that layers get.
     pub fn working(&self) -> Tensor {
-        if self.role == Role::Frozen { self.whole().as_detached_tensor() } else { self.whole().as_tensor().clone() }
+        if matches!(self.role, Role::Frozen | Role::Base) { self.whole().detach() } else { self.whole().clone() }
     }
 
     /// Lets layers see a changed master, which must be whole.
     pub fn refresh(&self) -> Result<()> {
         let Some(narrow) = &self.narrow else { return Ok(()) };
-        narrow.set(&self.master.as_detached_tensor().to_dtype(narrow.dtype())?)
+        narrow.set(&self.master.detach().to_dtype(narrow.dtype())?)
     }
 }
 
@@ -148,7 +163,7 @@ impl Parameters {
     pub fn snapshot_buffers(&self, layer: Option<usize>) -> Result<Buffers> {
         let buffers = self.by_name.values().filter(|parameter| parameter.role == Role::Buffer);
         let buffers = buffers.filter(|buffer| layer.is_none_or(|layer| buffer.layers.contains(&layer)));
-        let copy = |buffer: &Parameter| Ok((buffer.master.clone(), buffer.master.as_detached_tensor().copy()?));
+        let copy = |buffer: &Parameter| Ok((buffer.master.variable().clone(), buffer.master.detach().copy()?));
         buffers.map(copy).collect::<Result<_>>().map(Buffers)
     }
 }
@@ -171,7 +186,7 @@ struct Backend<'a> {
 
 impl Backend<'_> {
     fn stored(&self, name: &str) -> Result<Option<Tensor>> {
-        match self.source.checkpoint {
+        match self.source.checkpoint.filter(|_| self.source.model.role(name) != Role::Base) {
             Some(checkpoint) => checkpoint.weight(name).map(Some).map_err(candle_core::Error::wrap),
             None => self.source.model.initial_value(name),
         }
@@ -197,9 +212,13 @@ impl Backend<'_> {
                 (None, Some((shape, init))) => draw(Key::new(self.source.seed).with_text(name), init, shape)?,
                 (None, None) => bail!("{name} has no initial value, and no shape to draw one with"),
             };
+            let role = self.source.model.role(name);
+            let checksum = (role == Role::Base).then(|| checksum(&value)).transpose()?;
+            // With no master to keep, it need never be on the device in a wider dtype.
+            let value = if role.is_optimized() { value } else { value.to_dtype(dtype)? };
             let on_device = upload(name, &value.detach(), self.source.device)?;
             drop(value);
-            let parameter = Parameter::new(on_device, self.source.model.role(name), dtype)?;
+            let parameter = Parameter { checksum, ..Parameter::new(on_device, role, dtype)? };
             if parameter.role.is_optimized() {
                 parameters.gradients.insert(parameter.working().id(), parameter.gradient.clone());
             }

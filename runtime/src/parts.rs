@@ -55,7 +55,7 @@ impl Replicas {
     /// Gives every replica the parts of the weights that the others have updated.
     pub fn share_weights(&self, parameters: &Parameters) -> Result<()> {
         let divided = || parameters.by_name.values().filter(|parameter| parameter.part.is_some());
-        self.share(&divided().map(|parameter| parameter.most_exact().as_detached_tensor()).collect::<Vec<_>>())?;
+        self.share(&divided().map(|parameter| parameter.most_exact().detach()).collect::<Vec<_>>())?;
         Ok(divided().filter(|parameter| parameter.has_whole_master()).try_for_each(Parameter::refresh)?)
     }
 
@@ -70,7 +70,7 @@ impl Replicas {
     }
 
     /// All replicas call this together.
-    fn assemble(&self, stored: &Stored) -> Result<Tensor> {
+    pub fn assemble(&self, stored: &Stored) -> Result<Tensor> {
         let Some(shape) = &stored.whole else { return Ok(stored.own.clone()) };
         let whole = Tensor::zeros(shape, stored.own.dtype(), stored.own.device())?;
         view(&whole, self.part(shape.elem_count(), self.own).as_ref())?.slice_set(&stored.own, 0, 0)?;

@@ -8,6 +8,7 @@ use crate::models::{Cursor, DataFormat, DataOptions, Dataset};
 use super::data_progress::Display;
 use super::flags::Flags;
 use super::settings::{Settings, blame};
+use super::stories;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model and data")]
@@ -28,12 +29,18 @@ pub struct DataFlags {
     /// Files and folders to evaluate after the last step, read as --data is
     #[arg(long, value_name = "PATH", num_args = 1.., action = clap::ArgAction::Set, conflicts_with = "eval_fraction")]
     pub eval_data: Vec<PathBuf>,
-    /// Hold out this share of the end of the data, and evaluate it after the last step
-    #[arg(long, value_name = "F", default_value_t = 0.0, value_parser = share)]
-    pub eval_fraction: f64,
+    /// Hold out this share of the end of the data, and evaluate it after the last step [default: 0, or 0.05 of the
+    /// built-in stories]
+    #[arg(long, value_name = "F", value_parser = share)]
+    pub eval_fraction: Option<f64>,
 }
 
 impl DataFlags {
+    /// Whether they ask for an evaluation.
+    pub fn evaluates(&self) -> bool {
+        self.eval_fraction.is_some_and(|fraction| fraction > 0.0) || !self.eval_data.is_empty()
+    }
+
     /// Refuses a pipe, for a job in which several processes would read it.
     pub fn check_rereadable(&self) -> Result<(), String> {
         let is_pipe = |path: &&PathBuf| path.exists() && !path.is_file() && !path.is_dir();
@@ -54,10 +61,12 @@ pub struct Data {
 
 impl Data {
     /// Moves `cursor`, which may be a checkpoint's, into the training data.
-    pub fn open(settings: &Settings, cursor: &mut Cursor) -> Result<Self, String> {
+    pub fn open(settings: &Settings, uses_stories: bool, cursor: &mut Cursor) -> Result<Self, String> {
         let Settings { flags: all, model, .. } = settings;
         let flags = &all.data;
-        let evaluates = flags.eval_fraction > 0.0 || !flags.eval_data.is_empty();
+        let by_default = if uses_stories && flags.eval_data.is_empty() { stories::HELD_OUT } else { 0.0 };
+        let fraction = flags.eval_fraction.unwrap_or(by_default);
+        let evaluates = fraction > 0.0 || flags.evaluates();
         if let Some(every) = all.eval_every.filter(|&every| every > 0 && !evaluates) {
             return Err(format!("--eval-every {every} needs --eval-data, or an --eval-fraction above 0"));
         }
@@ -79,12 +88,15 @@ impl Data {
 
         let whole = match flags.paths.is_empty() {
             false => open("data", &flags.paths)?,
-            true => Dataset::from_text(include_str!("text.txt"), model, all.seq_len).map_err(|error| {
-                format!("--data is needed, since the bundled text does not fit this model: {error}")
-            })?,
+            true => {
+                let text = if uses_stories { stories::text() } else { include_str!("text.txt").into() };
+                Dataset::from_text(&text, model, all.seq_len).map_err(|error| {
+                    format!("--data is needed, since the bundled text does not fit this model: {error}")
+                })?
+            }
         };
-        let (training, held_out) = if flags.eval_fraction > 0.0 {
-            let (training, held_out) = whole.hold_out(flags.eval_fraction).map_err(blame("eval-fraction"))?;
+        let (training, held_out) = if fraction > 0.0 {
+            let (training, held_out) = whole.hold_out(fraction).map_err(blame("eval-fraction"))?;
             (training, Some(held_out))
         } else {
             (whole, evaluates.then(|| open("eval-data", &flags.eval_data)).transpose()?)

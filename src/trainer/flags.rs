@@ -1,14 +1,14 @@
 //! The command line.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use crate::flags::{LayoutFlags, Precision, count, share};
 use clap::Parser;
 
 use super::data::DataFlags;
+use crate::adapter_flags::AdapterFlags;
+use crate::flags::{LayoutFlags, Precision, count, number, share};
 
-/// Trains a language model through a pipeline. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks.
+/// Trains a language model through a pipeline. With no flags: a small byte-level GPT-2 on short stories, over 2 ranks.
 #[derive(Parser)]
 #[command(name = "pipeline_gpt", allow_negative_numbers = true, args_override_self = true)]
 pub struct Flags {
@@ -28,6 +28,9 @@ pub struct Flags {
     pub no_shuffle: bool,
 
     #[command(flatten)]
+    pub adapter: AdapterFlags,
+
+    #[command(flatten)]
     pub layout: LayoutFlags,
     /// The deadline of every wait
     #[arg(long, value_name = "SECONDS", value_parser = number(0.001..=1e6), help_heading = "Pipeline")]
@@ -39,7 +42,7 @@ pub struct Flags {
     /// Passes over the training data, in place of --steps
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), conflicts_with = "steps", help_heading = "Training")]
     pub epochs: Option<usize>,
-    /// The learning rate [default: 0.001, or 0.0001 for a model with weights]
+    /// The learning rate [default: 0.001; 0.0001 for a model with weights, or 0.0003 for its adapter]
     #[arg(long, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
     pub lr: Option<f64>,
     /// Steps of linear warm-up
@@ -79,9 +82,12 @@ pub struct Flags {
     /// Continue from the checkpoint, or start afresh if there is none
     #[arg(long, requires = "checkpoint", help_heading = "Output")]
     pub resume: bool,
-    /// Write the trained model as a Hugging Face folder
+    /// Write the trained model as a Hugging Face folder, or its adapter as a PEFT folder
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     pub export: Option<PathBuf>,
+    /// Export the whole model with the adapter added in
+    #[arg(long, requires = "export", requires = "adapted", help_heading = "Output")]
+    pub merge: bool,
     /// Of the exported weights
     #[arg(long, default_value = "f32", help_heading = "Output")]
     pub export_dtype: Precision,
@@ -100,12 +106,4 @@ pub struct Flags {
     /// Write all ranks' actions and transfers in Chrome's trace format, or as a picture if FILE ends in .svg
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub trace: Option<PathBuf>,
-}
-
-fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
-    move |text| match text.parse() {
-        Ok(number) if range.contains(&number) => Ok(number),
-        _ if *range.end() == f64::MAX => Err(format!("expected a number of {} or more", range.start())),
-        _ => Err(format!("expected a number from {} to {}", range.start(), range.end())),
-    }
 }

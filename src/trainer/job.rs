@@ -8,6 +8,7 @@ use super::flags::Flags;
 use super::metrics::MetricsFile;
 use super::outputs;
 use super::settings::{Settings, blame};
+use super::stories;
 
 /// The name of the checkpoint's note that holds the position in the data.
 const POSITION: &str = "data_position";
@@ -16,6 +17,8 @@ pub struct Job {
     pub settings: Settings,
     pub data: Dataset,
     pub held_out: Option<Dataset>,
+    /// Whether the data is the default run's.
+    pub uses_stories: bool,
     /// A batch to time the layers on, and to size microbatches by.
     pub typical: TokenBatch,
     pub checkpoint: Option<Checkpoint>,
@@ -40,7 +43,12 @@ impl Job {
                 checkpoint.note(POSITION).ok_or_else(foreign)?.parse().map_err(blame("checkpoint"))?
             }
         };
-        let Data { training: data, held_out, warnings } = Data::open(&settings, &mut cursor)?;
+        let is_default = settings.flags.model.is_none() && settings.flags.data.paths.is_empty();
+        let uses_stories = is_default && checkpoint.as_ref().is_none_or(|saved| saved.note(stories::NOTE).is_some());
+        let Data { training: data, held_out, warnings } = Data::open(&settings, uses_stories, &mut cursor)?;
+        if uses_stories && !settings.flags.data.evaluates() {
+            settings.flags.eval_every.get_or_insert(stories::EVALUATE_EVERY);
+        }
         if let Some(epochs) = settings.flags.epochs {
             let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
             settings.flags.steps = done + batches_left(&cursor, epochs as u64, data.rows(), settings.batch_size);
@@ -54,12 +62,13 @@ impl Job {
         check_scored(&settings, &data, checkpoint.is_none().then_some(&cursor))?;
         let prompt = prompt(flags, model, &data)?;
         let metrics = if settings.is_first() { outputs::check(flags, model, checkpoint.is_some())? } else { None };
-        Ok(Self { settings, data, held_out, typical, checkpoint, cursor, prompt, lock, metrics, notices })
+        Ok(Self { settings, data, held_out, uses_stories, typical, checkpoint, cursor, prompt, lock, metrics, notices })
     }
 
     /// What a checkpoint holds beside the pipeline's state.
     pub fn notes(&self, cursor: &Cursor) -> Vec<(&'static str, String)> {
-        let position = vec![(POSITION, cursor.to_string())];
+        let mut position = vec![(POSITION, cursor.to_string())];
+        position.extend(self.uses_stories.then(|| (stories::NOTE, "1".into())));
         [self.settings.model.checkpoint_notes(), changeable(&self.settings), position].concat()
     }
 }
@@ -81,6 +90,7 @@ fn changeable(Settings { flags, lr, batch_size, .. }: &Settings) -> Vec<(&'stati
         ("--weight-decay", flags.weight_decay.to_string()),
         ("--clip", flags.clip.to_string()),
         ("--dropout", optional(flags.dropout)),
+        ("--lora-dropout", optional(flags.adapter.lora_dropout)),
         ("--batch-size", batch_size.to_string()),
     ]
 }

@@ -10,6 +10,7 @@ mod metrics;
 mod outputs;
 mod rank;
 mod settings;
+mod stories;
 mod tensorboard;
 mod trace;
 
@@ -27,7 +28,7 @@ use self::settings::Settings;
 
 /// Shows on standard error the events and spans that `RUST_LOG` asks for. It may be meant for another program, so
 /// what cannot be read is only a warning.
-fn show_events() {
+pub fn show_events() {
     let Some(filter) = std::env::var("RUST_LOG").ok().filter(|filter| !filter.is_empty()) else { return };
     match filter.parse::<Targets>() {
         Ok(targets) => {

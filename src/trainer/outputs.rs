@@ -39,8 +39,15 @@ pub fn check(flags: &Flags, model: &LanguageModel, resumes: bool) -> Result<Opti
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         ["config.json", "tokenizer", ".safetensors"].iter().any(|part| name.contains(part))
     };
-    taken
-        .extend(flags.model.iter().flat_map(|folder| entries(folder)).filter(is_models).filter_map(|path| file(&path)));
+    taken.extend(
+        flags
+            .model
+            .iter()
+            .chain(&flags.adapter.adapter)
+            .flat_map(|folder| entries(folder))
+            .filter(is_models)
+            .filter_map(|path| file(&path)),
+    );
     let saved =
         flags.checkpoint.iter().flat_map(|folder| entries(folder)).filter(|path| path.join("manifest.json").exists());
     taken.extend(saved.flat_map(|step| entries(&step)).filter_map(|path| file(&path)));

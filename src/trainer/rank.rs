@@ -24,7 +24,7 @@ pub enum Ending {
     Complete,
     /// The metrics, the events or the trace could not be written, which stopped nothing else.
     OutputMissing,
-    /// The job does not fit, and rank 0 has said so.
+    /// The job does not fit, or its checkpoint is of another base model, and rank 0 has said so.
     Refused,
 }
 
@@ -37,10 +37,16 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
             Console::new(is_first, 0..0).refuse(format_args!("error: {flag}{reason}"));
             return Ok(Ending::Refused);
         }
+        Err(foreign @ Error::Foreign { .. }) => {
+            Console::new(is_first, 0..0).refuse(format_args!("error: --checkpoint: {foreign}"));
+            return Ok(Ending::Refused);
+        }
         built => built?,
     };
     let console = Console::new(is_first, pipeline.steps()..flags.steps);
-    console.say(format_args!("{} parameters, {} rows of data", model.parameter_count(), job.data.rows()));
+    let adapter = model.adapter_parameter_count().map(|count| format!(" and {count} in the adapter"));
+    let (count, adapter) = (model.parameter_count(), adapter.unwrap_or_default());
+    console.say(format_args!("{count} parameters{adapter}, {} rows of data", job.data.rows()));
     console.say(pipeline.layout());
     pipeline.forecast().iter().for_each(|forecast| console.say(forecast));
     job.notices.iter().for_each(|notice| console.say(notice));
@@ -101,10 +107,10 @@ fn agree(job: &Job, comm: &Communicator) -> Result<()> {
     comm.agree("data", &format!("{}, held out {:?}", describe(&job.data), job.held_out.as_ref().map(describe)))?;
     comm.agree("order of rows", &format!("batches of {batch_size} from {}", job.cursor))?;
     let Flags { steps, eval_every, checkpoint_every, sample, seq_len, .. } = flags;
-    let outputs = [&flags.checkpoint, &flags.export, &flags.trace].map(Option::is_some);
+    let outputs = [flags.checkpoint.is_some(), flags.export.is_some(), flags.trace.is_some(), flags.merge];
     let run = format!(
         "--steps {steps}, --eval-every {eval_every:?}, --checkpoint-every {checkpoint_every:?}, --sample {sample:?}, \
-         --seq-len {seq_len:?}, --checkpoint, --export and --trace {outputs:?}, prompt {:?}",
+         --seq-len {seq_len:?}, --checkpoint, --export, --trace and --merge {outputs:?}, prompt {:?}",
         job.prompt
     );
     Ok(comm.agree("run", &run)?)
@@ -257,8 +263,11 @@ impl Trainer<'_> {
             Some(loss) => self.console.result(format_args!("held out    loss {loss:.4} after step {step}")),
             None => self.console.say("warning: the held-out rows have no scored tokens"),
         }
-        let written = self.metrics.evaluation(step, total.loss());
-        self.note_output("metrics", written);
+        // Scripts that asked for no evaluation expect a step on every line.
+        if self.flags.data.evaluates() {
+            let written = self.metrics.evaluation(step, total.loss());
+            self.note_output("metrics", written);
+        }
         let written = total.loss().map_or(Ok(()), |loss| self.events.scalars(step, &[("eval/loss", loss)]));
         self.note_output("tensorboard", written);
         Ok(true)
@@ -276,7 +285,8 @@ impl Trainer<'_> {
         }
         // Positions past the training window have learned nothing. The built-in model's end token is a line break.
         let sampling = Sampling::new(count).window(flags.seq_len.unwrap_or(256)).stop_at_end(flags.model.is_some());
-        let tokens = model.sample(&mut self.pipeline, prompt, sampling.temperature(0.8).seed(flags.seed))?;
+        let sampling = sampling.temperature(0.8).min_p(if self.job.uses_stories { 0.05 } else { 0.0 });
+        let tokens = model.sample(&mut self.pipeline, prompt, sampling.seed(flags.seed))?;
         let text = model.tokenizer().decode(&[&prompt[..], &tokens].concat())?;
         self.console
             .result(format_args!("sample\n{}", text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")));

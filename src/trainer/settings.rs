@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use crate::flags::{DeviceKind, blame_setting, check_length, ranks_of_file};
+use crate::flags::{blame_setting, check_length, ranks_of_file};
 use crate::models::LanguageModel;
 use crate::{Choices, LaunchOptions, LearningRate, Microbatches, Model, ScheduleKind, Transport};
 
@@ -35,18 +35,19 @@ impl Settings {
         let schedule = flags.layout.schedule()?;
         let world = LaunchOptions::launcher_world_size().map_err(|error| error.to_string())?;
         let launched = LaunchOptions::launcher_rank().map_err(|error| error.to_string())?.zip(world);
-        let ranks = depth(&flags, world, ranks_of_file(schedule.as_ref()))?;
-        let launch = launch_options(&flags, ranks)?;
+        let ranks = flags.layout.depth(world, ranks_of_file(schedule.as_ref()).unwrap_or(2))?;
+        let launch = flags.layout.launch_options(ranks, flags.timeout.map(Duration::from_secs_f64))?;
+        let launch = launch.graceful_stop(flags.checkpoint.is_some());
         // Before anything starts a thread.
         launch.set_variables().map_err(|error| error.to_string())?;
         let batch_size = flags.layout.batch_size(flags.batch_size)?;
 
-        let model = flags.model.as_ref().map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open);
-        let mut model = model.map_err(blame("model"))?.export_dtype(flags.export_dtype.into());
-        if let Some(probability) = flags.dropout {
-            model = model.dropout(probability);
-        }
-        let lr = flags.lr.unwrap_or(if model.is_pretrained() { 1e-4 } else { 1e-3 });
+        let model = open_model(&flags)?;
+        let lr = flags.lr.unwrap_or(match (model.is_pretrained(), model.adapter_parameter_count()) {
+            (false, _) => 1e-3,
+            (true, None) => 1e-4,
+            (true, Some(_)) => 3e-4,
+        });
         if let Some(floor) = flags.min_lr.filter(|&floor| floor > lr) {
             return Err(format!("--min-lr {floor} is above --lr {lr}"));
         }
@@ -94,31 +95,12 @@ impl Settings {
     }
 }
 
-fn depth(flags: &Flags, launched: Option<usize>, of_file: Option<usize>) -> Result<usize, String> {
-    let replicas = flags.layout.replicas();
-    let ranks = flags.layout.ranks.or(launched.map(|world| (world / replicas).max(1))).or(of_file).unwrap_or(2);
-    match launched.filter(|&world| world != ranks * replicas) {
-        Some(world) => Err(format!("--ranks {ranks} times --replicas {replicas} is not the launcher's {world}")),
-        None => Ok(ranks),
+fn open_model(flags: &Flags) -> Result<LanguageModel, String> {
+    let model = flags.model.as_ref().map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open);
+    let mut model = model.map_err(blame("model"))?.export_dtype(flags.export_dtype.into());
+    if let Some(probability) = flags.dropout {
+        model = model.dropout(probability);
     }
-}
-
-fn launch_options(flags: &Flags, ranks: usize) -> Result<LaunchOptions, String> {
-    let (transport, replicas) = (flags.layout.transport()?, flags.layout.replicas());
-    let mut options = LaunchOptions::new(ranks * replicas).graceful_stop(flags.checkpoint.is_some());
-    if let Some(threads) = flags.layout.threads {
-        options = options.threads(threads);
-    }
-    if let Some(seconds) = flags.timeout {
-        options = options.timeout(Duration::from_secs_f64(seconds));
-    }
-    options.check().map_err(|error| format!("--ranks {ranks} with --replicas {replicas}: {error}"))?;
-    let options = options.transport(transport);
-    let flag = if flags.layout.device == Some(DeviceKind::Cuda) {
-        "--device cuda".into()
-    } else {
-        format!("--transport {transport}")
-    };
-    options.check().map_err(|error| format!("{flag}: {error}"))?;
-    Ok(options)
+    let model = flags.adapter.apply(model)?;
+    if flags.merge { model.merge_on_export().map_err(blame("merge")) } else { Ok(model) }
 }

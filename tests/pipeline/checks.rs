@@ -184,7 +184,11 @@ fn a_sum_in_16_bits_passes_in_f32_and_is_found_in_bf16() {
 fn layers_that_cannot_run_in_bf16_are_named_with_their_replacement() {
     let check = GradientCheck::new().dtype(DType::BF16).allow_mixed_rows(true);
     let cases: [(Build, Build, &str); 2] = [
-        (|vb| Ok(Box::new(candle_nn::linear(6, 6, vb)?)), |vb| Ok(Box::new(nn::linear(6, 6, vb)?)), "nn::linear"),
+        (
+            |vb| Ok(Box::new(candle_nn::conv2d(4, 4, 2, Default::default(), vb)?)),
+            |vb| Ok(Box::new(nn::conv2d(4, 4, 2, Default::default(), vb)?)),
+            "nn::conv2d",
+        ),
         (
             |vb| Ok(Box::new(candle_nn::batch_norm(4, 1e-5, vb)?)),
             |vb| Ok(Box::new(nn::batch_norm(4, 1e-5, vb)?)),
@@ -193,14 +197,14 @@ fn layers_that_cannot_run_in_bf16_are_named_with_their_replacement() {
     ];
     for (wrong, right, replacement) in cases {
         assert_mentions(
-            &check.run(&around(wrong), &batch(LINE, DType::BF16)).unwrap_err().to_string(),
+            &check.run(&around(wrong), &batch(IMAGE, DType::BF16)).unwrap_err().to_string(),
             &["layer 1", replacement],
         );
-        check.run(&around(right), &batch(LINE, DType::BF16)).unwrap();
+        check.run(&around(right), &batch(IMAGE, DType::BF16)).unwrap();
     }
     let refused = GradientCheck::new().dtype(DType::U8).run(&around(cases[0].1), &batch(LINE, DType::F32));
     assert_mentions(&refused.unwrap_err().to_string(), &["U8 cannot be checked"]);
-    GradientCheck::new().dtype(DType::F64).run(&around(cases[0].1), &batch(LINE, DType::F64)).unwrap();
+    GradientCheck::new().dtype(DType::F64).run(&around(cases[0].1), &batch(IMAGE, DType::F64)).unwrap();
 }
 
 #[test]

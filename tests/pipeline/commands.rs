@@ -13,10 +13,32 @@ use crate::support::*;
 
 #[test]
 fn the_examples_train_with_no_files() {
-    let printed = succeed(Command::new(example("pipeline_gpt")).args(["--steps", "3", "--sample", "5"]));
-    assert_mentions(&printed, &["step 3/3", "loss", "tokens/s", "% on rank 1", "sample\nThe Whee"]);
+    let folder = tempfile::tempdir().unwrap();
+    let flags = "--steps 3 --sample 5 --metrics m".split(' ');
+    let printed = succeed(Command::new(example("pipeline_gpt")).current_dir(&folder).args(flags));
+    assert_mentions(&printed, &["step 3/3", "held out    loss", "tokens/s", "% on rank 1", "sample\n"]);
+    assert_eq!(metrics(&folder.path().join("m")).len(), 3, "no evaluation was asked for");
     let printed = succeed(&mut Command::new(example("own_model")));
     assert!(printed.split_whitespace().last().unwrap().parse::<f64>().unwrap() < 0.1, "{printed}");
+}
+
+#[test]
+fn a_default_run_resumes_on_the_text_that_it_began_with() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("earlier.txt"), include_str!("../../src/trainer/text.txt")).unwrap();
+    let train = |name: &str, flags: &str| {
+        let flags = format!("--batch-size 2 --sample 0 --checkpoint {name} --resume --metrics {name}.jsonl {flags}");
+        succeed(Command::new(example("pipeline_gpt")).current_dir(&folder).args(flags.split_whitespace()));
+        metrics(&folder.path().join(format!("{name}.jsonl")))
+    };
+    // With --data, it saves what a default run of version 0.1 did.
+    let [earlier, stories] = [("earlier", "--data earlier.txt"), ("stories", "")].map(|(name, data)| {
+        train(name, &format!("--steps 1 {data}"));
+        let resumed = train(name, "--steps 2");
+        assert_eq!(resumed, train(&format!("whole-{name}"), &format!("--steps 2 {data}")));
+        resumed
+    });
+    assert_ne!(earlier, stories);
 }
 
 #[test]

@@ -14,7 +14,7 @@ const QWEN3: &str = r#"{"model_type": "qwen3", "vocab_size": 512, "hidden_size":
     "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}"#;
 
 /// A config, and flags that follow `--batch-size 8 --seq-len 256`.
-pub const CASES: [(&str, &str); 28] = [
+pub const CASES: [(&str, &str); 33] = [
     (LLAMA, "--ranks 1 --microbatches 1"),
     (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
     (LLAMA, "--ranks 2"),
@@ -34,6 +34,11 @@ pub const CASES: [(&str, &str); 28] = [
     (TIED_LLAMA, "--ranks 2 --replicas 2 --batch-size 4 --seq-len 64 --whole-optimizer"),
     (TIED_LLAMA, "--ranks 2 --schedule zbv --batch-size 4"),
     (TIED_LLAMA, "--ranks 3 --batch-size 4 --microbatches 2 --dtype bf16 --recompute"),
+    (LLAMA, "--ranks 2 --lora-rank 8"),
+    (LLAMA, "--ranks 2 --schedule zbv --lora-rank 32 --lora-dropout 0.1 --dtype bf16"),
+    (TIED_LLAMA, "--ranks 2 --replicas 2 --batch-size 4 --lora-rank 4 --lora-targets q_proj,v_proj --recompute"),
+    (GPT2, "--ranks 3 --schedule zb-h1 --lora-rank 16"),
+    (QWEN3, "--ranks 1 --microbatches 1 --lora-rank 8 --lora-dropout 0.1"),
     (QWEN3, "--ranks 2"),
     (QWEN3, "--ranks 2 --schedule zb-h2 --dtype bf16"),
     (GPT2, "--ranks 2"),

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use clap::Parser;
+use girandole::adapter_flags::AdapterFlags;
 use girandole::candle_nn::{Activation, linear, seq};
 use girandole::flags::LayoutFlags;
 use girandole::models::layers::{Gelu, Linear, Sequence};
@@ -62,6 +63,8 @@ struct Flags {
     dropout: Option<f64>,
     #[command(flatten)]
     layout: LayoutFlags,
+    #[command(flatten)]
+    adapter: AdapterFlags,
 }
 
 #[test]
@@ -70,6 +73,7 @@ fn plan_foretells_each_ranks_heap() {
         let flags = Flags::parse_from([vec![String::new()], arguments].concat());
         let model = LanguageModel::open(&flags.model).unwrap();
         let model = if let Some(share) = flags.dropout { model.dropout(share) } else { model };
+        let model = flags.adapter.apply(model).unwrap();
         let data = Dataset::from_text(&"a".repeat(9000), &model, Some(flags.seq_len)).unwrap();
         let choices = flags.layout.choices(flags.layout.schedule().unwrap(), &model);
         let batches = [data.batches(flags.batch_size).next().unwrap()];

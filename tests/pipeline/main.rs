@@ -1,5 +1,6 @@
 //! The library and the two command lines, as users call them. It is one binary because linking is slow.
 
+mod adapters;
 mod budgets;
 mod candle_cases;
 mod candle_layers;
@@ -15,6 +16,7 @@ mod faults;
 mod folders;
 mod forecast_cases;
 mod forecasts;
+mod generation;
 mod groups;
 #[allow(unsafe_code)]
 #[path = "../../benches/pipeline/heap.rs"]

@@ -1,6 +1,6 @@
 //! Training gives what transformers gives, whatever the layout.
 
-use girandole::candle_core::{DType, Device, safetensors};
+use girandole::candle_core::{DType, Device, Tensor, safetensors};
 use girandole::schedules::{Action, ActionKind, Microbatch, Schedule, StageId};
 use girandole::{LaunchOptions, Microbatches, Partition, Pipeline, ScheduleKind, Transport};
 use proptest::prelude::*;
@@ -60,8 +60,8 @@ fn automatic_microbatches_match_also_with_rows_that_cross_attentions_tiles() {
 }
 
 #[test]
-fn qwen2_qwen3_and_mistral_match_under_several_layouts() {
-    for case in ["qwen2-tiny", "qwen3-tiny", "mistral-tiny"] {
+fn qwen2_qwen3_mistral_and_lora_match_under_several_layouts() {
+    for case in ["qwen2-tiny", "qwen3-tiny", "mistral-tiny", "llama-lora"] {
         let setup = Setup { microbatches: "auto", ..Setup::default() };
         assert_matches(case, &threads(3), &Setup { schedule: ScheduleKind::Zbv, ..setup.clone() });
         assert_matches(case, &threads(2), &Setup { microbatches: "3,1,3", composed: true, ..setup.clone() });
@@ -138,7 +138,7 @@ fn replicas_match_with_uneven_shares_and_with_none() {
 
 #[test]
 fn bf16_stays_close_and_keeps_f32_weights_and_gradients() {
-    for case in CASES.into_iter().chain(["llama-long", "qwen3-tiny"]) {
+    for case in CASES.into_iter().chain(["llama-long", "qwen3-tiny", "llama-lora"]) {
         let (model, batches) = open_case(case, 3);
         let full = unsplit(&model, &batches);
         let half =
@@ -148,7 +148,10 @@ fn bf16_stays_close_and_keeps_f32_weights_and_gradients() {
             assert_near(half.loss, full.loss, 0.01, case);
         }
         assert_tensors_near(&half.gradients, &full.gradients, 0.1, case);
-        assert!(half.weights.values().chain(half.gradients.values()).all(|tensor| tensor.dtype() == DType::F32));
+        let is_wide = |(name, gradient): (&String, &Tensor)| {
+            [&half.weights[name], gradient].map(Tensor::dtype) == [DType::F32; 2]
+        };
+        assert!(half.gradients.iter().all(is_wide));
     }
 }
 

@@ -44,9 +44,12 @@ pub fn copy_folder(from: &Path, to: &Path) {
     assert!(std::process::Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
 }
 
-/// A reference case's model, and its first `count` batches of 7 rows.
+/// A reference case's model with any adapter, and its first `count` batches of 7 rows.
 pub fn open_case(case: &str, count: usize) -> (LanguageModel, Vec<TokenBatch>) {
-    let model = LanguageModel::open(reference(case)).unwrap();
+    let (mut model, adapter) = (LanguageModel::open(reference(case)).unwrap(), reference(case).join("adapter"));
+    if adapter.exists() {
+        model = model.adapter(adapter).unwrap();
+    }
     let (data, mut cursor) =
         (Dataset::open(reference(case).join("data.jsonl"), &model, None).unwrap(), Cursor::new(None));
     (model, (0..count).map(|_| data.next_batch(&mut cursor, 7).unwrap()).collect())

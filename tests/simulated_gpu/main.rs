@@ -3,11 +3,17 @@
 //! Those under `values` also run on a real GPU, through `tests/gpu.sh`. That holds the simulation to the hardware.
 #![cfg(feature = "cuda")]
 
+#[path = "../pipeline/candle_cases.rs"]
+mod candle_cases;
+#[path = "../pipeline/candle_operations.rs"]
+mod candle_operations;
 mod copies;
 mod costs;
 mod counts;
 mod driver;
 mod errors;
+#[path = "../pipeline/example_cases.rs"]
+mod example_cases;
 mod faults;
 #[path = "../pipeline/forecast_cases.rs"]
 mod forecast_cases;

@@ -7,6 +7,7 @@ use girandole::{Activations, Batch, Communicator, Context, LaunchOptions, Layer,
 use girandole::{Outcome, Pipeline, PipelineBuilder, ScheduleKind, launch};
 
 use crate::driver::{self, Log, job};
+use crate::example_cases::Example;
 use crate::schedule_files::schedule_files;
 
 const RANKS: usize = 4;
@@ -173,5 +174,15 @@ fn a_model_of_plain_candle_layers_trains_in_f32_and_f64() {
         });
         let batches = batches.map(Result::unwrap);
         compare(&PlainCandle, &batches, tolerance, &|builder| builder.dtype(dtype).replicas(2).microbatches(2));
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn both_examples_train_as_in_pytorch() {
+    for example in [Example::unet(DType::F32).unwrap(), Example::experts().unwrap()] {
+        for schedule in [ScheduleKind::OneFOneB, ScheduleKind::Zbv] {
+            example.assert_trains_as_in_pytorch(&job(2), |builder| builder.schedule(schedule.clone()));
+        }
     }
 }

@@ -99,6 +99,12 @@ impl Kernels for Composed {
         narrow(&Tensor::cat(&maps.iter().map(apply).collect::<Result<Vec<_>>>()?, 1)?, input)
     }
 
+    fn add_product(&self, output: Buffer, input: &Buffer, map: &Affine) -> Result<Buffer> {
+        let term = input.to_tensor()?.matmul(&weight(map)?)?;
+        let term = term.pad_with_zeros(1, map.columns.start, output.width() - map.columns.end)?;
+        Buffer::of(&(output.to_tensor()? + term)?)
+    }
+
     fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
         let dy = gradient.to_tensor()?;
         let term = |map: &Affine| columns(&dy, map.columns.clone())?.matmul(&weight(map)?.t()?);

@@ -81,11 +81,19 @@ impl<T: Element> Kernels for Cpu<T> {
         Ok(from_vec(output, rows, outputs))
     }
 
+    fn add_product(&self, mut output: Buffer, input: &Buffer, map: &Affine) -> Result<Buffer> {
+        let (x, weight, width) = (read::<T>(input)?, read::<T>(&map.weight)?, output.width());
+        let mut out = Output::new(write::<T>(&mut output)?, width);
+        let out = out.part(0..input.rows(), map.columns.clone());
+        product(out, Matrix::new(&x, input.width()), weight_matrix(map, &weight), Mode::Add);
+        Ok(output)
+    }
+
     fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
         let (dy, inputs) = (read::<T>(gradient)?, maps[0].inputs());
         let mut dx = T::zeros(gradient.rows() * inputs);
-        for map in maps {
-            let (weight, mode) = (read::<T>(&map.weight)?, if map.columns.start == 0 { Mode::Set } else { Mode::Add });
+        for (index, map) in maps.iter().enumerate() {
+            let (weight, mode) = (read::<T>(&map.weight)?, if index == 0 { Mode::Set } else { Mode::Add });
             let dy = Matrix::new(&dy, gradient.width()).columns(map.columns.clone());
             product(Output::new(&mut dx, inputs), dy, weight_matrix(map, &weight).t(), mode);
         }

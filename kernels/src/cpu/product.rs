@@ -9,12 +9,13 @@ use std::ops::Range;
 
 use pulp::Arch;
 
-use super::math::{LANES, convert, vectorized};
+use super::math::{LANES, convert, dot, vectorized};
 use super::matrix::pieces;
 use super::tiles::{Mode, Output, PACKED_COLUMN, Panels, Prefetcher, TILE_ROWS, multiply, panel_width, transpose};
 use super::{Element, Matrix};
 
-/// Products smaller than this many multiplications are not worth a second thread.
+/// Products smaller than this many multiplications are not worth a second thread. Reading `b` takes as long as
+/// multiplying it by [`LANES`] rows.
 const PARALLEL_WORK: usize = 1 << 21;
 /// The depth and width of a packed block of `b`.
 const DEPTH: usize = 256;
@@ -60,7 +61,7 @@ pub fn product<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T
 }
 
 fn share<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T>, mode: Mode, threads: usize) {
-    if threads < 2 || a.rows * a.columns * b.columns < PARALLEL_WORK {
+    if threads < 2 || a.rows.max(LANES) * a.columns * b.columns < PARALLEL_WORK {
         return on_one_thread(Arch::new(), out, a, b, mode);
     }
     let (some, others) = (threads / 2, threads - threads / 2);
@@ -116,6 +117,9 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
     if a.rows == 0 || b.columns == 0 {
         return;
     }
+    if a.rows == 1 && a.column_stride == 1 && b.column_stride > 1 {
+        return SCRATCH.with_borrow_mut(|scratch| by_dots(out.row(0), a, b.t(), mode, scratch));
+    }
     let width = panel_width(arch);
     let of_columns = |columns: Range<usize>| even_pieces(b.rows, DEPTH, 8).map(move |rows| (rows, columns.clone()));
     let mut blocks = even_pieces(b.columns, WIDTH, width).flat_map(of_columns).peekable();
@@ -134,8 +138,9 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
                 if rows.end < a.rows {
                     next[1] = Prefetcher::new(a.rows(rows.end..a.rows.min(rows.end + STRIP)), STRIP, panels);
                 }
-                let mut multiply =
-                    |rows, a| multiply(arch, out.part(rows, columns.clone()), a, Panels::Packed(packed), mode, &mut next);
+                let mut multiply = |rows, a| {
+                    multiply(arch, out.part(rows, columns.clone()), a, Panels::Packed(packed), mode, &mut next)
+                };
                 if a.column_stride == 1 {
                     multiply(rows.clone(), readable(a.rows(rows), copied));
                 } else {
@@ -145,6 +150,15 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
             }
         }
     });
+}
+
+/// One row times a transposed matrix, as in generation. Packing would take several times as long as this.
+fn by_dots<T: Element>(out: &mut [f32], a: Matrix<T>, rows: Matrix<T>, mode: Mode, scratch: &mut Scratch) {
+    let a = readable(a, &mut scratch.packed).row(0);
+    for (index, out) in out.iter_mut().enumerate() {
+        let row = readable(rows.rows(index..index + 1), &mut scratch.copied).row(0);
+        *out = vectorized!(dot(a, row)) + if mode == Mode::Add { *out } else { 0.0 };
+    }
 }
 
 /// A matrix whose column stride is 1 in f32, copied to `scratch` if it is bf16.

@@ -6,7 +6,7 @@ use candle_core::{DType, Result};
 
 use super::driver::{Operand, product};
 use super::launch::{ELEMENTWISE, Gpu, Offset, SUMS, THREADS};
-use super::{ROWS_PER_THREAD, expect_dtype};
+use super::{ROWS_PER_THREAD, exclusive, expect_dtype};
 use crate::{Affine, Buffer, Sum};
 
 /// The rows that one block of `column_sums` adds up.
@@ -39,13 +39,22 @@ pub fn forward(gpu: &Gpu, input: &Buffer, maps: &[Affine]) -> Result<Buffer> {
     Ok(output)
 }
 
+pub fn add_product(gpu: &Gpu, output: Buffer, input: &Buffer, map: &Affine) -> Result<Buffer> {
+    expect_dtype(input.dtype(), [&output, &map.weight])?;
+    let output = exclusive(output)?;
+    let (weight, columns) = (operand(&map.weight, 0, !map.inputs_first)?, &map.columns);
+    let operands = [operand(input, 0, false)?, weight, operand(&output, columns.start, false)?];
+    product(&gpu.0, [input.rows(), columns.len(), input.width()], operands, true)?;
+    Ok(output)
+}
+
 pub fn backward(gpu: &Gpu, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
     let result = gpu.allocate(gradient.dtype(), gradient.rows(), maps[0].inputs())?;
-    for Affine { weight, inputs_first, columns, .. } in maps {
+    for (index, Affine { weight, inputs_first, columns, .. }) in maps.iter().enumerate() {
         expect_dtype(gradient.dtype(), [weight])?;
         let operands =
             [operand(gradient, columns.start, false)?, operand(weight, 0, *inputs_first)?, operand(&result, 0, false)?];
-        product(&gpu.0, [result.rows(), result.width(), columns.len()], operands, columns.start > 0)?;
+        product(&gpu.0, [result.rows(), result.width(), columns.len()], operands, index > 0)?;
     }
     Ok(result)
 }

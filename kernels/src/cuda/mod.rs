@@ -83,6 +83,10 @@ impl Kernels for Cuda {
         linear::forward(&Gpu::of(&input.device())?, input, maps)
     }
 
+    fn add_product(&self, output: Buffer, input: &Buffer, map: &Affine) -> Result<Buffer> {
+        linear::add_product(&Gpu::of(&input.device())?, output, input, map)
+    }
+
     fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
         linear::backward(&Gpu::of(&gradient.device())?, gradient, maps)
     }

@@ -13,7 +13,7 @@ use super::operation::{Backward, Call, Hidden, Origin, Passes};
 /// memory is linear in the length.
 #[derive(Clone, Copy)]
 pub struct CausalAttention {
-    shape: Attention,
+    pub(super) shape: Attention,
     dropout: Option<Dropout>,
 }
 

@@ -66,11 +66,12 @@ impl Embedding {
         let mut sums: Vec<(_, Vec<u32>)> =
             context.gradient(&self.tokens).map(|sum| (sum, trained())).into_iter().collect();
         if let Some(table) = &self.positions {
-            let (length, most) = (call.rows.longest(), table.dims()[0]);
+            let earlier = context.earlier_positions().unwrap_or(0);
+            let (length, most) = (earlier + call.rows.longest(), table.dims()[0]);
             if length > most {
                 bail!("a row has {length} tokens, but the model has only {most} positions");
             }
-            let positions: Vec<u32> = call.rows.positions().collect();
+            let positions: Vec<u32> = call.rows.positions().map(|position| earlier as u32 + position).collect();
             output = kernels.add(output, &kernels.gather(&Buffer::of(table)?, &positions)?)?;
             sums.extend(context.gradient(table).map(|sum| (sum, positions)));
         }

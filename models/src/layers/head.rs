@@ -59,7 +59,11 @@ impl Passes for Head {
 
 impl Layer for Head {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
-        Ok(apply(self, input.single()?, self.composed, context)?.into())
+        let mut input = input.single()?.clone();
+        if context.earlier_positions().is_some() {
+            input = input.narrow(1, input.dim(1)? - 1, 1)?;
+        }
+        Ok(apply(self, &input, self.composed, context)?.into())
     }
 
     fn run_with_loss(&self, input: Activations, labels: &Activations, context: &Context) -> Result<Loss> {

@@ -20,7 +20,9 @@
 //! For convolutions, pooling and the rest of `candle_nn`, see [`nn`](crate::nn).
 
 mod activation;
+mod adapted;
 mod attention;
+mod cache;
 mod cross_entropy;
 mod dropout;
 mod embedding;
@@ -34,7 +36,9 @@ mod sequence;
 
 pub(crate) use self::activation::Activate;
 pub use self::activation::{Gelu, SwiGlu};
+pub(crate) use self::adapted::{Adapted, LowRank};
 pub use self::attention::CausalAttention;
+pub(crate) use self::cache::CachedAttention;
 pub use self::cross_entropy::{CrossEntropy, IGNORED};
 pub use self::dropout::Dropout;
 pub use self::embedding::Embedding;

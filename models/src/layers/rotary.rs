@@ -55,7 +55,12 @@ impl Passes for Rotary {
             bail!("a rotary embedding of {heads} heads of {head_width} got vectors of width {width}");
         }
         let (kernels, rows, input) = (call.kernels, call.rows.clone(), input.into_values(call)?);
-        let rotation = Rotation { heads, table: self.table(rows.longest(), &input.device())?, reverse: false };
+        let earlier = call.context.earlier_positions().unwrap_or(0);
+        let mut table = self.table(earlier + rows.longest(), &input.device())?;
+        if earlier > 0 {
+            table = Buffer::of(&table.to_tensor()?.narrow(0, earlier, rows.longest())?)?;
+        }
+        let rotation = Rotation { heads, table, reverse: false };
         let output = kernels.rotate(input, &rotation, &rows)?;
         let backward: Backward = Box::new(move |gradient, _| {
             Ok(kernels.rotate(gradient.values, &Rotation { reverse: true, ..rotation }, &rows)?.into())

@@ -1,14 +1,10 @@
-//! The one decoder, whose layers are built from a family's description.
+//! The one decoder, as a description that each family reads from its config.
 
-use candle_core::{Result, Tensor};
-use candle_nn::{Init, VarBuilder};
+use std::collections::BTreeMap;
+
 use girandole_kernels::Activation;
-use girandole_runtime::{Activations, Context, Layer};
 
 use super::HEAD;
-use crate::layers::{
-    Activate, CausalAttention, Dropout, Embedding, Head, Linear, Norm, QueryKeyNorm, Rotary, Sequence,
-};
 
 /// A stack of pre-norm blocks between an embedding and a head.
 #[derive(Debug)]
@@ -41,6 +37,21 @@ pub(super) struct Decoder {
     pub spread: f64,
     /// The same for the maps that write to the residual stream.
     pub residual_spread: f64,
+    /// By the names of their linear layers.
+    pub adapters: BTreeMap<String, LowRankSize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct LowRankSize {
+    pub rank: usize,
+    /// What its output is multiplied by.
+    pub scale: f64,
+}
+
+/// A linear layer of a block, under its name in transformers.
+pub(super) struct Module {
+    pub block: usize,
+    pub name: String,
 }
 
 #[derive(Debug)]
@@ -57,6 +68,7 @@ pub(super) struct Dropouts {
     pub embedding: Option<f64>,
     pub attention: f64,
     pub residual: Option<f64>,
+    pub adapter: f64,
 }
 
 /// What all models of a family share, under the names that transformers uses.
@@ -87,36 +99,37 @@ pub(super) struct Family {
 }
 
 impl Decoder {
-    /// The embedding, each block, and the head with its final norm.
-    pub fn layer(&self, index: usize, vb: &VarBuilder, composed: bool) -> Result<Box<dyn Layer>> {
-        if index == 0 {
-            return Ok(Box::new(self.embedding(vb, composed)?));
-        }
-        if index <= self.blocks {
-            let vb = vb.pp(self.family.blocks).pp(index - 1);
-            let block =
-                Sequence::new().then(self.attention(&vb, self.windows[index - 1])?).then(self.feed_forward(&vb)?);
-            return Ok(Box::new(block.force_composed(composed)));
-        }
-        let weight = self.table(vb, if self.tied { self.family.token_table } else { HEAD }, self.vocabulary)?;
-        let norm = self.norm(vb.pp(self.family.final_norm))?;
-        Ok(Box::new(Head { norm, linear: Linear::from_weights(weight, None)?, composed }))
+    pub fn linear_modules(&self) -> impl Iterator<Item = Module> {
+        let Family { blocks, attention_inputs, attention_output, feed_forward_inputs, feed_forward_output, .. } =
+            self.family;
+        let names =
+            attention_inputs.iter().chain([attention_output]).chain(*feed_forward_inputs).chain([feed_forward_output]);
+        (0..self.blocks).flat_map(move |block| {
+            names.clone().map(move |name| Module { block, name: format!("{blocks}.{block}.{name}") })
+        })
     }
 
-    /// Replaces every dropout probability.
+    /// The names of the embeddings and the head.
+    pub fn table_modules(&self) -> impl Iterator<Item = &str> {
+        let positions = if let Positions::Learned(name) = self.positions { Some(name) } else { None };
+        [self.family.token_table, HEAD].into_iter().chain(positions).map(|name| name.trim_end_matches(".weight"))
+    }
+
+    /// Replaces every dropout probability of the model's config.
     pub fn set_dropout(&mut self, probability: f64) {
-        let Dropouts { embedding, attention, residual } = &mut self.dropouts;
+        let Dropouts { embedding, attention, residual, .. } = &mut self.dropouts;
         embedding.iter_mut().chain([attention]).chain(residual).for_each(|old| *old = probability);
     }
 
-    /// The operations that training takes for a row: three products for each weight, and seven over attention's
+    /// The operations that training takes for a row: three products for each weight, or two for a frozen one, and seven over attention's
     /// triangle of scores.
     pub fn row_flops(&self, length: usize) -> f64 {
         let [blocks, length] = [self.blocks, length].map(|size| size as f64);
         let weights = blocks * self.block_weights() + self.width as f64 * self.vocabulary as f64;
         let scores: f64 =
             self.windows.iter().map(|&window| Self::squares_within(window, length, length * length)).sum();
-        6.0 * weights * length + 7.0 * (self.heads * self.head_width) as f64 * scores
+        let products = if self.adapters.is_empty() { 3.0 } else { 2.0 };
+        2.0 * products * weights * length + 7.0 * (self.heads * self.head_width) as f64 * scores
     }
 
     /// About twice the scores that a block computes, for rows whose lengths and squared lengths have these sums.
@@ -149,91 +162,11 @@ impl Decoder {
             });
             notes.push(("sliding_window", runs.collect::<Vec<_>>().join(", ")));
         }
+        if !self.adapters.is_empty() {
+            let mut scales: Vec<_> = self.adapters.values().map(|size| size.scale.to_string()).collect();
+            scales.dedup();
+            notes.push(("adapter_scale", scales.join(", ")));
+        }
         notes
-    }
-
-    fn embedding(&self, vb: &VarBuilder, composed: bool) -> Result<InputLayer> {
-        let tokens = self.table(vb, self.family.token_table, self.vocabulary)?;
-        let positions = match self.positions {
-            Positions::Learned(name) => Some(self.table(vb, name, self.context)?),
-            Positions::Rotary(_) => None,
-        };
-        let embedding = Embedding::new(tokens, positions)?.padding(self.padding).force_composed(composed);
-        let dropout = Sequence::new().then(Dropout::new(self.dropouts.embedding.unwrap_or(0.0), "embedding")?);
-        Ok(InputLayer { embedding, dropout: dropout.force_composed(composed) })
-    }
-
-    fn attention(&self, vb: &VarBuilder, window: Option<usize>) -> Result<Sequence> {
-        let (family, queries, keys) = (self.family, self.heads * self.head_width, self.key_heads * self.head_width);
-        let widths =
-            if family.attention_inputs.len() == 1 { &[queries + 2 * keys][..] } else { &[queries, keys, keys] };
-        let mut branch = Sequence::residual().then(self.norm(vb.pp(family.attention_norm))?).then(self.input_maps(
-            vb,
-            family.attention_inputs,
-            widths,
-            self.attention_bias,
-        )?);
-        if let Some([of_queries, of_keys]) = family.head_norms {
-            let runs = [(vb.pp(of_queries), self.heads), (vb.pp(of_keys), self.key_heads)];
-            branch = branch.then(QueryKeyNorm::new(runs, self.head_width, self.epsilon)?);
-        }
-        if let Positions::Rotary(frequencies) = &self.positions {
-            branch = branch.then(Rotary::new(self.heads + self.key_heads, frequencies.clone())?);
-        }
-        let attention = CausalAttention::new(self.heads, self.key_heads, self.head_width)?;
-        let attention = window.map_or(Ok(attention), |positions| attention.window(positions))?;
-        Ok(branch
-            .then(attention.dropout(Dropout::new(self.dropouts.attention, "probabilities")?))
-            .then(self.output_map(vb.pp(family.attention_output), queries, self.attention_output_bias)?)
-            .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "attention")?))
-    }
-
-    fn feed_forward(&self, vb: &VarBuilder) -> Result<Sequence> {
-        let (family, bias) = (self.family, self.feed_forward_bias);
-        Ok(Sequence::residual()
-            .then(self.norm(vb.pp(family.feed_forward_norm))?)
-            .then(self.input_maps(vb, family.feed_forward_inputs, &[self.inner; 2], bias)?)
-            .then(Activate(self.activation))
-            .then(self.output_map(vb.pp(family.feed_forward_output), self.inner, bias)?)
-            .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "feed-forward")?))
-    }
-
-    fn table(&self, vb: &VarBuilder, name: &str, rows: usize) -> Result<Tensor> {
-        vb.get_with_hints((rows, self.width), name, Init::Randn { mean: 0.0, stdev: self.spread })
-    }
-
-    fn norm(&self, vb: VarBuilder) -> Result<Norm> {
-        (if self.family.has_layer_norms { Norm::layer } else { Norm::rms })(self.width, self.epsilon, vb)
-    }
-
-    /// Maps from the residual stream to these widths, joined.
-    fn input_maps(&self, vb: &VarBuilder, names: &[&str], widths: &[usize], bias: bool) -> Result<Linear> {
-        let map = |index: usize| self.linear(vb.pp(names[index]), (self.width, widths[index]), bias, self.spread);
-        (1..names.len()).try_fold(map(0)?, |joined, index| Ok(joined.join(map(index)?)))
-    }
-
-    /// A map back to the residual stream.
-    fn output_map(&self, vb: VarBuilder, inputs: usize, bias: bool) -> Result<Linear> {
-        self.linear(vb, (inputs, self.width), bias, self.residual_spread)
-    }
-
-    fn linear(&self, vb: VarBuilder, (inputs, outputs): (usize, usize), bias: bool, stdev: f64) -> Result<Linear> {
-        let bias = bias.then(|| vb.get_with_hints(outputs, "bias", Init::Const(0.0))).transpose()?;
-        let weight = |shape: (usize, usize)| vb.get_with_hints(shape, "weight", Init::Randn { mean: 0.0, stdev });
-        match self.family.inputs_first {
-            true => Linear::from_transposed(weight((inputs, outputs))?, bias),
-            false => Linear::from_weights(weight((outputs, inputs))?, bias),
-        }
-    }
-}
-
-struct InputLayer {
-    embedding: Embedding,
-    dropout: Sequence,
-}
-
-impl Layer for InputLayer {
-    fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
-        Ok(self.dropout.apply(&self.embedding.apply(input.single()?, context)?, context)?.into())
     }
 }

@@ -3,20 +3,39 @@
 //! Memory follows what `layers` saves and allocates, so a change there changes this. Time is in billions of operations.
 
 use girandole_kernels::{Attention, Backend, Key, Mask};
-use girandole_runtime::{Estimate, MicrobatchSize, Target, TensorUse};
+use girandole_runtime::{Estimate, MicrobatchSize, Model, Role, Target, TensorUse};
 use girandole_schedules::memory::LayerMemory;
 use girandole_schedules::{Cost, Profile};
 
 use super::LanguageModel;
 use super::decoder::{Decoder, Positions};
+use super::lora::is_adapters;
 use crate::layers::Rotary;
 
 pub(super) struct OfConfig<'a>(pub &'a LanguageModel);
+
+/// Sums over a block's adapters.
+#[derive(Clone, Default)]
+struct Adapters {
+    weights: usize,
+    ranks: usize,
+}
 
 impl OfConfig<'_> {
     fn sizes(&self, size: MicrobatchSize, target: Target) -> Sizes<'_> {
         let backend = if self.0.composed { Backend::Composed } else { target.backend };
         Sizes { decoder: &self.0.decoder, size, target: Target { backend, ..target } }
+    }
+
+    /// Those of each block.
+    fn adapters(&self) -> Vec<Adapters> {
+        let mut blocks = vec![Adapters::default(); self.0.decoder.blocks];
+        for (name, shape) in self.0.shapes.iter().filter(|(name, _)| is_adapters(name)) {
+            let block = &mut blocks[self.0.uses[name].layers[0] - 1];
+            block.weights += shape.iter().product::<usize>();
+            block.ranks += if name.ends_with("A.weight") { shape[0] } else { 0 };
+        }
+        blocks
     }
 }
 
@@ -25,15 +44,16 @@ impl Estimate for OfConfig<'_> {
         let tensor = |(name, shape): (&String, &Vec<usize>)| TensorUse {
             elements: shape.iter().product(),
             element_bytes: target.dtype.size_in_bytes(),
-            is_optimized: true,
-            layers: self.0.users[name].clone(),
+            is_optimized: self.0.role(name) == Role::Trainable,
+            layers: self.0.uses[name].layers.clone(),
         };
         self.0.shapes.iter().map(tensor).collect()
     }
 
     fn memory(&self, size: MicrobatchSize, target: Target) -> Vec<LayerMemory> {
         let sizes = self.sizes(size, target);
-        [vec![sizes.embedding()], vec![sizes.block(); self.0.decoder.blocks], vec![sizes.head()]].concat()
+        let blocks = self.adapters().into_iter().map(|adapters| sizes.block(adapters.ranks)).collect();
+        [vec![sizes.embedding()], blocks, vec![sizes.head()]].concat()
     }
 
     fn profile(&self, size: MicrobatchSize, target: Target) -> Profile {
@@ -44,14 +64,17 @@ impl Estimate for OfConfig<'_> {
         let product = |weights: f64| 2e-9 * weights * (size.tokens + fixed_tokens);
         let (block, head) = (product(decoder.block_weights()), product((decoder.vocabulary * decoder.width) as f64));
         // A product over the triangle of scores. The forward pass has 2, and the backward pass 5, or on a GPU 7.
-        let in_block = |&window: &Option<usize>| {
+        let trained = if decoder.adapters.is_empty() { 1.0 } else { 0.0 };
+        let in_block = |(&window, adapters): (&Option<usize>, Adapters)| {
             let squares = Decoder::squares_within(window, size.tokens, size.squares);
             let scores = 1e-9 * (decoder.heads * decoder.head_width) as f64 * squares;
-            Cost::new(block + 2.0 * scores, block + if target.is_gpu { 7.0 } else { 5.0 } * scores, block)
+            let (adapters, back) = (product(adapters.weights as f64), if target.is_gpu { 7.0 } else { 5.0 });
+            Cost::new(block + adapters + 2.0 * scores, block + 2.0 * adapters + back * scores, trained * block)
         };
         let lookup = 2e-8 * decoder.width as f64 * size.tokens;
-        let blocks = decoder.windows.iter().map(in_block).collect();
-        let costs = [vec![Cost::new(lookup, 0.0, lookup)], blocks, vec![Cost::new(3.0 * head, lookup, 0.0)]].concat();
+        let blocks = decoder.windows.iter().zip(self.adapters()).map(in_block).collect();
+        let (first, last) = (Cost::new(lookup, 0.0, trained * lookup), Cost::new((2.0 + trained) * head, lookup, 0.0));
+        let costs = [vec![first], blocks, vec![last]].concat();
         Profile::new(costs, 1e-9 * per_byte * self.sizes(size, target).hidden()).bare_last_forward(head)
     }
 
@@ -90,17 +113,22 @@ impl Sizes<'_> {
 
     /// What the composed kernels need to add to the gradient of a weight with this many rows.
     fn weight_gradient_workspace(&self, rows: usize) -> f64 {
-        self.target.backend.temporaries(2.0, rows as f64 * self.decoder.width as f64)
+        self.unless_frozen(self.target.backend.temporaries(2.0, rows as f64 * self.decoder.width as f64))
+    }
+
+    /// Nothing if only adapters are trained.
+    fn unless_frozen(&self, bytes: f64) -> f64 {
+        if self.decoder.adapters.is_empty() { bytes } else { 0.0 }
     }
 
     fn embedding(&self) -> LayerMemory {
         let (hidden, has_dropout) = (self.hidden(), self.decoder.dropouts.embedding.is_some_and(|share| share > 0.0));
-        let before_dropout = if has_dropout { hidden } else { 0.0 };
+        let before_dropout = if has_dropout { self.unless_frozen(hidden) } else { 0.0 };
         let workspace = 3.0 * before_dropout + self.weight_gradient_workspace(self.decoder.vocabulary) / 2.0;
         LayerMemory {
             output: hidden,
             graph: hidden + before_dropout,
-            saved_for_weights: hidden,
+            saved_for_weights: self.unless_frozen(hidden),
             forward_workspace: if matches!(self.decoder.positions, Positions::Learned(_)) { hidden } else { 0.0 },
             backward_workspace: workspace,
             split_workspace: workspace,
@@ -108,7 +136,7 @@ impl Sizes<'_> {
         }
     }
 
-    fn block(&self) -> LayerMemory {
+    fn block(&self, adapter_ranks: usize) -> LayerMemory {
         let (&Decoder { heads, key_heads, head_width, .. }, backend) = (self.decoder, self.target.backend);
         let (MicrobatchSize { tokens, longest, .. }, hidden) = (self.size, self.hidden());
         let mask =
@@ -124,8 +152,11 @@ impl Sizes<'_> {
         let before_head_norms = if self.decoder.family.head_norms.is_some() { attention_in } else { 0.0 };
         let saved =
             before_head_norms + attention_in + attention_out + 4.0 * heads as f64 * tokens + hidden + activation_in;
+        let saved = saved + self.vectors(adapter_ranks);
+        // An adapter's dropout works on a copy of its input.
+        let dropped_copy = if self.decoder.dropouts.adapter > 0.0 { activation_out } else { 0.0 };
         let saved_for_weights = 4.0 * hidden + attention_in + attention_out + activation_in + activation_out;
-        let in_activation = activation_out + dropped + activating(11.0);
+        let in_activation = activation_out + dropped_copy + dropped + activating(11.0);
         let in_norm = 2.0 * hidden + self.norm_workspace();
         let in_attention = attention_out + attention_in + attending_back;
         // candle adds the input's gradient to zeros.
@@ -133,12 +164,15 @@ impl Sizes<'_> {
         let in_weights = activation_out + self.weight_gradient_workspace(self.decoder.inner);
         let most = |moments: &[f64]| moments.iter().copied().fold(0.0, f64::max);
         let is_rotary = matches!(self.decoder.positions, Positions::Rotary(_));
-        LayerMemory {
+        let memory = LayerMemory {
             output: hidden,
             graph: hidden,
             saved,
             saved_for_weights,
-            forward_workspace: most(&[activation_out + activating(3.0), attending - activation_in - 2.0 * hidden]),
+            forward_workspace: most(&[
+                activation_out + dropped_copy + activating(3.0),
+                attending - activation_in - 2.0 * hidden,
+            ]),
             backward_workspace: most(&[in_activation, in_weights, in_norm, in_attention - activation_in, at_end]),
             split_workspace: most(&[
                 in_activation,
@@ -148,6 +182,10 @@ impl Sizes<'_> {
             ]),
             tables: if is_rotary { 4.0 * (Rotary::table_positions(longest as usize) * head_width) as f64 } else { 0.0 },
             ..LayerMemory::default()
+        };
+        match self.decoder.adapters.is_empty() {
+            true => memory,
+            false => LayerMemory { saved_for_weights: 0.0, split_workspace: memory.backward_workspace, ..memory },
         }
     }
 

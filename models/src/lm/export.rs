@@ -5,10 +5,10 @@ use std::fs;
 use std::path::Path;
 
 use candle_core::DType;
-use girandole_runtime::{Checkpoint, Export, Pipeline};
+use girandole_runtime::{Checkpoint, Export, Pipeline, Trained, Writers};
 use serde_json::{Map, Value, json};
 
-use super::LanguageModel;
+use super::{LanguageModel, lora};
 use crate::source::is_present;
 use crate::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES, byte_tokenizer_json};
 use crate::{Error, Result};
@@ -18,7 +18,14 @@ pub(super) const GENERATION_FILES: [&str; 2] = ["generation_config.json", "chat_
 pub(super) const TEMPLATES: &str = "additional_chat_templates";
 
 /// What transformers would read in place of an export's weights, or on top of them.
-const OTHER_WEIGHTS: [&str; 3] = ["pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_config.json"];
+const OTHER_WEIGHTS: [&str; 6] = [
+    "config.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.bin",
+    lora::CONFIG,
+    lora::WEIGHTS,
+];
 
 /// What version 0.1 wrote beside the weights.
 const UNLISTED_FILES: [&str; 6] = [
@@ -44,15 +51,27 @@ impl LanguageModel {
     /// [`export`](Self::export) for the weights of a checkpoint of this model. It needs no pipeline.
     pub fn export_checkpoint(&self, checkpoint: &Checkpoint, folder: impl AsRef<Path>) -> Result<()> {
         self.check_checkpoint(checkpoint)?;
-        Ok(self.describe_export(folder.as_ref())?.write_checkpoint(checkpoint)?)
+        let export = self.describe_export(folder.as_ref())?;
+        let Some(adapter) = &self.adapter else { return Ok(export.write_checkpoint(checkpoint)?) };
+        export.check()?;
+        let trained = Trained::of(checkpoint)?;
+        if !adapter.merges {
+            self.check_base(&trained)?;
+        }
+        self.export_adapted(&export, &trained, Writers(None))
     }
 
     /// Writes the config, the pipeline's weights and the tokenizer into `folder`. All ranks call this together.
+    /// With an adapter it writes a PEFT folder, unless that is [to be merged](Self::merge_on_export).
     ///
     /// A model whose tokens are bytes gets a tokenizer that says so, unless its vocabulary was made for another.
     /// An earlier export is replaced at one instant, once all of the new one has been written.
     pub fn export(&self, pipeline: &mut Pipeline, folder: impl AsRef<Path>) -> Result<()> {
-        Ok(pipeline.export_with(&self.describe_export(folder.as_ref())?)?)
+        let export = self.describe_export(folder.as_ref())?;
+        match self.adapter {
+            Some(_) => self.export_adapted(&export, &pipeline.trained()?, Writers(Some(pipeline.comm()))),
+            None => Ok(pipeline.export_with(&export)?),
+        }
     }
 
     /// Refuses a folder that [`export`](Self::export) would: a file, the one that the model was read from, or one that
@@ -90,7 +109,11 @@ impl LanguageModel {
         };
         config.insert("dtype".into(), json!(dtype));
 
-        let mut files = BTreeMap::from([("config.json".into(), config_text(config).into_bytes())]);
+        let (name, text) = match self.adapter.as_ref().filter(|adapter| !adapter.merges) {
+            Some(adapter) => (lora::CONFIG, adapter.config_text(self.name.as_deref())),
+            None => ("config.json", config_text(config)),
+        };
+        let mut files = BTreeMap::from([(name.into(), text.into_bytes())]);
         if let Some(own) = &self.folder {
             let templates = fs::read_dir(own.join(TEMPLATES)).into_iter().flatten().flatten();
             let templates = templates.filter(|entry| entry.path().is_file());

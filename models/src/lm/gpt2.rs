@@ -65,11 +65,13 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
             embedding: Some(config.probability("embd_pdrop", 0.1)?),
             attention: config.probability("attn_pdrop", 0.1)?,
             residual: Some(config.probability("resid_pdrop", 0.1)?),
+            adapter: 0.0,
         },
         padding: None,
         tied: config.flag("tie_word_embeddings", true)?,
         spread,
         // So that the variance of the residual stream does not grow with depth.
         residual_spread: spread / (2.0 * blocks as f64).sqrt(),
+        adapters: Default::default(),
     })
 }

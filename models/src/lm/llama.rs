@@ -91,10 +91,12 @@ pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Def
             embedding: None,
             attention: config.probability("attention_dropout", 0.0)?,
             residual: None,
+            adapter: 0.0,
         },
         padding: config.token("pad_token_id", vocabulary)?,
         tied: config.flag("tie_word_embeddings", false)?,
         spread,
         residual_spread: spread,
+        adapters: Default::default(),
     })
 }

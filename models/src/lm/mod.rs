@@ -1,5 +1,6 @@
 //! Causal language models, read from and written to Hugging Face folders.
 
+mod building;
 mod config;
 mod decoder;
 mod estimate;
@@ -8,35 +9,34 @@ mod gpt2;
 #[cfg(feature = "hub")]
 mod hub;
 mod llama;
+mod lora;
 mod mistral;
 mod qwen2;
 mod qwen3;
 mod rope;
 mod sample;
+mod tensors;
 mod weights;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Device, Shape, Tensor};
-use candle_nn::var_builder::SimpleBackend;
-use candle_nn::{Init, VarBuilder};
-use girandole_runtime::{Activations, Checkpoint, Context, Estimate, Layer, Loss, Model};
-use parking_lot::Mutex;
+use candle_core::{DType, Tensor};
+use candle_nn::VarBuilder;
+use girandole_runtime::{Activations, Checkpoint, Context, Estimate, Layer, Loss, Model, Role};
 use serde_json::json;
 
 use self::config::Config;
 use self::decoder::Decoder;
+pub use self::lora::Lora;
+use self::lora::{Adapter, is_adapters};
 pub use self::sample::Sampling;
+use self::tensors::{Shapes, Uses};
 use self::weights::Weights;
 use crate::layers::CrossEntropy;
 use crate::{Error, Result, Tokenizer};
 
 const HEAD: &str = "lm_head.weight";
-const TENSOR_LIMIT: usize = 1 << 32;
-
-/// The shape of each of a model's tensors.
-type Shapes = BTreeMap<String, Vec<usize>>;
 
 fn read_decoder(config: &Config) -> Result<Decoder> {
     config.only("quantization_config", &[])?;
@@ -65,10 +65,13 @@ pub struct LanguageModel {
     decoder: Decoder,
     config: Config,
     shapes: Shapes,
-    /// The layers that ask for each tensor.
-    users: BTreeMap<String, Vec<usize>>,
+    uses: BTreeMap<String, Uses>,
     folder: Option<PathBuf>,
+    /// Its hub id, or its folder's whole path.
+    name: Option<String>,
     weights: Option<Weights>,
+    adapter: Option<Adapter>,
+    is_frozen: bool,
     tokenizer: Tokenizer,
     /// The end tokens of `generation_config.json`, or else of the config.
     end_tokens: Vec<u32>,
@@ -93,7 +96,8 @@ impl LanguageModel {
         };
         let generation = Config::read(&folder.join("generation_config.json")).map(|config| config.end_tokens());
         model.end_tokens = generation.ok().filter(|tokens| !tokens.is_empty()).unwrap_or(model.end_tokens);
-        Ok(Self { folder: Some(folder), ..model })
+        let name = folder_or_id.as_ref().canonicalize().unwrap_or_else(|_| folder_or_id.as_ref().into());
+        Ok(Self { folder: Some(folder), name: name.to_str().map(String::from), ..model })
     }
 
     /// [`from_config`](Self::from_config) for the `config.json` of a folder or a hub id. Nothing else is read or fetched.
@@ -111,26 +115,19 @@ impl LanguageModel {
         let model = Self {
             decoder,
             end_tokens: config.end_tokens(),
-            config,
+            config: config.clone(),
             shapes: Shapes::new(),
-            users: BTreeMap::new(),
+            uses: BTreeMap::new(),
             folder: None,
+            name: None,
             weights: None,
+            adapter: None,
+            is_frozen: false,
             tokenizer,
             composed: false,
             export_dtype: DType::F32,
         };
-        let (mut shapes, mut users) = (Shapes::new(), BTreeMap::<_, Vec<_>>::new());
-        for index in 0..model.layer_count() {
-            let own = Mutex::new(Shapes::new());
-            let vb = VarBuilder::from_backend(Box::new(ShapeRecorder(&own)), DType::F32, Device::Cpu);
-            model.build_layer(index, vb).map_err(|error| model.config.error(error))?;
-            for (name, shape) in own.into_inner() {
-                users.entry(name.clone()).or_default().push(index);
-                shapes.insert(name, shape);
-            }
-        }
-        Ok(Self { shapes, users, ..model })
+        model.find_tensors(&config)
     }
 
     /// Replaces every dropout probability of the config.
@@ -144,6 +141,12 @@ impl LanguageModel {
     #[must_use]
     pub fn force_composed(self, composed: bool) -> Self {
         Self { composed, ..self }
+    }
+
+    /// Trains nothing, so that a pipeline which only evaluates or generates holds the weights alone.
+    #[must_use]
+    pub fn frozen(self) -> Self {
+        Self { is_frozen: true, ..self }
     }
 
     /// The number of different tokens.
@@ -189,13 +192,15 @@ impl LanguageModel {
 
     /// Notes for `Pipeline::save`, of what tensors' shapes do not tell about the model.
     pub fn checkpoint_notes(&self) -> Vec<(&'static str, String)> {
-        self.decoder.notes()
+        self.decoder.notes().into_iter().chain(self.adapter_note()).collect()
     }
 
     /// Refuses the checkpoint of another model, before a job is started on it.
     pub fn check_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
-        checkpoint.check_shapes(&self.shapes)?;
-        Ok(self.checkpoint_notes().iter().try_for_each(|(key, value)| checkpoint.check_note(key, value))?)
+        self.check_adapter_of(checkpoint)?;
+        let saved = self.shapes.clone().into_iter().filter(|(name, _)| self.role(name) != Role::Base);
+        checkpoint.check_shapes(&saved.collect())?;
+        Ok(self.decoder.notes().iter().try_for_each(|(key, value)| checkpoint.check_note(key, value))?)
     }
 }
 
@@ -203,6 +208,12 @@ impl LanguageModel {
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
 fn locate(folder_or_id: &Path, config_only: bool) -> Result<(PathBuf, bool)> {
     if folder_or_id.is_dir() {
+        if folder_or_id.join(lora::CONFIG).exists() && !folder_or_id.join("config.json").exists() {
+            return Err(Error::file(
+                folder_or_id,
+                "it is an adapter: give its base as the model, and it as the adapter",
+            ));
+        }
         return Ok((folder_or_id.into(), false));
     }
     if folder_or_id.exists() {
@@ -238,7 +249,22 @@ impl Model for LanguageModel {
     }
 
     fn initial_value(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
-        self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name))
+        match &self.adapter {
+            Some(adapter) if is_adapters(name) => adapter.read(name),
+            _ => self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name)),
+        }
+    }
+
+    fn role(&self, name: &str) -> Role {
+        match self.adapter {
+            _ if self.is_frozen => Role::Frozen,
+            Some(_) if !is_adapters(name) => Role::Base,
+            _ => Role::Trainable,
+        }
+    }
+
+    fn continues_rows(&self) -> bool {
+        true
     }
 
     fn chance_loss(&self) -> Option<f64> {
@@ -251,26 +277,5 @@ impl Model for LanguageModel {
 
     fn describe(&self) -> String {
         format!("{:?}, pretrained: {}", self.decoder, self.is_pretrained())
-    }
-}
-
-/// Notes what the layers ask for, and gives them tensors that take no memory.
-struct ShapeRecorder<'a>(&'a Mutex<Shapes>);
-
-impl SimpleBackend for ShapeRecorder<'_> {
-    fn get(&self, shape: Shape, name: &str, _: Init, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
-        if shape.dims().iter().fold(1usize, |count, &size| count.saturating_mul(size)) > TENSOR_LIMIT {
-            return Err(candle_core::Error::Msg(format!("{name} would be {shape:?}, past the limit of 2^32 elements")));
-        }
-        self.0.lock().insert(name.into(), shape.dims().into());
-        Tensor::zeros((), dtype, device)?.broadcast_as(shape)
-    }
-
-    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> candle_core::Result<Tensor> {
-        candle_core::bail!("{name} was asked for with no shape")
-    }
-
-    fn contains_tensor(&self, _: &str) -> bool {
-        false
     }
 }

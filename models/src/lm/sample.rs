@@ -1,7 +1,9 @@
 //! Generates tokens through the pipeline.
 
+use std::ops::{ControlFlow, Range};
+
 use candle_core::{DType, Device, IndexOp, Tensor};
-use girandole_runtime::{Activations, Key, Pipeline, TensorBatch};
+use girandole_runtime::{Activations, Batch, Key, Pipeline};
 
 use super::LanguageModel;
 use crate::{Error, Result};
@@ -15,12 +17,13 @@ pub struct Sampling {
     temperature: f64,
     seed: u64,
     stop_at_end: bool,
+    min_p: f64,
 }
 
 impl Sampling {
     /// Draws up to `count` tokens at temperature 1 with seed 0, each given as many earlier ones as the context holds.
     pub fn new(count: usize) -> Self {
-        Self { count, window: usize::MAX, temperature: 1.0, seed: 0, stop_at_end: true }
+        Self { count, window: usize::MAX, temperature: 1.0, seed: 0, stop_at_end: true, min_p: 0.0 }
     }
 
     /// Shows the model at most this many earlier tokens.
@@ -33,6 +36,11 @@ impl Sampling {
         Self { temperature, ..self }
     }
 
+    /// Never draws a token that is less than `share` times as likely as the likeliest.
+    pub fn min_p(self, share: f64) -> Self {
+        Self { min_p: share, ..self }
+    }
+
     /// Sets the seed of the draws.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -42,35 +50,88 @@ impl Sampling {
     pub fn stop_at_end(self, stop_at_end: bool) -> Self {
         Self { stop_at_end, ..self }
     }
+
+    /// The largest of the logits plus Gumbel noise is a draw from their softmax. Of equals it takes the first.
+    fn draw(&self, logits: &[f32], index: usize) -> u32 {
+        let key = Key::new(self.seed).with_text("sample").with(index as u64);
+        let least = f64::from(logits.iter().copied().fold(f32::MIN, f32::max)) + self.temperature * self.min_p.ln();
+        let noisy = |token: usize| match f64::from(logits[token]) {
+            logit if self.temperature == 0.0 => logit,
+            logit if logit < least => f64::NEG_INFINITY,
+            logit => logit - self.temperature * (-key.with(token as u64).uniform().ln()).ln(),
+        };
+        let best = (0..logits.len()).rev().map(|token| (noisy(token), token)).max_by(|a, b| a.0.total_cmp(&b.0));
+        best.map_or(0, |(_, token)| token as u32)
+    }
+}
+
+/// One row's tokens from some position on.
+struct Continuation<'a> {
+    tokens: &'a [u32],
+    earlier_positions: Option<usize>,
+}
+
+impl Batch for Continuation<'_> {
+    fn rows(&self) -> usize {
+        1
+    }
+
+    fn inputs(&self, _: Range<usize>) -> candle_core::Result<Activations> {
+        Ok(Tensor::new(self.tokens, &Device::Cpu)?.unsqueeze(0)?.into())
+    }
+
+    fn labels(&self, _: Range<usize>) -> candle_core::Result<Activations> {
+        Ok(Activations::default())
+    }
+
+    fn earlier_positions(&self) -> Option<usize> {
+        self.earlier_positions
+    }
 }
 
 impl LanguageModel {
     /// Continues `prompt`, and returns the new tokens on every rank. All ranks call this together.
     /// A request to stop, under `LaunchOptions::graceful_stop`, ends it early.
     ///
-    /// There is no cache of keys and values: each token costs a forward pass over the window, so this is for a look at
-    /// the model, not for serving it.
+    /// Each rank keeps its layers' keys and values, until the pipeline's next pass. Once the tokens outgrow the window,
+    /// and in a model of your own around these layers, each new token takes a pass over the whole window instead.
     pub fn sample(&self, pipeline: &mut Pipeline, prompt: &[u32], sampling: Sampling) -> Result<Vec<u32>> {
-        let Sampling { count, window, temperature, seed, stop_at_end } = sampling;
+        self.sample_with(pipeline, prompt, sampling, |_| ControlFlow::Continue(()))
+    }
+
+    /// [`sample`](Self::sample), which hands each token to `each` as it is drawn. If that breaks on any rank, all stop.
+    pub fn sample_with(
+        &self,
+        pipeline: &mut Pipeline,
+        prompt: &[u32],
+        sampling: Sampling,
+        mut each: impl FnMut(u32) -> ControlFlow<()>,
+    ) -> Result<Vec<u32>> {
+        let Sampling { count, window, temperature, min_p, .. } = sampling;
         if prompt.is_empty() || window == 0 || temperature.is_nan() || temperature < 0.0 {
             return Err(Error::Invalid("sampling needs a prompt, a window, and a temperature of 0 or more".into()));
         }
-        let mut tokens = prompt.to_vec();
-        let ends = if stop_at_end { self.end_tokens() } else { Vec::new() };
+        if !(0.0..=1.0).contains(&min_p) {
+            return Err(Error::Invalid(format!("min_p must be from 0 to 1, but it is {min_p}")));
+        }
+        let (mut tokens, mut is_done, window) = (prompt.to_vec(), false, window.min(self.context()));
+        let ends = if sampling.stop_at_end { self.end_tokens() } else { Vec::new() };
         for index in 0..count {
-            if tokens[prompt.len()..].last().is_some_and(|last| ends.contains(last)) || pipeline.stop_requested()? {
+            let wants_to_stop = is_done || pipeline.comm().stop_requested();
+            let answers = pipeline.comm().all_gather_bytes(&[u8::from(wants_to_stop)]);
+            if answers.map_err(girandole_runtime::Error::from)?.iter().any(|answer| answer[..] == [1]) {
                 break;
             }
-            let seen = &tokens[tokens.len().saturating_sub(window.min(self.context()))..];
-            let batch = TensorBatch::new(Tensor::new(seen, &Device::Cpu)?.unsqueeze(0)?, Vec::new())?;
-            let last = |output: Activations| Ok(output.single()?.i((0, seen.len() - 1))?.to_dtype(DType::F32)?.into());
-            let logits = pipeline.predict_with(&batch, last)?[0].single()?.to_vec1::<f32>()?;
-            // The largest of the logits plus Gumbel noise is a draw from their softmax.
-            let key = Key::new(seed).with_text("sample").with(index as u64);
-            let noisy =
-                |token: usize| f64::from(logits[token]) - temperature * (-key.with(token as u64).uniform().ln()).ln();
-            let best = (0..logits.len()).map(|token| (noisy(token), token)).max_by(|a, b| a.0.total_cmp(&b.0));
-            tokens.extend(best.map(|(_, token)| token as u32));
+            let (seen, continues) = (&tokens[tokens.len().saturating_sub(window)..], pipeline.continues_rows());
+            let earlier = if continues && index > 0 && tokens.len() <= window { seen.len() - 1 } else { 0 };
+            let batch = Continuation { tokens: &seen[earlier..], earlier_positions: continues.then_some(earlier) };
+            let last = |output: Activations| {
+                let logits = output.single()?;
+                Ok(logits.i((0, logits.dim(1)? - 1))?.to_dtype(DType::F32)?.into())
+            };
+            let token = sampling.draw(&pipeline.predict_with(&batch, last)?[0].single()?.to_vec1::<f32>()?, index);
+            tokens.push(token);
+            is_done = each(token).is_break() || ends.contains(&token);
         }
         Ok(tokens.split_off(prompt.len()))
     }

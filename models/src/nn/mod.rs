@@ -82,7 +82,8 @@ fn widened(input: &Tensor, compute: impl FnOnce(Tensor) -> Result<Tensor>) -> Re
     compute(widen(input)?)?.to_dtype(input.dtype())
 }
 
-/// The tensor as a factor of a matrix product. cuBLAS sums 16-bit products in f32, but candle has none on the CPU.
+/// The tensor as a factor of a matrix product. cuBLAS sums 16-bit products in f32. On the CPU, candle would widen
+/// all the storage behind a view for each product.
 fn factor(tensor: &Tensor) -> Result<Tensor> {
     if tensor.device().is_cuda() { Ok(tensor.clone()) } else { widen(tensor) }
 }

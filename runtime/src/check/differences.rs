@@ -18,6 +18,8 @@ const ROUNDING: f64 = 2.0 * f32::EPSILON as f64 / STEPS[0];
 /// An error's slope along a random direction of length 1 shrinks with the root of the tensor's elements. So beyond this
 /// many, the direction grows with that root.
 const FEW_ELEMENTS: f64 = 64.0;
+/// One random direction is too often almost at right angles to the error.
+const RANDOM_DIRECTIONS: u64 = 3;
 
 pub(super) fn check(subject: &Subject) -> Result<()> {
     let sample = subject.whole()?;
@@ -68,8 +70,8 @@ impl Tail<'_> {
         let mut wrong = Vec::new();
         for name in names {
             let parameter = &self.subject.shard.parameters.by_name[name];
-            let set = |value: &Tensor| parameter.master.set(value).and_then(|()| parameter.refresh());
-            let original = parameter.master.as_detached_tensor().copy()?;
+            let set = |value: &Tensor| parameter.master.variable().set(value).and_then(|()| parameter.refresh());
+            let original = parameter.master.detach().copy()?;
             let is_right = self.agrees(name, &self.gradients.of_parameters[name], |change| {
                 set(&(&original + change)?)?;
                 self.subject.loss(self.start, self.input, self.sample)
@@ -94,15 +96,18 @@ impl Tail<'_> {
         Ok(false)
     }
 
-    /// Whether the loss has the slope that `gradient` says, along the gradient and along a random direction.
+    /// Whether the loss has the slope that `gradient` says, along the gradient and along random directions.
     fn agrees(&self, name: &str, gradient: &Tensor, loss_with: impl Fn(&Tensor) -> Result<f64>) -> Result<bool> {
-        let random = draw(Key::new(1).with_text(name), Init::Randn { mean: 0.0, stdev: 1.0 }, gradient.shape())?;
-        let random = random.to_dtype(gradient.dtype())?.to_device(gradient.device())?;
         let random_length = (gradient.elem_count() as f64 / FEW_ELEMENTS).sqrt().max(1.0);
         let allowed = TOLERANCE * norm(gradient)? + ROUNDING * self.gradients.loss.abs();
         let mut is_right = allowed.is_finite();
-        for (direction, length) in [(gradient, 1.0), (&random, random_length)] {
-            let own_length = norm(direction)?;
+        let random = (1..=RANDOM_DIRECTIONS).map(|seed| {
+            let drawn = draw(Key::new(seed).with_text(name), Init::Randn { mean: 0.0, stdev: 1.0 }, gradient.shape())?;
+            Ok((drawn.to_dtype(gradient.dtype())?.to_device(gradient.device())?, random_length))
+        });
+        for next in std::iter::once(candle_core::Result::Ok((gradient.clone(), 1.0))).chain(random) {
+            let (direction, length) = next?;
+            let own_length = norm(&direction)?;
             if !is_right || own_length == 0.0 {
                 continue;
             }

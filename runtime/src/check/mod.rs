@@ -16,7 +16,7 @@ use crate::error::some_of;
 use crate::{Batch, Error, Model, Result};
 
 /// Checks that training `model` gives the gradients of its loss, however the rows are split. Call it once, on a small
-/// version of your model: it builds all the layers on the CPU in f32, and runs them a few times for each parameter.
+/// version of your model: it builds all the layers on the CPU in f32, and runs them some ten times for each parameter.
 ///
 /// Some of candle's operations have a wrong backward pass, or none, and raise no error. This compares every trained
 /// parameter's gradient with finite differences of the loss on `batch`, auxiliary losses included. It then compares the
@@ -66,7 +66,7 @@ impl GradientCheck {
         Self { dtype, ..self }
     }
 
-    /// Where the layers run. The default is the CPU, where candle's own layers cannot multiply in bf16.
+    /// Where the layers run. The default is the CPU.
     pub fn device(self, device: &Device) -> Self {
         Self { device: device.clone(), ..self }
     }

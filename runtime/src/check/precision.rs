@@ -4,7 +4,7 @@ use girandole_comm::Message;
 
 use super::subject::{Subject, differing, distance, norm, widen};
 use super::wrong_gradient;
-use crate::Result;
+use crate::{Result, Role};
 
 /// Rounding each value to 8 bits costs a few percent. A long sum in 16 bits stops growing, and loses far more.
 const TOLERANCE: f64 = 0.1;
@@ -16,8 +16,8 @@ const ADVICE: &str = "candle adds up in 16 bits, in a sum and in the gradient of
 /// It leaves `wide` with the rounded weights of `narrow`.
 pub(super) fn check(narrow: &Subject, wide: &Subject) -> Result<()> {
     for (name, parameter) in &wide.shard.parameters.by_name {
-        if let Some(rounded) = narrow.shard.parameters.by_name.get(name) {
-            parameter.master.set(&rounded.whole().as_detached_tensor().to_dtype(parameter.master.dtype())?)?;
+        if let Some(rounded) = narrow.shard.parameters.by_name.get(name).filter(|_| parameter.role != Role::Base) {
+            parameter.master.variable().set(&rounded.whole().detach().to_dtype(parameter.master.dtype())?)?;
             parameter.refresh()?;
         }
     }

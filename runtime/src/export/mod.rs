@@ -2,21 +2,16 @@
 
 mod listing;
 mod swap;
+mod writing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use candle_core::DType;
-use girandole_comm::Communicator;
-use serde_json::json;
 
 use self::listing::{Listing, Stamp};
-use self::swap::Swap;
-use crate::gather::gather;
-use crate::parts::{Replicas, Stored};
-use crate::tensor_file::{self, Form};
-use crate::{Checkpoint, Error, Result};
+pub use self::writing::Writers;
+use crate::{Error, Result, tensor_file};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -119,75 +114,5 @@ impl Export {
             );
         }
         Ok(found)
-    }
-
-    /// Writes a checkpoint's weights and buffers, one at a time and with no pipeline.
-    pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
-        self.check()?;
-        let swap = Swap::begin(&self.folder, Duration::from_secs(60))?;
-        let saved = checkpoint.names().map(|name| Ok((name, checkpoint.form(name)?))).collect::<Result<Vec<_>>>()?;
-        let forms: Vec<_> =
-            saved.iter().map(|(name, (dtype, shape))| Form { name, dtype: self.dtype_for(*dtype), shape }).collect();
-        let path = swap::staging(&self.folder).join(SINGLE);
-        tensor_file::write(&path, &forms, checkpoint.names().map(|name| checkpoint.weight(name)))?;
-        self.finish(swap, &self.files, BTreeMap::from([(SINGLE.into(), Stamp::of(&path)?)]))
-    }
-
-    /// All ranks call this together, each with the tensors that it or its first replica answers for.
-    pub(crate) fn write(&self, comm: &Communicator, replicas: &Replicas, mut tensors: Vec<Stored>) -> Result<()> {
-        tensors.iter_mut().for_each(|tensor| tensor.dtype = self.dtype_for(tensor.dtype));
-        self.check_paths()?;
-        let swap = (comm.rank() == 0).then(|| Swap::begin(&self.folder, comm.timeout() / 2)).transpose()?;
-        let written = tensors.iter().map(Stored::form).filter(|_| replicas.is_writer());
-        let sizes: Vec<_> =
-            written.map(|form| (form.name, form.shape.elem_count() * form.dtype.size_in_bytes())).collect();
-        let ranks: Vec<Vec<(String, usize)>> = gather(comm, &sizes)?;
-        let writers: Vec<_> = (0..ranks.len()).filter(|&rank| !ranks[rank].is_empty()).collect();
-        let file_of = |rank: usize| match writers.len() {
-            1 => SINGLE.into(),
-            count => format!("model-{:05}-of-{count:05}.safetensors", 1 + writers.partition_point(|&r| r < rank)),
-        };
-
-        let (staging, mut own) = (swap::staging(&self.folder), BTreeMap::new());
-        if !sizes.is_empty() && !staging.is_dir() {
-            let folder = self.folder.display();
-            return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
-        }
-        let name = file_of(comm.rank());
-        replicas.write(&staging.join(&name), &tensors)?;
-        if !sizes.is_empty() {
-            own.insert(name.clone(), Stamp::of(&staging.join(name))?);
-        }
-        let shards: Vec<BTreeMap<String, Stamp>> = gather(comm, &own)?;
-        if let Some(swap) = swap {
-            let mut files = self.files.clone();
-            if writers.len() > 1 {
-                let places = writers.iter().flat_map(|&rank| ranks[rank].iter().map(move |(name, _)| (name, rank)));
-                let weight_map: BTreeMap<_, _> = places.map(|(name, rank)| (name, file_of(rank))).collect();
-                let total_size: usize = ranks.iter().flatten().map(|(_, size)| size).sum();
-                let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
-                files.insert(INDEX.into(), format!("{index:#}\n").into_bytes());
-            }
-            self.finish(swap, &files, shards.into_iter().flatten().collect())?;
-        }
-        Ok(comm.barrier()?)
-    }
-
-    /// Stages the other files beside the weights, and puts all in the earlier export's place.
-    fn finish(&self, swap: Swap, files: &BTreeMap<String, Vec<u8>>, mut stamps: BTreeMap<String, Stamp>) -> Result<()> {
-        let earlier = Listing::read(&self.folder);
-        let replaced = self.replaced(earlier.as_ref());
-        for (name, bytes) in files {
-            stamps.insert(name.clone(), Stamp::of(&swap.stage(name, bytes)?)?);
-        }
-        let mut replaced = replaced.map_err(|error| {
-            Error::Invalid(format!("{error}. The new export is in {}", swap::staging(&self.folder).display()))
-        })?;
-        let mut listing = earlier.unwrap_or_default();
-        listing.files.retain(|name, _| !replaced.contains(name) && self.folder.join(name).exists());
-        listing.files.extend(stamps);
-        swap.stage(listing::FILE, &listing.to_bytes()?)?;
-        replaced.extend(swap::files_at(&self.folder, listing::FILE)?);
-        swap.commit(&replaced)
     }
 }

@@ -43,6 +43,7 @@ impl<'m> PipelineBuilder<'m> {
             let checked = adamw.check_groups(&trained.map(|(name, _)| name.as_str()).collect::<Vec<_>>());
             checked.map_err(|cause| Error::Invalid(cause.to_string()))?;
         }
+        checkpoint.map_or(Ok(()), |checkpoint| directory.base.check(checkpoint))?;
         let unchecked_size = (!is_checked).then(|| {
             let tensors = || directory.entries.values().map(|entry| entry.usage.clone()).collect();
             let of_tensors = || Box::new(Measured::without_activations(tensors(), model.layer_count())) as _;
@@ -130,7 +131,7 @@ impl<'m> PipelineBuilder<'m> {
         for (name, parameter) in parameters.optimized() {
             let mut state = checkpoint.optimizer_state(name)?;
             let Some(part) = &parameter.part else {
-                self.optimizer.restore(name, &parameter.master, state)?;
+                self.optimizer.restore(name, parameter.master.variable(), state)?;
                 continue;
             };
             let is_whole = |tensor: &&mut Tensor| tensor.shape() == parameter.whole().shape();

@@ -184,11 +184,11 @@ impl<'m> PipelineBuilder<'m> {
     ///
     /// # Errors
     ///
-    /// [`Error::TooLarge`] comes on every rank, before any weight is allocated, and leaves the job running. Any other
-    /// error stops the job.
+    /// [`Error::TooLarge`] comes on every rank, before any weight is allocated, and leaves the job running. So does
+    /// [`Error::Foreign`], once the weights are read. Any other error stops the job.
     pub fn build(self) -> Result<Pipeline<'m>> {
         or_abort(&self.comm.clone(), "building the pipeline", || match self.assemble() {
-            Err(refusal @ Error::TooLarge { .. }) => Ok(Err(refusal)),
+            Err(refusal @ (Error::TooLarge { .. } | Error::Foreign { .. })) => Ok(Err(refusal)),
             built => built.map(Ok),
         })?
     }

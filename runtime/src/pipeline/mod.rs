@@ -81,6 +81,12 @@ impl<'m> Pipeline<'m> {
         &self.comm
     }
 
+    /// For Girandole's own models.
+    #[doc(hidden)]
+    pub fn continues_rows(&self) -> bool {
+        self.shard.model.continues_rows()
+    }
+
     /// The schedule, and which rank runs which layers.
     pub fn layout(&self) -> &Layout {
         &self.layout
@@ -128,11 +134,12 @@ impl<'m> Pipeline<'m> {
     fn infer(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Outputs> {
         let fitted = self.fitter.as_ref().map(|fitter| fitter.for_inference(&self.splitter, batch)).transpose()?;
         let splitter = fitted.as_ref().unwrap_or(&self.splitter);
-        let split = match goal {
+        let mut split = match goal {
             Goal::Predict(_) => splitter.in_order(batch.rows(), 0, None),
             _ => splitter.split(self.shard.model, batch, 0),
-        };
-        self.run(batch, split?, goal, false)
+        }?;
+        split.selections.iter_mut().for_each(|selection| selection.earlier_positions = batch.earlier_positions());
+        self.run(batch, split, goal, false)
     }
 
     /// Runs the microbatches of `split`. If they end a step, their gradients are summed over ranks meanwhile.

@@ -249,7 +249,7 @@ impl Pipeline<'_> {
             .optimized()
             .map(|(name, held)| Update {
                 name,
-                weight: &held.master,
+                weight: held.master.variable(),
                 gradient: held.gradient.take(),
                 scale,
                 step: report.step,
@@ -279,7 +279,7 @@ impl Pipeline<'_> {
         let mut own = BTreeMap::new();
         for (name, parameter) in self.shard.parameters.optimized() {
             if self.directory.entries[name].owners.ranks().len() > 1 {
-                let squares = self.sums_of_squares([parameter.master.as_detached_tensor()].into_iter())?;
+                let squares = self.sums_of_squares([parameter.master.detach()].into_iter())?;
                 own.insert(name, squares[0].to_scalar::<f64>()?.to_bits());
             }
         }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use girandole::Checkpoint;
 use girandole::flags::Precision;
-use girandole::models::LanguageModel;
+use girandole::models::{self, LanguageModel};
 
 #[derive(clap::Args)]
 pub struct ExportArgs {
@@ -17,6 +17,9 @@ pub struct ExportArgs {
     /// The folder to write
     #[arg(long, value_name = "DIR")]
     to: PathBuf,
+    /// For an adapter's checkpoint: write the whole model with the adapter added in, not a PEFT folder
+    #[arg(long)]
+    merge: bool,
     /// Of the weights
     #[arg(long, default_value = "f32")]
     export_dtype: Precision,
@@ -30,8 +33,15 @@ pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
     let checkpoint = Checkpoint::newest(&args.checkpoint).map_err(|error| refusal("checkpoint", &error))?;
     let missing = || refusal("checkpoint", &format_args!("{} holds no checkpoint", args.checkpoint.display()));
     let checkpoint = checkpoint.ok_or_else(missing)?;
+    let mut model = model.adapter_of(&checkpoint).map_err(|error| refusal("checkpoint", &error))?;
+    if args.merge {
+        model = model.merge_on_export().map_err(|_| refusal("merge", &"the checkpoint holds no adapter"))?;
+    }
     model.check_checkpoint(&checkpoint).map_err(|error| refusal("checkpoint", &error))?;
     model.check_export(&args.to).map_err(|error| refusal("to", &error))?;
-    model.export_checkpoint(&checkpoint, &args.to).map_err(|error| (error.to_string(), 1))?;
+    model.export_checkpoint(&checkpoint, &args.to).map_err(|error| match error {
+        models::Error::Runtime(girandole::Error::Invalid(_)) => (error.to_string(), 2),
+        _ => (error.to_string(), 1),
+    })?;
     Ok(format!("exported step {} to {}\n", checkpoint.step(), args.to.display()))
 }

@@ -1,6 +1,7 @@
-//! The `girandole` command: trains and exports language models, plans pipelines, and starts the processes of a job.
+//! The `girandole` command: trains, runs and exports language models, plans pipelines, and starts a job's processes.
 
 mod export;
+mod generate;
 mod memory;
 mod plan;
 mod run;
@@ -20,9 +21,11 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "girandole", version)]
 enum Command {
-    /// Train a language model. With no flags: a small byte-level GPT-2 on a bundled text, over 2 ranks
+    /// Train a language model. With no flags: a small byte-level GPT-2 on short stories, over 2 ranks
     #[command(name = "train")]
     Train(Box<trainer::Flags>),
+    /// Continue a prompt, through a pipeline
+    Generate(generate::GenerateArgs),
     /// Write a Hugging Face folder from a checkpoint
     Export(export::ExportArgs),
     /// Verify, simulate and draw a schedule. With --model, also say what each rank holds, and what fits
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
     let output = match Command::parse() {
         Command::Train(flags) => return trainer::main(*flags),
         Command::Run(args) => return run::run(&args),
+        Command::Generate(args) => generate::generate(&args),
         Command::Export(args) => export::export(&args),
         Command::Plan(args) => plan::plan(&args).map_err(|refusal| (refusal, 2)),
     };

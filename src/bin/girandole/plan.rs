@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
+use girandole::adapter_flags::AdapterFlags;
 use girandole::flags::{LayoutFlags, blame_setting, check_length, count, ranks_of_file, share};
 use girandole::models::LanguageModel;
 use girandole::schedules::{Cost, Plan, Planner, RankMemory, StageId};
@@ -52,6 +53,9 @@ pub struct PlanArgs {
 
     #[command(flatten)]
     layout: LayoutFlags,
+
+    #[command(flatten)]
+    adapter: AdapterFlags,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -97,6 +101,9 @@ pub fn plan(args: &PlanArgs) -> Result<String, String> {
 fn without_model(args: &PlanArgs, schedule: Option<ScheduleKind>) -> Result<Plan, String> {
     let LayoutFlags { ranks, microbatches, chunks, max_held, schedule: name, .. } = args.layout.clone();
     let usable = LayoutFlags { ranks, microbatches, chunks, max_held, schedule: name, ..LayoutFlags::default() };
+    if args.adapter != AdapterFlags::default() {
+        return Err("--model is needed for an adapter".into());
+    }
     if usable != args.layout {
         return Err(
             "--model is needed for any flag of the pipeline but --schedule, --ranks, --microbatches, --chunks \
@@ -127,6 +134,7 @@ fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> 
     if let Some(probability) = args.dropout {
         model = model.dropout(probability);
     }
+    let model = args.adapter.apply(model)?;
     check_length(args.seq_len, &model)?;
     let (choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(256)));
     girandole::preview(&model, &choices, (ranks.unwrap_or(2), is_gpu), (rows, length)).map_err(|error| match error {

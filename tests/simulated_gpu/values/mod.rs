@@ -4,6 +4,7 @@ mod candle;
 mod instructions;
 mod kernels;
 mod limits;
+mod own_models;
 mod products;
 mod triton;
 

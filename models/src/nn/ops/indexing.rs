@@ -51,8 +51,10 @@ pub fn scatter(target: &Tensor, indices: &Tensor, source: &Tensor, dim: impl Dim
 /// `target`, with each element of `source` added where `indices` says along `dim`.
 pub fn scatter_add(target: &Tensor, indices: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {
     let (dim, indices) = (dim.to_index(target.shape(), "scatter_add")?, indices.detach().contiguous()?);
-    // candle's is right for the source.
-    widened(target, |target| target.zeros_like()?.scatter_add(&indices, &widen(source)?.contiguous()?, dim)? + target)
+    let add = |target: Tensor| target.contiguous()?.scatter_add(&indices, &widen(&source.detach())?.contiguous()?, dim);
+    with_backward([target, source], widened(&target.detach(), add)?, move |_, gradient| {
+        Ok([Some(gradient.clone()), Some(gradient.contiguous()?.gather(&indices, dim)?)])
+    })
 }
 
 /// Windows of `size` elements along `dim`, `step` apart. A new last dimension has each window's elements.

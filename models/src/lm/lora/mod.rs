@@ -1,0 +1,194 @@
+//! Low-rank adapters (LoRA) on a frozen model, in the format of PEFT.
+
+mod export;
+mod peft;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::{DType, Tensor};
+use girandole_runtime::{Checkpoint, TensorFile};
+use serde_json::{Value, json};
+
+use super::LanguageModel;
+use super::config::Config;
+use super::decoder::{Decoder, LowRankSize};
+use crate::{Error, Result};
+
+pub(super) const CONFIG: &str = "adapter_config.json";
+pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
+/// What PEFT's files put before a tensor's name.
+const PREFIX: &str = "base_model.model.";
+/// The checkpoint's note with the adapter's config.
+const NOTE: &str = "adapter_config";
+
+/// The settings of a new adapter, for [`LanguageModel::lora`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Lora {
+    rank: usize,
+    alpha: f64,
+    targets: Option<Vec<String>>,
+}
+
+impl Lora {
+    /// An adapter of this rank on every linear layer of the blocks.
+    pub fn new(rank: usize) -> Self {
+        Self { rank, alpha: rank as f64, targets: None }
+    }
+
+    /// An adapter's output is multiplied by `alpha / rank`. By default that is 1.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Adapts only the layers whose names end in one of these, such as `q_proj` or `layers.3.mlp.up_proj`.
+    pub fn targets(self, targets: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { targets: Some(targets.into_iter().map(Into::into).collect()), ..self }
+    }
+}
+
+pub(super) struct Adapter {
+    /// PEFT's.
+    config: Config,
+    /// What it starts from, unless it is new.
+    file: Option<TensorFile>,
+    /// Whether an export is the whole model.
+    pub merges: bool,
+}
+
+impl Adapter {
+    pub fn read(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
+        let read = |file: &TensorFile| file.read(&format!("{PREFIX}{name}")).map_err(candle_core::Error::wrap);
+        self.file.as_ref().map(read).transpose()
+    }
+}
+
+/// The last part of a module's name.
+fn short_name(module: &str) -> &str {
+    module.rsplit('.').next().unwrap_or(module)
+}
+
+/// The adapters of a model's linear layers, by their modules' names.
+pub(super) type LowRankSizes = BTreeMap<String, LowRankSize>;
+
+pub(super) fn is_adapters(tensor: &str) -> bool {
+    tensor.ends_with(".lora_A.weight") || tensor.ends_with(".lora_B.weight")
+}
+
+impl LanguageModel {
+    /// Freezes the model, and adds a new adapter that is trained alone. It starts with no effect.
+    ///
+    /// Checkpoints then hold only the adapter, and an [export](Self::export) is a PEFT folder.
+    pub fn lora(self, Lora { rank, alpha, targets }: Lora) -> Result<Self> {
+        let modules: Vec<_> = self.decoder.linear_modules().map(|module| module.name).collect();
+        let mut names: Vec<_> = modules.iter().map(|module| short_name(module).to_string()).collect();
+        names.sort();
+        names.dedup();
+        let is_unknown = |target: &&String| !modules.iter().any(|module| peft::ends_in(module, target));
+        if let Some(unknown) = targets.iter().flatten().find(is_unknown) {
+            let names = names.join(", ");
+            return Err(Error::Invalid(format!("{unknown:?} is none of the blocks' linear layers, which are {names}")));
+        }
+        if rank == 0 || !(alpha.is_finite() && alpha > 0.0) {
+            return Err(Error::Invalid(format!("an adapter's rank and alpha must be above 0, not {rank} and {alpha}")));
+        }
+        let alpha = if alpha.fract() == 0.0 && alpha < 1e15 { json!(alpha as u64) } else { json!(alpha) };
+        let config = json!({
+            "peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "r": rank, "lora_alpha": alpha,
+            "lora_dropout": 0.0, "target_modules": targets.unwrap_or(names),
+            "fan_in_fan_out": self.decoder.family.inputs_first,
+        });
+        self.adapt(Config::parse(Path::new("the adapter"), &config.to_string())?, None)
+    }
+
+    /// As [`lora`](Self::lora), with the settings and the weights of a PEFT folder.
+    pub fn adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        if !folder.join(CONFIG).exists() {
+            return Err(Error::file(folder, format!("an adapter is a folder that holds {CONFIG} and {WEIGHTS}")));
+        }
+        if !folder.join(WEIGHTS).exists() {
+            return Err(Error::file(folder, format!("it has no {WEIGHTS}, and weights are read in no other format")));
+        }
+        self.adapt(Config::read(&folder.join(CONFIG))?, Some(TensorFile::open(&folder.join(WEIGHTS))?))
+    }
+
+    /// Adds the adapter that a checkpoint was trained with, if any, so that the checkpoint can be exported.
+    pub fn adapter_of(self, checkpoint: &Checkpoint) -> Result<Self> {
+        let Some(config) = checkpoint.note(NOTE) else { return Ok(self) };
+        self.adapt(Config::parse(checkpoint.path(), config)?, None)
+    }
+
+    /// Drops this share of each adapter's input while training.
+    pub fn adapter_dropout(mut self, probability: f64) -> Result<Self> {
+        let adapter = self.adapter_mut()?;
+        adapter.config.entries.insert("lora_dropout".into(), json!(probability));
+        self.decoder.dropouts.adapter = adapter.config.probability("lora_dropout", 0.0)?;
+        Ok(self)
+    }
+
+    /// Makes an [export](Self::export) the whole model, with the adapter added into its weights.
+    pub fn merge_on_export(mut self) -> Result<Self> {
+        self.adapter_mut()?.merges = true;
+        Ok(self)
+    }
+
+    /// The number of its adapter's weights, if it has one.
+    pub fn adapter_parameter_count(&self) -> Option<usize> {
+        let shapes = self.shapes.iter().filter(|(name, _)| is_adapters(name));
+        self.adapter.as_ref().map(|_| shapes.map(|(_, shape)| shape.iter().product::<usize>()).sum())
+    }
+
+    fn adapter_mut(&mut self) -> Result<&mut Adapter> {
+        self.adapter.as_mut().ok_or_else(|| Error::Invalid("the model has no adapter".into()))
+    }
+
+    fn adapt(mut self, config: Config, file: Option<TensorFile>) -> Result<Self> {
+        if self.adapter.is_some() {
+            return Err(Error::Invalid("the model has an adapter already".into()));
+        }
+        let (adapters, dropout) = (peft::read(&config, &self.decoder)?, config.probability("lora_dropout", 0.0)?);
+        let mut decoder = Decoder { adapters, ..self.decoder };
+        decoder.dropouts.adapter = dropout;
+        self = Self { decoder, ..self }.find_tensors(&config)?;
+        file.iter().try_for_each(|file| self.check_adapter_file(file))?;
+        Ok(Self { adapter: Some(Adapter { config, file, merges: false }), ..self })
+    }
+
+    fn check_adapter_file(&self, file: &TensorFile) -> Result<()> {
+        let stored = file.names();
+        for stored in &stored {
+            let name = stored.strip_prefix(PREFIX).filter(|name| is_adapters(name));
+            let reason = match (name.and_then(|name| self.shapes.get(name)), file.form(stored)?) {
+                (None, _) => format!("it holds {stored}, which {CONFIG} does not give this model"),
+                (Some(wanted), (_, shape)) if wanted != shape => {
+                    format!("{stored} is {shape:?}, but {CONFIG} and the model make it {wanted:?}")
+                }
+                (_, (DType::F32 | DType::F16 | DType::BF16 | DType::F64, _)) => continue,
+                (_, (dtype, _)) => format!("{stored} is {dtype:?}, but weights must be f32, f16, bf16 or f64"),
+            };
+            return Err(Error::file(file.path(), reason));
+        }
+        let mut wanted = self.shapes.keys().filter(|name| is_adapters(name)).map(|name| format!("{PREFIX}{name}"));
+        match wanted.find(|name| !stored.contains(name)) {
+            Some(missing) => Err(Error::file(file.path(), format!("it has no {missing}, which {CONFIG} needs"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Lets a checkpoint be exported with no flags. It is not compared on a resume.
+    pub(super) fn adapter_note(&self) -> Option<(&'static str, String)> {
+        self.adapter.as_ref().map(|adapter| (NOTE, Value::Object(adapter.config.entries.clone()).to_string()))
+    }
+
+    /// Refuses a checkpoint of an adapter for a model with none, and the reverse.
+    pub(super) fn check_adapter_of(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let reason = match (checkpoint.note(NOTE), &self.adapter) {
+            (Some(_), None) => "it holds an adapter, but the model has none: give the adapter's settings again",
+            (None, Some(_)) => "it holds a whole model, not an adapter: export it, and adapt the export",
+            _ => return Ok(()),
+        };
+        Err(Error::file(checkpoint.path(), reason))
+    }
+}
