@@ -18,13 +18,15 @@ pub(crate) struct PassSettings {
     pub training: bool,
     /// Whether a backward pass will follow.
     pub needs_gradients: bool,
+    /// Whether the gradients are to be compared with finite differences.
+    pub is_checked: bool,
     pub seed: u64,
     pub step: u64,
 }
 
 impl PassSettings {
     pub fn training(seed: u64, step: u64) -> Self {
-        Self { training: true, needs_gradients: true, seed, step }
+        Self { training: true, needs_gradients: true, is_checked: false, seed, step }
     }
 }
 
@@ -215,6 +217,11 @@ impl Context<'_> {
 impl Context<'_> {
     pub fn kernels(&self, dtype: DType) -> &'static dyn Kernels {
         kernels(self.anchor.device(), dtype, self.composed)
+    }
+
+    /// If so, a layer must not hold back a gradient on purpose.
+    pub fn is_checked(&self) -> bool {
+        self.settings.is_checked
     }
 
     pub fn unpadded_rows(&self) -> Option<&Rows> {

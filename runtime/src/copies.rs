@@ -1,6 +1,6 @@
 //! Keeps the copies of a tensor equal, where several ranks hold it because it is tied or replicated.
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 use girandole_comm::{Communicator, InPlace};
 
 use crate::directory::Directory;
@@ -25,13 +25,18 @@ impl Directory {
         Ok(comm.synchronize()?)
     }
 
-    /// Replaces each shared floating-point buffer by the mean of its copies.
-    pub fn average_buffers(&self, comm: &Communicator, parameters: &Parameters) -> Result<()> {
+    /// Replaces each shared floating-point buffer by the mean of its copies on the ranks that had rows.
+    pub fn average_buffers(&self, comm: &Communicator, parameters: &Parameters, had_rows: bool) -> Result<()> {
         for (group, names) in &self.shared {
             let held = names.iter().map(|name| &parameters.by_name[name]);
             for buffer in held.filter(|held| held.role == Role::Buffer && held.master.dtype().is_float()) {
-                let sum = comm.all_reduce(&buffer.master.detach().to_dtype(DType::F64)?, group)?;
-                buffer.master.variable().set(&(sum / group.ranks().len() as f64)?.to_dtype(buffer.master.dtype())?)?;
+                // The last element counts those ranks.
+                let values = buffer.master.detach().to_dtype(DType::F64)?.flatten_all()?;
+                let own = Tensor::cat(&[&values, &Tensor::ones(1, DType::F64, values.device())?], 0)?;
+                let sum = comm.all_reduce(&if had_rows { own } else { own.zeros_like()? }, group)?;
+                let [sum, count] = [sum.narrow(0, 0, values.elem_count())?, sum.get(values.elem_count())?];
+                let mean = sum.broadcast_div(&count)?.reshape(buffer.master.shape())?;
+                buffer.master.variable().set(&mean.to_dtype(buffer.master.dtype())?)?;
             }
         }
         Ok(())

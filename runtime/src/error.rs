@@ -34,7 +34,7 @@ pub enum Error {
         "no gradient reached {}. candle_nn's LayerNorm, RmsNorm, softmax_last_dim and fused rotary embeddings cut \
          the graph: use those of girandole::models::nn, or candle_nn::ops::layer_norm_slow, rms_norm_slow and \
          softmax. check_gradients names the layer. If a parameter is meant to go unused, give it Role::Optional or \
-         Role::Frozen in Model::role",
+         Role::Frozen in Model::role. Running statistics need Role::Buffer",
         some_of(.0)
     )]
     NoGradient(Vec<String>),

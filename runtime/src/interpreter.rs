@@ -173,7 +173,7 @@ impl Interpreter<'_> {
             shard: self.shard,
             layers: self.layout.layers(action.stage),
             selection,
-            settings: PassSettings { training, needs_gradients: false, seed: self.seed, step: self.step },
+            settings: PassSettings { training, needs_gradients: false, ..PassSettings::training(self.seed, self.step) },
             labels: if is_scored { Some(&labels) } else { None },
         };
         let still_held = match state.held.remove(&key) {

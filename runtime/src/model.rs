@@ -22,6 +22,7 @@ pub trait Model: Sync {
     fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> Result<Loss>;
 
     /// How the named tensor is trained. By default BatchNorm's statistics are buffers and all else is trainable.
+    /// An override must itself return [`Role::Buffer`] for `running_mean` and `running_var`.
     fn role(&self, name: &str) -> Role {
         if name.ends_with("running_mean") || name.ends_with("running_var") { Role::Buffer } else { Role::Trainable }
     }

@@ -36,7 +36,12 @@ def convolutions() -> Iterator[Case]:
     for name, function in kinds.items():
         rank, is_transposed = int(name[-2]), "Transpose" in name
         yield name, [(6, 2, *[5] * rank), (2, 2, *[3] * rank), (2,)], [1, 1, 1, 1, 0], function
-        yield name, [(LONG // 16, 1, *[round(16 ** (1 / rank))] * rank), (1, 1, *[1] * rank), (1,)], [1, 0, 1, 1, 0], function
+        yield (
+            name,
+            [(LONG // 16, 1, *[round(16 ** (1 / rank))] * rank), (1, 1, *[1] * rank), (1,)],
+            [1, 0, 1, 1, 0],
+            function,
+        )
         for _ in range(14):
             stride, padding, dilation = chosen.randint(1, 3), chosen.randint(0, 2), chosen.randint(1, 2)
             groups = 1 if name == "ConvTranspose2d" else chosen.choice([1, 1, 2, 3])
@@ -195,6 +200,7 @@ def operations() -> Iterator[Case]:
         **{name: getattr(torch, name) for name in ["add", "sub", "mul", "maximum", "minimum"]},
         "div": lambda x, y: x / (y + 2),
     }
+    shapes: Shapes
     for name, function in binary.items():
         yield name, [X, X], [], function
         for shapes in [[X, (4, 1)], [(3, 1, 5), (4, 5)], [(LONG, 4), (4,)]]:
@@ -205,9 +211,11 @@ def operations() -> Iterator[Case]:
     yield "stack", [X, X], [], lambda x, y: torch.stack([x, y], 2)
     yield "slice_scatter", [X, (3, 2, 5)], [], lambda x, y: x.slice_scatter(y, 1, 1, 3)
     yield "slice_assign", [X, (2, 4, 2)], [], slice_assign
-    for shapes in [[(4, 5), (5, 3)], [X, (3, 5, 2)], [IMAGE, (2, 3, 6, 2)]]:
+    products: list[Shapes] = [[(4, 5), (5, 3)], [X, (3, 5, 2)], [IMAGE, (2, 3, 6, 2)]]
+    for shapes in products:
         yield "matmul", shapes, [], torch.matmul
-    for shapes in [[X, (5, 2)], [(2, 4), X], [IMAGE, (3, 6, 2)]]:
+    products = [[X, (5, 2)], [(2, 4), X], [IMAGE, (3, 6, 2)]]
+    for shapes in products:
         yield "broadcast_matmul", shapes, [], torch.matmul
     for shape, dim in [(X, 0), (X, 1), (X, 2), ((LONG, 2), 0)]:
         yield "sum", [shape], [dim], lambda x, dim: x.abs().sum(dim)

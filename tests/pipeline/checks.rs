@@ -2,7 +2,7 @@
 
 use girandole::candle_core::{DType, Module, Result, Tensor};
 use girandole::candle_nn::{self, Activation, Conv1dConfig, Conv2dConfig, VarBuilder, seq};
-use girandole::models::layers::{Dropout, Sequence};
+use girandole::models::layers::{Dropout, Embedding};
 use girandole::models::nn::{self, ops};
 use girandole::{Activations, Context, Error, GradientCheck, Layer, Loss, Model, TensorBatch, check_gradients};
 
@@ -109,7 +109,7 @@ fn each_wrong_layer_is_named_with_its_replacement_which_then_passes() {
             LINE,
             &["layer 1 (Dropout), which gives another result each time", "layers::Dropout"],
             |_| Ok(Box::new(candle_nn::Dropout::new(0.5))),
-            |_| Ok(Box::new(Sequence::new().then(Dropout::new(0.5, "a")?))),
+            |_| Ok(Box::new(Dropout::new(0.5, "a")?)),
         ),
     ];
     for (dims, parts, wrong, right) in cases {
@@ -131,6 +131,38 @@ fn a_missing_part_of_a_large_gradient_is_found_although_the_rest_is_right() {
     let error =
         check_gradients(&model, &TensorBatch::new(noise(&[8, 64], 1), noise(&[8, 64], 2)).unwrap()).unwrap_err();
     assert!(matches!(&error, Error::WrongGradient(names) if names == &["weight"]), "{error}");
+}
+
+#[test]
+fn a_wrong_gradient_is_found_although_it_is_tiny_beside_the_loss() {
+    let cases: [(Build, Option<&str>); 3] = [
+        (|vb| Ok(Box::new(candle_nn::conv1d(4, 4, 3, SAME, vb)?)), Some("nn::conv1d")),
+        (|_| function(|x| x * x.detach()), Some("a detach")),
+        (|vb| Ok(Box::new(nn::conv1d(4, 4, 3, SAME, vb)?)), None),
+    ];
+    let far = TensorBatch::new(noise(LINE, 1), (noise(&[6, 4], 2) * 1e7).unwrap()).unwrap();
+    for (build, part) in cases {
+        match (check_gradients(&around(build), &far), part) {
+            (Err(error), Some(part)) => assert_mentions(&error.to_string(), &["layer 1", part]),
+            (result, _) => assert!(result.is_ok() && part.is_none(), "{result:?} for {part:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_padding_token_that_gets_no_gradient_is_no_fault() {
+    let model = toy(1, |_, vb| Ok(Box::new(Embedding::new(vb.get((3, 4), "table")?, None)?.padding(0))));
+    let ids = Tensor::new(&[0u32, 1, 0, 2], &girandole::candle_core::Device::Cpu).unwrap();
+    check_gradients(&model, &TensorBatch::new(ids, noise(&[4, 4], 1)).unwrap()).unwrap();
+}
+
+#[test]
+fn a_batch_norm_is_said_to_mix_rows_however_few_they_are() {
+    let model = toy(1, |_, vb| Ok(Box::new(nn::batch_norm(4, 1e-5, vb)?)));
+    for rows in 3..6 {
+        let error = check_gradients(&model, &batch(&[rows, 4], DType::F32)).unwrap_err();
+        assert!(matches!(error, Error::DependsOnSplit { .. }), "{error}");
+    }
 }
 
 #[test]
@@ -252,5 +284,8 @@ fn a_fault_in_the_loss_is_not_laid_on_a_layer() {
         &message(|x| Loss::new((x * x.detach())?.sum_all()?, x.dim(0)? as f64)),
         &["The fault is in the loss"],
     );
+    let mean = Scored(|x| Loss::new(x.sqr()?.mean_all()?, 1.0));
+    let allowed = GradientCheck::new().allow_mixed_rows(true).run(&mean, &batch(&[2, 4], DType::F32));
+    assert_mentions(&allowed.unwrap_err().to_string(), &["not a mean"]);
     assert_mentions(&message(|x| Loss::new((x.sum_all()? * f64::NAN)?, 1.0)), &["the loss is NaN"]);
 }

@@ -187,3 +187,11 @@ fn frozen_layers_with_nothing_trainable_before_them_keep_nothing() {
         }
     }
 }
+
+#[test]
+fn a_replica_with_no_rows_leaves_the_buffers_to_the_others() {
+    let model = toy(1, |_, vb| Ok(Box::new(girandole::models::nn::batch_norm(2, 1e-5, vb)?)));
+    let batches = [girandole::TensorBatch::new(noise(&[1, 2, 4], 1), noise(&[1, 2, 4], 2)).unwrap()];
+    let three = train(&threads(3), &model, &batches, |builder| builder.replicas(3));
+    assert_same_training(&three, &unsplit(&model, &batches), "three replicas");
+}

@@ -3,11 +3,11 @@
 
 use candle_core::{Result, bail};
 use girandole_kernels::Mask;
-use girandole_runtime::{Context, Key};
+use girandole_runtime::{Activations, Context, Key, Layer};
 
 use super::operation::{Backward, Call, Hidden, Origin, Passes};
 
-/// Zeroes each element with a probability while training, and scales up the others.
+/// Zeroes each element with a probability while training, and scales up the others. It is also a `Layer`.
 #[derive(Clone, Copy)]
 pub struct Dropout {
     probability: f64,
@@ -27,6 +27,12 @@ impl Dropout {
     pub(super) fn mask(&self, context: &Context) -> Option<Mask> {
         let is_active = context.is_training() && self.probability > 0.0;
         is_active.then(|| Mask::new(context.key().with(self.name.bits()), self.probability))
+    }
+}
+
+impl Layer for Dropout {
+    fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
+        Ok(super::sequence::apply(self, input.single()?, false, context)?.into())
     }
 }
 

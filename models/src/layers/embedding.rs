@@ -61,7 +61,8 @@ impl Embedding {
 
         let tokens = self.read_tokens(ids, &call)?;
         let mut output = kernels.gather(&Buffer::of(&self.tokens)?, &tokens)?;
-        let trained = || tokens.iter().map(|&token| if Some(token) == self.padding { NONE } else { token }).collect();
+        let padding = self.padding.filter(|_| !context.is_checked());
+        let trained = || tokens.iter().map(|&token| if Some(token) == padding { NONE } else { token }).collect();
         // Each trained table's sum, and the row of it that each token adds to.
         let mut sums: Vec<(_, Vec<u32>)> =
             context.gradient(&self.tokens).map(|sum| (sum, trained())).into_iter().collect();

@@ -4,7 +4,7 @@ use candle_core::Tensor;
 use candle_nn::Init;
 use girandole_comm::Message;
 
-use super::subject::{Gradients, Sample, Subject, norm, total};
+use super::subject::{Gradients, Sample, Subject, norm, projection, total};
 use super::{suspects, wrong_gradient};
 use crate::random::draw;
 use crate::{Error, Key, Result};
@@ -27,13 +27,47 @@ pub(super) fn check(subject: &Subject) -> Result<()> {
     if !gradients.loss.is_finite() {
         return Err(Error::Invalid(format!("the loss is {}, so its gradient cannot be checked", gradients.loss)));
     }
-    let whole = Tail { subject, sample: &sample, start: 0, input: &sample.input, gradients };
+    let whole = Tail { subject, sample: &sample, start: 0, input: &sample.input, gradients, is_alone: false };
     let wrong = whole.wrong_parameters(whole.gradients.of_parameters.keys())?;
     if wrong.is_empty() {
-        return Ok(());
+        return check_small(subject, &sample, &whole.gradients);
     }
     let fault = find_fault(subject, &sample, &wrong)?;
     Err(wrong_gradient(wrong, "finite differences", &fault))
+}
+
+/// The loss's rounding hides a gradient that is small beside it, yet AdamW takes full steps along that. So such a
+/// parameter's layer is checked alone, and so are all after a layer that has no others.
+fn check_small(subject: &Subject, sample: &Sample, whole: &Gradients) -> Result<()> {
+    let mut small = Vec::new();
+    for (name, gradient) in &whole.of_parameters {
+        small.extend((ROUNDING * whole.loss.abs() > 5.0 * TOLERANCE * norm(gradient)?).then_some(name));
+    }
+    let trained = |start: usize| subject.names_in(start).filter(|name| whole.of_parameters.contains_key(*name));
+    let is_hidden = |&start: &usize| trained(start).count() > 0 && trained(start).all(|name| small.contains(&name));
+    let first_hidden = (0..subject.starts()).find(is_hidden);
+    for (start, input) in subject.inputs(sample)?.iter().enumerate().rev() {
+        let names: Vec<_> = trained(start).filter(|name| small.contains(name)).collect();
+        let earlier = first_hidden.filter(|&hidden| hidden < start);
+        if names.is_empty() && earlier.is_none() {
+            continue;
+        }
+        let gradients = subject.gradients_alone(start, input, sample)?;
+        // An output such as a mask of minus infinity has no slope.
+        if !gradients.loss.is_finite() {
+            continue;
+        }
+        let alone = Tail { subject, sample, start, input, gradients, is_alone: true };
+        let wrong = match earlier {
+            Some(earlier) if alone.has_wrong_input()? => trained(earlier).cloned().collect(),
+            _ => alone.wrong_parameters(names.into_iter())?,
+        };
+        if !wrong.is_empty() {
+            let fault = suspects::blame(subject, start, &subject.run_one(start, input, sample)?, &wrong)?;
+            return Err(wrong_gradient(wrong, "finite differences", &fault));
+        }
+    }
+    Ok(())
 }
 
 /// The fault is in the last layer whose own gradients are wrong, since it spoils those of all before it.
@@ -47,7 +81,8 @@ fn find_fault(subject: &Subject, sample: &Sample, wrong: &[String]) -> Result<St
     let holds_wrong = |start: usize| subject.names_in(start).filter(|name| wrong.contains(name));
     let mut found = (0..inputs.len()).rfind(|&start| holds_wrong(start).next().is_some()).unwrap_or(0);
     for (start, input) in inputs.iter().enumerate().rev() {
-        let tail = Tail { subject, sample, start, input, gradients: subject.gradients(start, input, sample)? };
+        let gradients = subject.gradients(start, input, sample)?;
+        let tail = Tail { subject, sample, start, input, gradients, is_alone: false };
         if tail.has_wrong_input()? || !tail.wrong_parameters(holds_wrong(start))?.is_empty() {
             found = start;
             break;
@@ -63,9 +98,18 @@ struct Tail<'a> {
     start: usize,
     input: &'a Message,
     gradients: Gradients,
+    /// Whether only the first runs, with a [`projection`] for its loss.
+    is_alone: bool,
 }
 
 impl Tail<'_> {
+    fn loss(&self, input: &Message) -> Result<f64> {
+        match self.is_alone {
+            true => projection(&self.subject.run_one(self.start, input, self.sample)?),
+            false => self.subject.loss(self.start, input, self.sample),
+        }
+    }
+
     fn wrong_parameters<'n>(&self, names: impl Iterator<Item = &'n String>) -> Result<Vec<String>> {
         let mut wrong = Vec::new();
         for name in names {
@@ -74,7 +118,7 @@ impl Tail<'_> {
             let original = parameter.master.detach().copy()?;
             let is_right = self.agrees(name, &self.gradients.of_parameters[name], |change| {
                 set(&(&original + change)?)?;
-                self.subject.loss(self.start, self.input, self.sample)
+                self.loss(self.input)
             })?;
             set(&original)?;
             wrong.extend((!is_right).then(|| name.clone()));
@@ -87,7 +131,7 @@ impl Tail<'_> {
             let is_right = self.agrees("input", gradient, |change| {
                 let mut tensors = self.input.tensors.clone();
                 tensors[*index] = tensors[*index].as_ref().map(|tensor| tensor + change).transpose()?;
-                self.subject.loss(self.start, &Message::new(tensors), self.sample)
+                self.loss(&Message::new(tensors))
             })?;
             if !is_right {
                 return Ok(true);

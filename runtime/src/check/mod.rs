@@ -71,7 +71,8 @@ impl GradientCheck {
         Self { device: device.clone(), ..self }
     }
 
-    /// Accepts a result that depends on how the rows are split, as with BatchNorm or a balance loss.
+    /// Accepts a result that depends on how the rows are split, as with BatchNorm or a balance loss. A loss that is a
+    /// mean, and not a sum, is still refused.
     pub fn allow_mixed_rows(self, allows_mixed_rows: bool) -> Self {
         Self { allows_mixed_rows, ..self }
     }
@@ -89,7 +90,7 @@ impl GradientCheck {
         if widens {
             precision::check(&Subject::build(model, batch, self.dtype, &self.device, false)?, &wide)?;
         }
-        if self.allows_mixed_rows { Ok(()) } else { split::check(&wide) }
+        split::check(&wide, self.allows_mixed_rows)
     }
 }
 

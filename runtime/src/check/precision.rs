@@ -11,7 +11,8 @@ const TOLERANCE: f64 = 0.1;
 
 const ADVICE: &str = "candle adds up in 16 bits, in a sum and in the gradient of whatever is broadcast or looked up, such \
                       as a bias. Use the layers of girandole::models::nn, such as linear, conv2d and embedding, and its \
-                      ops::broadcast_add, broadcast_mul and softmax, or compute that part in f32";
+                      ops::broadcast_add, broadcast_mul and softmax, or compute that part in f32. Rounding can \
+                      also change which element is a maximum, which matters less with more rows";
 
 /// It leaves `wide` with the rounded weights of `narrow`.
 pub(super) fn check(narrow: &Subject, wide: &Subject) -> Result<()> {

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
+use candle_nn::Init;
 use girandole_comm::Message;
 
 use crate::context::PassSettings;
 use crate::error::{some_of, within};
 use crate::microbatch::{Selection, unpadded_lengths};
 use crate::parameters::{Buffers, Source};
+use crate::random::draw;
 use crate::shard::{Pass, PassInput, Shard, boundary};
-use crate::{Activations, Batch, Error, Model, Result};
+use crate::{Activations, Batch, Error, Key, Model, Result};
 
 pub(super) struct Subject<'a> {
     pub shard: Shard<'a>,
@@ -30,7 +32,7 @@ pub(super) struct Sample {
 
 /// The result of a forward and a backward pass.
 pub(super) struct Gradients {
-    /// The sum of all losses.
+    /// The sum of all losses, or for a layer alone the size that its [`projection`] has on average.
     pub loss: f64,
     pub weight: f64,
     /// Zeros where none arrived.
@@ -74,7 +76,7 @@ impl<'a> Subject<'a> {
     }
 
     /// How many places a pass can start at: each layer, and then the loss unless the last layer has it.
-    fn starts(&self) -> usize {
+    pub fn starts(&self) -> usize {
         self.layer_count() + usize::from(!self.shard.model.last_layer_has_loss())
     }
 
@@ -85,7 +87,11 @@ impl<'a> Subject<'a> {
         self.shard.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
         let input =
             PassInput { message: input, labels: is_scored.then_some(&sample.labels), selection: &sample.selection };
-        Ok(self.shard.forward(layers, input, PassSettings { needs_gradients, ..PassSettings::training(0, 1) })?)
+        Ok(self.shard.forward(
+            layers,
+            input,
+            PassSettings { needs_gradients, is_checked: true, ..PassSettings::training(0, 1) },
+        )?)
     }
 
     /// Runs only the layer at `start`, or the loss if that comes there.
@@ -111,7 +117,21 @@ impl<'a> Subject<'a> {
     pub fn gradients(&self, start: usize, input: &Message, sample: &Sample) -> Result<Gradients> {
         let pass = self.forward(start..self.layer_count(), input, sample, (true, true))?;
         let (loss, weight) = (sum_of_losses(&pass)?, pass.loss.as_ref().map_or(0.0, |loss| loss.weight));
-        let found = self.shard.backward(pass, &[], false)?.0.tensors;
+        self.backward(pass, &[], input, (loss, weight))
+    }
+
+    /// Of the layer at `start` alone, for a loss of [`projection`].
+    pub fn gradients_alone(&self, start: usize, input: &Message, sample: &Sample) -> Result<Gradients> {
+        let pass = self.run_one(start, input, sample)?;
+        let (seeds, mut size) = (directions(&pass)?, sum_of_losses(&pass)?.abs());
+        for (output, _) in pass.output.iter().zip(&seeds).filter(|(_, seed)| seed.is_some()) {
+            size += norm(output)?;
+        }
+        self.backward(pass, &seeds, input, (size, 1.0))
+    }
+
+    fn backward(&self, pass: Pass, seeds: &[Option<Tensor>], input: &Message, scored: (f64, f64)) -> Result<Gradients> {
+        let ((loss, weight), found) = (scored, self.shard.backward(pass, seeds, false)?.0.tensors);
         let mut of_inputs = Vec::new();
         for (index, (tensor, gradient)) in input.tensors.iter().flatten().zip(found).enumerate() {
             if input.note.get(index) == Some(&1) {
@@ -169,6 +189,24 @@ pub(super) fn widen(tensor: &Tensor) -> candle_core::Result<Tensor> {
 pub(super) fn sum_of_losses(pass: &Pass) -> Result<f64> {
     let auxiliary = pass.terms.iter().filter(|term| term.is_loss()).map(|term| &term.sum);
     pass.loss.iter().map(|loss| &loss.sum).chain(auxiliary).map(total).sum()
+}
+
+/// A fixed random tensor for each floating-point output.
+fn directions(pass: &Pass) -> Result<Vec<Option<Tensor>>> {
+    let like = |(index, output): (usize, &Tensor)| {
+        let drawn = || draw(Key::new(0).with(index as u64), Init::Randn { mean: 0.0, stdev: 1.0 }, output.shape());
+        output.dtype().is_float().then(|| drawn()?.to_dtype(output.dtype())?.to_device(output.device())).transpose()
+    };
+    Ok(pass.output.iter().enumerate().map(like).collect::<candle_core::Result<_>>()?)
+}
+
+/// A pass's losses, plus its outputs along random directions.
+pub(super) fn projection(pass: &Pass) -> Result<f64> {
+    let mut sum = sum_of_losses(pass)?;
+    for (output, direction) in pass.output.iter().zip(directions(pass)?) {
+        sum += direction.map_or(Ok(0.0), |direction| total(&(exact(output)? * exact(&direction)?)?))?;
+    }
+    Ok(sum)
 }
 
 fn exact(tensor: &Tensor) -> Result<Tensor> {

@@ -19,7 +19,7 @@ const UPSAMPLE_1D: &str = "candle's upsample_nearest1d overwrites its input's ot
 const UPSAMPLE_2D: &str = "candle's upsample_nearest2d overwrites its input's other gradients: use \
                            girandole::models::nn::ops::upsample_nearest2d";
 const NORM: &str = "candle's LayerNorm and RmsNorm cut the graph: use girandole::models::nn::layer_norm or rms_norm";
-const OTHERS: &str = "Look there for a detach, a hand-written backward pass, or one of candle's softmax_last_dim, \
+const OTHERS: &str = "Look there for a detach, a hand-written backward pass, a kink at the initial weights, or one of candle's softmax_last_dim, \
                       LayerNorm, RmsNorm, rope, scatter, scatter_add, unfold, and max or min with ties, which \
                       girandole::models::nn replaces under the same names";
 

@@ -62,6 +62,8 @@ pub enum Outcome {
 #[derive(Default)]
 pub(super) struct Accumulated {
     pub rows: usize,
+    /// Whether any of them were this replica's.
+    had_rows: bool,
     scores: Scores,
     seconds: f64,
     buffers_before: Option<Buffers>,
@@ -98,6 +100,7 @@ impl Pipeline<'_> {
             let mut rounds = this.rounds(batch)?.into_iter().peekable();
             while let Some(Round { split, recomputed }) = rounds.next() {
                 this.timer.next_batch();
+                this.accumulated.had_rows |= !split.selections.is_empty();
                 let outputs = this.run(batch, split, Goal::Train(&recomputed), ends_step && rounds.peek().is_none())?;
                 this.accumulated.scores.merge(outputs.scores)?;
             }
@@ -163,7 +166,7 @@ impl Pipeline<'_> {
             }
             if report.outcome == Outcome::Applied {
                 this.checkpoints.weights_changed();
-                this.apply(&report, inspect)?;
+                this.apply(&report, accumulated.had_rows, inspect)?;
             } else {
                 this.shard.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
                 accumulated.buffers_before.unwrap_or_default().restore()?;
@@ -241,7 +244,7 @@ impl Pipeline<'_> {
         if cut.is_empty() { Ok(counts.into_keys().collect()) } else { Err(Error::NoGradient(cut)) }
     }
 
-    fn apply(&mut self, report: &StepReport, mut inspect: impl FnMut(&Update, f64)) -> Result<()> {
+    fn apply(&mut self, report: &StepReport, had_rows: bool, mut inspect: impl FnMut(&Update, f64)) -> Result<()> {
         let start = self.comm.mark()?;
         let clipping = self.settings.clip.map_or(1.0, |clip| (clip / (report.grad_norm + 1e-6)).min(1.0));
         let (parameters, scale) = (&self.shard.parameters, clipping / report.weight);
@@ -269,7 +272,7 @@ impl Pipeline<'_> {
             None => parameters.optimized().try_for_each(|(_, parameter)| parameter.refresh())?,
         }
         self.timer.add(Work::Optimizer, start, self.comm.mark()?);
-        self.directory.average_buffers(&self.comm, parameters)?;
+        self.directory.average_buffers(&self.comm, parameters, had_rows)?;
         if std::mem::take(&mut self.optimizer_unchecked) { self.compare_copies() } else { Ok(()) }
     }
 
