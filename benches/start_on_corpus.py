@@ -55,7 +55,14 @@ def main() -> None:
     for kind in args.kinds:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            config = {"model_type": "gpt2", "vocab_size": 256, "n_positions": 256, "n_embd": 8, "n_layer": 1, "n_head": 1}
+            config = {
+                "model_type": "gpt2",
+                "vocab_size": 256,
+                "n_positions": 256,
+                "n_embd": 8,
+                "n_layer": 1,
+                "n_head": 1,
+            }
             if args.tokenizer:
                 config["vocab_size"] = json.loads((args.tokenizer / "config.json").read_text())["vocab_size"]
                 for path in args.tokenizer.glob("tokenizer*.json"):

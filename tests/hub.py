@@ -155,8 +155,8 @@ class Hub(unittest.TestCase):
             adapted = PeftModel.from_pretrained(load(data.parent), self.folder / "out", is_trainable=True)
             self.assert_step_agrees(step, adapted.eval(), rows)
             self.assert_near(step["loss"], mean_loss(load(self.folder / "out"), rows).item(), 1e-4)
-            self.train(data.parent, data, f"{flags} --steps 3 --export out --merge --ranks 3")
-            self.assert_near(step["loss"], mean_loss(load(self.folder / "out"), rows).item(), 1e-4)
+            self.train(data.parent, data, f"{flags} --steps 3 --export merged --merge --ranks 3")
+            self.assert_near(step["loss"], mean_loss(load(self.folder / "merged"), rows).item(), 1e-4)
 
     def test_adapters_that_peft_wrote_give_its_loss_and_gradient(self):
         patterns = {"rank_pattern": {"up_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 3}}

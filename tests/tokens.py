@@ -245,7 +245,9 @@ def conversation(draw: random.Random, has_tools: bool) -> dict:
     """A row whose turns repeat each other's words, with reasoning and, if asked for, calls of tools."""
 
     def words() -> str:
-        return "ok" + "".join(draw.choices([" ok", " wheel", " naïve", " 火", "\n", " 12", ' "it\'s"'], k=draw.randrange(4)))
+        return "ok" + "".join(
+            draw.choices([" ok", " wheel", " naïve", " 火", "\n", " 12", ' "it\'s"'], k=draw.randrange(4))
+        )
 
     def answer() -> dict:
         forms = [{"content": words()}, {"content": f"<think>{words()}</think>\n{words()}"}]
@@ -299,7 +301,9 @@ class Chats(Case):
                 if path.stem != "python":
                     unmarked = re.sub(r"\bgeneration ", "if true ", template).replace("endgeneration", "endif")
                     with self.subTest(path.stem, style=style, marks=False):
-                        self.assert_rows(self.folder(files | {"chat_template.jinja": unmarked}, "llama", 8192), rows, expected)
+                        self.assert_rows(
+                            self.folder(files | {"chat_template.jinja": unmarked}, "llama", 8192), rows, expected
+                        )
 
 
 if __name__ == "__main__":

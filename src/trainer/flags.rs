@@ -94,7 +94,7 @@ pub struct Flags {
     /// The most tokens to generate at the end; 0 for none [default: 240, or 40 with --model]
     #[arg(long, value_name = "N", value_parser = count(0..=1 << 20), help_heading = "Output")]
     pub sample: Option<usize>,
-    /// The text that the sample continues [default: the start of the data]
+    /// The text that the sample continues [default: the start of the data, or its first prompt]
     #[arg(long, value_name = "TEXT", help_heading = "Output")]
     pub prompt: Option<String>,
     /// Write a line of JSON for each step and evaluation

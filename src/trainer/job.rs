@@ -1,5 +1,6 @@
 //! Reads and checks the data, the checkpoint and the outputs, so that bad input is refused before any rank starts.
 
+use crate::models::layers::IGNORED;
 use crate::models::{Cursor, Dataset, LanguageModel, TokenBatch};
 use crate::{Batch, Checkpoint, FolderLock};
 
@@ -110,6 +111,9 @@ fn notices(settings: &Settings, checkpoint: Option<&Checkpoint>) -> Vec<String> 
             notices.push(format!("warning: {} has no weights, so training starts from random ones", folder.display()));
         }
     }
+    if flags.export.is_some() && !flags.merge && model.adapter_parameter_count().is_some() && !model.is_pretrained() {
+        notices.push("warning: the adapter's base is random, so its export fits only this --seed: add --merge".into());
+    }
     if model.lacks_tokenizer() {
         notices.push("warning: the model has weights but no tokenizer, so any text is read as bytes".into());
     }
@@ -146,7 +150,13 @@ fn prompt(flags: &Flags, model: &LanguageModel, data: &Dataset) -> Result<Vec<u3
         let ends = model.end_tokens();
         let goes_on = |&(at, token): &(usize, &u32)| at < 8 && (at == 0 || !ends.contains(token));
         let start = |batch: TokenBatch| {
-            Some(batch.tokens().next()?.iter().enumerate().take_while(goes_on).map(|(_, &token)| token).collect())
+            let (tokens, labels) = (batch.tokens().next()?, batch.labels(0..1).ok()?);
+            let labels = labels.first()?.flatten_all().and_then(|labels| labels.to_vec1::<i64>()).ok()?;
+            match labels.iter().position(|&label| label != IGNORED) {
+                // A question, say, with its answer left to the model.
+                Some(last @ 8..) => Some(tokens[..=last].to_vec()),
+                _ => Some(tokens.iter().enumerate().take_while(goes_on).map(|(_, &token)| token).collect()),
+            }
         };
         let mut starts = data.try_batches(1).map_while(Result::ok).filter_map(start);
         return Ok(starts.find(|tokens: &Vec<u32>| !tokens.is_empty()).unwrap_or(vec![0]));

@@ -99,7 +99,7 @@ fn an_adapters_checkpoint_holds_no_base_weight_and_resumes_only_on_the_same_base
     fail(&mut on_case(folder, "llama-tiny", "--checkpoint run --resume"), 2, &["holds an adapter"]);
     for flags in ["--checkpoint run --to out", "--checkpoint run --to out --merge"] {
         fail(&mut export(folder, Path::new("other"), flags), 2, &["another base model", name]);
-        assert!(!folder.join("out").exists() || names_in(&folder.join("out")).is_empty());
+        assert!(!folder.join("out").exists());
     }
     assert_eq!(contents(&folder.join("run")), before);
 
@@ -135,9 +135,8 @@ fn an_exported_adapter_and_a_merged_model_give_the_trained_loss() {
             run(&format!("{start} --steps 1 --metrics m"));
             assert_near(losses(&at.join("m"))[0], expected[3], 1e-5, start);
         }
-        // One kind of export replaces the other whole, since transformers would read both.
-        succeed(&mut export(at, model, "--checkpoint run --to peft --merge"));
-        assert_eq!(contents(&at.join("peft")), contents(&at.join("saved-merged")));
+        fail(&mut export(at, model, "--checkpoint run --to peft --merge"), 2, &["is of an adapter"]);
+        fail(&mut export(at, model, "--checkpoint run --to merged"), 2, &["is of a whole model"]);
     }
 }
 
@@ -188,6 +187,17 @@ fn an_adapters_config_is_followed_or_refused_by_name() {
     let weights = fs::read(adapter.join("adapter_model.safetensors")).unwrap();
     fs::write(adapter.join("adapter_model.safetensors"), &weights[..weights.len() - 1]).unwrap();
     assert_mentions(&open(json!({})).err().unwrap().to_string(), &["adapter_model.safetensors", "damaged"]);
+}
+
+#[test]
+fn sampling_refuses_an_adapter_that_is_not_finite() {
+    let folder = tempfile::tempdir().unwrap();
+    copy_folder(&reference("llama-lora/adapter"), &folder.path().join("adapter"));
+    let path = folder.path().join("adapter/adapter_model.safetensors");
+    let mut weights = safetensors::load(&path, &Device::Cpu).unwrap();
+    weights.values_mut().for_each(|weight| *weight = (&*weight * f64::NAN).unwrap());
+    safetensors::save(&weights, &path).unwrap();
+    fail(&mut on_case(folder.path(), "llama-lora", "--adapter adapter --steps 0 --sample 3"), 1, &["not finite"]);
 }
 
 #[test]

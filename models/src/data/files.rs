@@ -35,11 +35,15 @@ pub(super) struct Files {
 
 impl Files {
     pub fn list(paths: &[&Path]) -> Result<Self> {
-        let (mut all, mut left_out) = (Vec::new(), Vec::new());
+        let (mut all, mut left_out, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
         for &path in paths {
             let metadata = path.metadata().map_err(|error| Error::file(path, error))?;
             match metadata.is_dir() {
-                true => all.extend(in_folder(path, &mut left_out)?),
+                true => {
+                    let files = in_folder(path, &mut left_out)?;
+                    warnings.extend(doubts(path, &files));
+                    all.extend(files);
+                }
                 false => all.push(DataFile { path: path.into(), metadata }),
             }
         }
@@ -47,7 +51,10 @@ impl Files {
             return Err(Error::Invalid("no data files were given".into()));
         }
         let roots = paths.iter().map(|path| path.canonicalize().unwrap_or(path.into())).collect();
-        Ok(Self { all, roots, warnings: Vec::from_iter(some_of(&left_out, "left out, as not being data")) })
+        let tables = paths_where(&all, |path| has_ending(path, &["csv", "tsv"]));
+        warnings.extend(some_of(&tables, "read as running text, and not by columns"));
+        warnings.extend(some_of(&left_out, "left out, as not being data"));
+        Ok(Self { all, roots, warnings })
     }
 
     /// `None` if there is a pipe among them.
@@ -110,6 +117,32 @@ fn in_folder(folder: &Path, left_out: &mut Vec<PathBuf>) -> Result<Vec<DataFile>
     if files.is_empty() { Err(Error::file(folder, "the folder has no data files")) } else { Ok(files) }
 }
 
+/// Warnings about what a published dataset's folder has beside its training data.
+fn doubts(folder: &Path, files: &[DataFile]) -> impl Iterator<Item = String> {
+    let with = |parts: &[&str]| paths_where(files, |path| has_word(path.strip_prefix(folder).unwrap_or(path), parts));
+    let held_out =
+        if with(&["train"]).is_empty() { Vec::new() } else { with(&["test", "validation", "valid", "val", "dev"]) };
+    let kinds = ["jsonl", "ndjson", "json", "parquet", "pq", "bin"];
+    let is_stray = |path: &Path| !has_ending(path, &kinds) && !has_ending(path, &["txt", "md", "csv", "tsv"]);
+    let has_rows = files.iter().any(|file| has_ending(&file.path, &kinds));
+    let strays = paths_where(files, |path| has_rows && is_stray(path));
+    let held_out = some_of(&held_out, "read too, though named as another split than train");
+    held_out.into_iter().chain(some_of(&strays, "read too, though not named as data"))
+}
+
+fn paths_where(files: &[DataFile], is_wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
+    files.iter().map(|file| file.path.clone()).filter(|path| is_wanted(path)).collect()
+}
+
+fn has_word(path: &Path, words: &[&str]) -> bool {
+    path.to_string_lossy().to_lowercase().split(|c: char| !c.is_alphabetic()).any(|word| words.contains(&word))
+}
+
+/// It may come before that of a compressor.
+fn has_ending(path: &Path, endings: &[&str]) -> bool {
+    name(path).to_lowercase().split('.').skip(1).any(|ending| endings.contains(&ending))
+}
+
 fn name(path: &Path) -> std::borrow::Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
 }
@@ -118,7 +151,7 @@ fn name(path: &Path) -> std::borrow::Cow<'_, str> {
 fn is_hidden(name: &str) -> bool {
     const NAMES: [&str; 7] =
         ["_SUCCESS", "_metadata", "_common_metadata", "__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"];
-    name.starts_with('.') || NAMES.contains(&name)
+    name.starts_with('.') || name.ends_with('~') || NAMES.contains(&name)
 }
 
 /// What is published beside data.

@@ -52,12 +52,12 @@ impl LanguageModel {
     pub fn export_checkpoint(&self, checkpoint: &Checkpoint, folder: impl AsRef<Path>) -> Result<()> {
         self.check_checkpoint(checkpoint)?;
         let export = self.describe_export(folder.as_ref())?;
-        let Some(adapter) = &self.adapter else { return Ok(export.write_checkpoint(checkpoint)?) };
+        if self.adapter.is_none() {
+            return Ok(export.write_checkpoint(checkpoint)?);
+        }
         export.check()?;
         let trained = Trained::of(checkpoint)?;
-        if !adapter.merges {
-            self.check_base(&trained)?;
-        }
+        self.check_base(&trained)?;
         self.export_adapted(&export, &trained, Writers(None))
     }
 
@@ -84,6 +84,13 @@ impl LanguageModel {
         let own = self.folder.as_ref().and_then(|own| own.canonicalize().ok());
         if own.is_some() && own == folder.canonicalize().ok() {
             return Err(Error::file(folder, "the model was read from here, and an export would replace it"));
+        }
+        let (other, what) = match self.adapter.as_ref().is_some_and(|adapter| !adapter.merges) {
+            true => ("config.json", "a whole model, which an adapter"),
+            false => (lora::CONFIG, "an adapter, which a whole model"),
+        };
+        if is_present(&folder.join(other)) {
+            return Err(Error::file(folder, format!("its {other} is of {what} would replace: give another folder")));
         }
         let mut export =
             Export::new(folder).dtype(self.export_dtype).reserve(kept_files().chain(OTHER_WEIGHTS).chain([TEMPLATES]));
@@ -114,7 +121,11 @@ impl LanguageModel {
             None => ("config.json", config_text(config)),
         };
         let mut files = BTreeMap::from([(name.into(), text.into_bytes())]);
-        if let Some(own) = &self.folder {
+        let of_adapter = self.adapter.as_ref().and_then(|adapter| adapter.tokenizer_folder.as_ref());
+        if let Some(bytes) = self.folder.as_ref().and_then(|own| fs::read(own.join(GENERATION_FILES[0])).ok()) {
+            files.insert(GENERATION_FILES[0].into(), bytes);
+        }
+        if let Some(own) = of_adapter.or(self.folder.as_ref()) {
             let templates = fs::read_dir(own.join(TEMPLATES)).into_iter().flatten().flatten();
             let templates = templates.filter(|entry| entry.path().is_file());
             let templates = templates.filter_map(|entry| Some(format!("{TEMPLATES}/{}", entry.file_name().to_str()?)));

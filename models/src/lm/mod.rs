@@ -192,7 +192,7 @@ impl LanguageModel {
 
     /// Notes for `Pipeline::save`, of what tensors' shapes do not tell about the model.
     pub fn checkpoint_notes(&self) -> Vec<(&'static str, String)> {
-        self.decoder.notes().into_iter().chain(self.adapter_note()).collect()
+        self.decoder.notes().into_iter().chain(self.adapter_notes()).collect()
     }
 
     /// Refuses the checkpoint of another model, before a job is started on it.

@@ -129,7 +129,13 @@ impl LanguageModel {
                 let logits = output.single()?;
                 Ok(logits.i((0, logits.dim(1)? - 1))?.to_dtype(DType::F32)?.into())
             };
-            let token = sampling.draw(&pipeline.predict_with(&batch, last)?[0].single()?.to_vec1::<f32>()?, index);
+            let logits = pipeline.predict_with(&batch, last)?[0].single()?.to_vec1::<f32>()?;
+            if logits.iter().any(|logit| logit.is_nan() || *logit == f32::INFINITY) {
+                return Err(Error::Invalid(
+                    "the logits are not finite: the weights are damaged, or have diverged".into(),
+                ));
+            }
+            let token = sampling.draw(&logits, index);
             tokens.push(token);
             is_done = each(token).is_break() || ends.contains(&token);
         }

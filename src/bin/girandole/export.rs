@@ -40,7 +40,9 @@ pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
     model.check_checkpoint(&checkpoint).map_err(|error| refusal("checkpoint", &error))?;
     model.check_export(&args.to).map_err(|error| refusal("to", &error))?;
     model.export_checkpoint(&checkpoint, &args.to).map_err(|error| match error {
-        models::Error::Runtime(girandole::Error::Invalid(_)) => (error.to_string(), 2),
+        models::Error::Runtime(girandole::Error::Invalid(_)) => {
+            (format!("{} cannot be exported: {error}", checkpoint.path().display()), 2)
+        }
         _ => (error.to_string(), 1),
     })?;
     Ok(format!("exported step {} to {}\n", checkpoint.step(), args.to.display()))

@@ -46,6 +46,30 @@ fn only_the_assistants_turns_are_scored_though_others_have_the_same_words() {
 }
 
 #[test]
+fn a_system_message_may_stand_beside_the_conversation() {
+    let row = json!({ "system": "Be an otter.", "messages": messages(&["user: ok", "assistant: ok"]) });
+    assert_shown("plain", row, "<s>system: Be an otter.</s>user: ok</s>assistant:« ok</s>»");
+}
+
+#[test]
+fn an_adapter_brings_its_own_chat_template_to_training_and_exports() {
+    let folder = Folder::new();
+    folder.write("a.jsonl", json!({ "messages": messages(&["user: ok", "assistant: the otter"]) }).to_string());
+    folder.write("a.txt", prose(200));
+    let train = |flags: &str| gpt(&folder.path(""), &format!("--model model --steps 1 {flags}"));
+    succeed(&mut train("--data a.txt --lora-rank 2 --export adapter"));
+    fail(&mut train("--data a.jsonl --adapter adapter"), 2, &["no chat template"]);
+    folder.write("adapter/chat_template.jinja", template("plain"));
+    succeed(&mut train("--data a.jsonl --adapter adapter --export trained --checkpoint run"));
+    let flags = "export --model model --checkpoint run --merge --to merged".split(' ');
+    succeed(girandole().current_dir(folder.path("")).args(flags));
+    for export in ["trained", "merged"] {
+        let exported = std::fs::read_to_string(folder.path(export).join("chat_template.jinja")).unwrap();
+        assert_eq!(exported, template("plain"));
+    }
+}
+
+#[test]
 fn turns_that_lose_their_reasoning_once_more_follow_are_scored_as_they_stand() {
     let turns = [
         "user: a",
@@ -147,7 +171,9 @@ fn a_template_that_writes_the_date_gets_the_same_one_after_a_resume() {
 #[test]
 fn a_bad_conversation_is_refused_with_its_line_and_cause() {
     let one = |message: Value| json!({ "messages": [{ "role": "user", "content": "a" }, message] });
-    let cases: [(Value, &[&str]); 13] = [
+    let cases: [(Value, &[&str]); 15] = [
+        (one(json!({ "role": "assistant", "tool_calls": [{ "name": "f" }] })), &["message 2", "does not render"]),
+        (json!({ "prompt": "a", "completion": "b", "label": false }), &["a bad one"]),
         (one(json!({ "role": "bot", "content": "b" })), &["message 2", "`bot`", "assistant"]),
         (one(json!({ "content": "b" })), &["message 2", "no role"]),
         (one(json!({ "role": "assistant", "text": "b" })), &["no content"]),

@@ -136,7 +136,9 @@ fn a_damaged_or_foreign_file_is_refused_with_its_name_and_place() {
     let table = |name: &str| fs::read(fixture(name)).unwrap();
     let mut wrong_sum = gzip("otter\nheron");
     *wrong_sum.iter_mut().nth_back(5).unwrap() ^= 1;
-    let cases: [(&str, Vec<u8>, &[&str]); 16] = [
+    let cases: [(&str, Vec<u8>, &[&str]); 18] = [
+        ("a.txt.gz", b"<html>404</html>".into(), &["not compressed"]),
+        ("a.bin", b"version https://git-lfs.github.com/spec/v1\n".into(), &["Git LFS"]),
         ("a.jsonl.gz", half(gzip(&rows)), &["line", "gzip", "cut short"]),
         ("a.jsonl.zst", half(zstd(&rows)), &["line", "zstd", "cut short"]),
         ("a.txt.gz", wrong_sum, &["line 2", "damaged"]),
@@ -164,6 +166,19 @@ fn a_damaged_or_foreign_file_is_refused_with_its_name_and_place() {
         let error = folder.open(&format!("fine.txt {name}"), &DataOptions::new()).err().unwrap();
         assert_mentions(&error, &[&[name], parts].concat());
     }
+}
+
+#[test]
+fn a_folders_other_splits_and_stray_files_are_warned_of() {
+    let folder = Folder::new();
+    for name in ["train.jsonl", "train.jsonl~", "test-0.jsonl", "load.py", "notes.csv"] {
+        folder
+            .write(&format!("set/{name}"), if name.contains("jsonl") { r#"{"text": "an otter"}"# } else { "a heron" });
+    }
+    let data = folder.open("set", &DataOptions::new()).unwrap();
+    let parts = ["test-0.jsonl is read too", "load.py is read too", "notes.csv is read as running text"];
+    assert_eq!((data.rows(), data.warnings().len()), (4, 3));
+    assert_mentions(&data.warnings().join("\n"), &parts);
 }
 
 #[test]

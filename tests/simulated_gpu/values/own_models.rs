@@ -11,7 +11,11 @@ use crate::gpu::Gpu;
 #[test]
 #[ignore = "needs a GPU, real or simulated"]
 fn the_replacements_give_pytorchs_gradients() {
-    assert_replacements_are_right(&Gpu::open().device, &[DType::F32, DType::BF16], &[Form::Plain, Form::UsedBefore, Form::UsedAfter, Form::AllAreViews]);
+    assert_replacements_are_right(
+        &Gpu::open().device,
+        &[DType::F32, DType::BF16],
+        &[Form::Plain, Form::UsedBefore, Form::UsedAfter, Form::AllAreViews],
+    );
 }
 
 #[test]

@@ -41,6 +41,9 @@ pub(super) fn open<'a>(path: &Path, asked: Option<DataFormat>, read: &'a AtomicU
     if is_named_packed && head.len() < 4 {
         return Err(Error::file(path, "it is cut short: a compressed file is never this small"));
     }
+    if head.starts_with(b"version https://git-lfs.") {
+        return Err(Error::file(path, "it is a pointer of Git LFS, and not the file itself: run git lfs pull"));
+    }
     // Tokens can start with any bytes.
     let packing = Packing::of(&head).filter(|_| is_named_packed || named != Some(U16));
     if let Some(packing) = packing {
@@ -51,6 +54,12 @@ pub(super) fn open<'a>(path: &Path, asked: Option<DataFormat>, read: &'a AtomicU
     let has = |bytes: &[u8], at: usize| !is_text && head.get(at..).is_some_and(|rest| rest.starts_with(bytes));
     if let Some((.., advice)) = FOREIGN.iter().find(|(bytes, at, _)| has(bytes, *at)) {
         return Err(Error::file(path, advice));
+    }
+    if is_named_packed && packing.is_none() {
+        return Err(Error::file(
+            path,
+            "it is not compressed, though its name says so: download it again, or rename it",
+        ));
     }
     let format = match (asked, named) {
         _ if has(b"PAR1", 0) => Some(Parquet),

@@ -41,8 +41,8 @@ const REFUSED: [(&str, &str); 3] = [
 /// Whether any kind of row is read from this key, or refused for it.
 #[cfg(feature = "parquet")]
 pub(super) fn is_read(key: &str) -> bool {
-    const OTHERS: [&str; 7] =
-        ["completion", "tools", "chat_template_kwargs", "labels", "label", "label_ids", "token_type_ids"];
+    const OTHERS: [&str; 8] =
+        ["completion", "system", "tools", "chat_template_kwargs", "labels", "label", "label_ids", "token_type_ids"];
     let refused = REFUSED.map(|(key, _)| key);
     [&MAIN[..], &OTHERS, &MASKS, &POSITIONS, &LENGTHS, &ENDS, &NUMBERS, &WEIGHTS, &refused].concat().contains(&key)
 }

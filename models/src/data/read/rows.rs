@@ -76,6 +76,9 @@ impl Row {
     fn tokenize(&mut self, record: &Record, rules: &Rules) -> Result<(), String> {
         let has_pair = record.raw("prompt").is_some() && record.raw("completion").is_some();
         let conversation = ["messages", "conversations"].into_iter().find(|key| record.raw(key).is_some());
+        if has_pair && record.raw("label") == Some("false") {
+            return Err("label marks its completion as a bad one, which would be learned: remove such rows".into());
+        }
         let document = match (record.string("text")?, has_pair, conversation) {
             (Some(text), false, _) => {
                 self.has_unread_chat = conversation.is_some();
@@ -96,7 +99,7 @@ impl Row {
             (None, false, None) => {
                 let row = record.excerpt();
                 return Err(format!(
-                    "{row} has neither text nor input_ids, nor messages, nor a prompt and a completion"
+                    "{row} has neither text nor input_ids, nor messages, nor a prompt and a completion: rename its keys"
                 ));
             }
         };
@@ -133,6 +136,7 @@ impl Row {
             key,
             messages: record.raw(key).unwrap_or_default(),
             completion: record.raw("completion").filter(|_| key == "prompt"),
+            system: record.raw("system"),
             tools: record.raw("tools"),
             variables: record.raw("chat_template_kwargs"),
             date: rules.date.as_deref(),

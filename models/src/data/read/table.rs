@@ -50,9 +50,8 @@ fn columns(reader: &impl FileReader) -> Result<Type, String> {
         return Err(format!("it has no column text, input_ids, messages or prompt, but only {names}: rename one"));
     }
     let chunks = reader.metadata().row_groups().iter().flat_map(|group| group.columns());
-    if let Some(chunk) =
-        chunks.into_iter().find(|chunk| matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO))
-    {
+    let mut chunks = chunks.filter(|chunk| chunk.column_path().parts().first().is_some_and(|name| keys::is_read(name)));
+    if let Some(chunk) = chunks.find(|chunk| matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO)) {
         let column = chunk.column_path();
         return Err(format!("the column {column} is compressed with Brotli or LZO: use snappy, zstd, gzip or lz4"));
     }

@@ -4,7 +4,7 @@ mod export;
 mod peft;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Tensor};
 use girandole_runtime::{Checkpoint, TensorFile};
@@ -13,7 +13,9 @@ use serde_json::{Value, json};
 use super::LanguageModel;
 use super::config::Config;
 use super::decoder::{Decoder, LowRankSize};
-use crate::{Error, Result};
+use crate::source::is_present;
+use crate::tokenizer::{VOCABULARY_FILES, byte_tokenizer_json};
+use crate::{Error, Result, Tokenizer};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -21,6 +23,8 @@ pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
 /// The checkpoint's note with the adapter's config.
 const NOTE: &str = "adapter_config";
+/// Its note with [`Adapter::tokenizer_folder`].
+const TOKENIZER_NOTE: &str = "adapter_tokenizer";
 
 /// The settings of a new adapter, for [`LanguageModel::lora`].
 #[derive(Clone, Debug)]
@@ -55,6 +59,8 @@ pub(super) struct Adapter {
     file: Option<TensorFile>,
     /// Whether an export is the whole model.
     pub merges: bool,
+    /// Its own folder, if that has another tokenizer or chat template than the base model.
+    pub tokenizer_folder: Option<PathBuf>,
 }
 
 impl Adapter {
@@ -102,22 +108,57 @@ impl LanguageModel {
         self.adapt(Config::parse(Path::new("the adapter"), &config.to_string())?, None)
     }
 
-    /// As [`lora`](Self::lora), with the settings and the weights of a PEFT folder.
+    /// As [`lora`](Self::lora), with the settings and the weights of a PEFT folder, and its tokenizer if it has one.
     pub fn adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         if !folder.join(CONFIG).exists() {
-            return Err(Error::file(folder, format!("an adapter is a folder that holds {CONFIG} and {WEIGHTS}")));
+            let advice =
+                if folder.exists() { "A checkpoint must first be exported" } else { "There is no such folder" };
+            return Err(Error::file(
+                folder,
+                format!("an adapter is a folder that holds {CONFIG} and {WEIGHTS}. {advice}"),
+            ));
         }
         if !folder.join(WEIGHTS).exists() {
             return Err(Error::file(folder, format!("it has no {WEIGHTS}, and weights are read in no other format")));
         }
-        self.adapt(Config::read(&folder.join(CONFIG))?, Some(TensorFile::open(&folder.join(WEIGHTS))?))
+        self.adapt(Config::read(&folder.join(CONFIG))?, Some(TensorFile::open(&folder.join(WEIGHTS))?))?
+            .tokenizer_of(folder)
+    }
+
+    /// Trainers save the tokenizer beside an adapter, often with a chat template that the base model lacks.
+    fn tokenizer_of(mut self, folder: &Path) -> Result<Self> {
+        let read = |folder: &Path, name: &str| std::fs::read(folder.join(name)).ok();
+        if !VOCABULARY_FILES.iter().any(|name| is_present(&folder.join(name))) {
+            let [own, base] = [Some(folder), self.folder.as_deref()].map(|folder| read(folder?, "chat_template.jinja"));
+            let reason =
+                "it has a chat template of its own, but no tokenizer: copy the model's tokenizer files into it";
+            return if own.is_none() || own == base { Ok(self) } else { Err(Error::file(folder, reason)) };
+        }
+        let tokenizer = Tokenizer::of_folder(folder, &self.config.entries)?;
+        let is_same = match self.tokenizer.is_bytes() {
+            true => read(folder, "tokenizer.json") == Some(byte_tokenizer_json().into_bytes()),
+            false => tokenizer.fingerprint().ok() == self.tokenizer.fingerprint().ok(),
+        };
+        if !is_same {
+            self.tokenizer = tokenizer;
+            self.adapter_mut()?.tokenizer_folder =
+                Some(folder.canonicalize().map_err(|error| Error::file(folder, error))?);
+        }
+        Ok(self)
     }
 
     /// Adds the adapter that a checkpoint was trained with, if any, so that the checkpoint can be exported.
     pub fn adapter_of(self, checkpoint: &Checkpoint) -> Result<Self> {
         let Some(config) = checkpoint.note(NOTE) else { return Ok(self) };
-        self.adapt(Config::parse(checkpoint.path(), config)?, None)
+        let model = self.adapt(Config::parse(checkpoint.path(), config)?, None)?;
+        match checkpoint.note(TOKENIZER_NOTE).map(Path::new) {
+            Some(folder) if !folder.is_dir() => {
+                Err(Error::file(folder, "the run's tokenizer was in this folder, which is gone"))
+            }
+            Some(folder) => model.tokenizer_of(folder),
+            None => Ok(model),
+        }
     }
 
     /// Drops this share of each adapter's input while training.
@@ -153,7 +194,7 @@ impl LanguageModel {
         decoder.dropouts.adapter = dropout;
         self = Self { decoder, ..self }.find_tensors(&config)?;
         file.iter().try_for_each(|file| self.check_adapter_file(file))?;
-        Ok(Self { adapter: Some(Adapter { config, file, merges: false }), ..self })
+        Ok(Self { adapter: Some(Adapter { config, file, merges: false, tokenizer_folder: None }), ..self })
     }
 
     fn check_adapter_file(&self, file: &TensorFile) -> Result<()> {
@@ -177,9 +218,11 @@ impl LanguageModel {
         }
     }
 
-    /// Lets a checkpoint be exported with no flags. It is not compared on a resume.
-    pub(super) fn adapter_note(&self) -> Option<(&'static str, String)> {
-        self.adapter.as_ref().map(|adapter| (NOTE, Value::Object(adapter.config.entries.clone()).to_string()))
+    /// Lets a checkpoint be exported with no flags. They are not compared on a resume.
+    pub(super) fn adapter_notes(&self) -> Vec<(&'static str, String)> {
+        let Some(Adapter { config, tokenizer_folder, .. }) = &self.adapter else { return Vec::new() };
+        let folder = tokenizer_folder.iter().map(|folder| (TOKENIZER_NOTE, folder.to_string_lossy().into()));
+        folder.chain([(NOTE, Value::Object(config.entries.clone()).to_string())]).collect()
     }
 
     /// Refuses a checkpoint of an adapter for a model with none, and the reverse.

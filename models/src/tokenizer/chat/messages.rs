@@ -32,6 +32,11 @@ pub(super) struct Message {
 impl<'a> Conversation<'a> {
     pub fn read(chat: &Chat<'a>) -> Result<Self, String> {
         let mut messages = read_messages(chat.key, chat.messages)?;
+        let system = chat.system.map(|json| parse("system", json)).transpose()?.filter(Value::is_true);
+        if let Some(content) = system.filter(|_| messages[0].role != "system") {
+            let message = Value::from_pairs([("role", "system".into()), ("content", content)]);
+            messages.insert(0, Message::read(&message).map_err(|reason| format!("system: {reason}"))?);
+        }
         let prompt = chat.completion.map(|_| messages.len());
         if let Some(completion) = chat.completion {
             messages.extend(read_messages("completion", completion)?);
@@ -41,7 +46,7 @@ impl<'a> Conversation<'a> {
         if let Some(odd) = variables.as_ref().filter(|value| value.kind() != ValueKind::Map) {
             return Err(wrong_type("chat_template_kwargs", odd, "an object"));
         }
-        let parts = [Some(chat.messages), chat.completion, chat.tools, chat.variables];
+        let parts = [Some(chat.messages), chat.completion, chat.system, chat.tools, chat.variables];
         Ok(Self {
             messages,
             prompt,

@@ -35,6 +35,8 @@ pub(crate) struct Chat<'a> {
     pub messages: &'a str,
     /// More messages. If there are any, they are scored in place of the assistant's turns.
     pub completion: Option<&'a str>,
+    /// The system's message, if the messages do not start with one.
+    pub system: Option<&'a str>,
     pub tools: Option<&'a str>,
     /// More variables for the template.
     pub variables: Option<&'a str>,

@@ -25,6 +25,7 @@ pub(super) fn find(template: &Template, conversation: &Conversation) -> Result<S
         check_reads_parts(template, conversation)?;
     }
     let values: Vec<_> = messages.iter().map(|message| message.value.clone()).collect();
+    check_renders_calls(template, &values)?;
     let text = template.render(conversation, values.clone(), Mode::Plain)?;
     let finder = Finder { template, conversation, values, prefix: unused_prefix(&text), text, marked: OnceCell::new() };
     let turns = |is_excluded: bool| {
@@ -42,6 +43,19 @@ pub(super) fn find(template: &Template, conversation: &Conversation) -> Result<S
     spans.retain(|span| !span.is_empty());
     spans.sort_by_key(|span| span.start);
     Ok(Scored { text: finder.text, spans, by_overlap })
+}
+
+/// A template that knows no tools drops their calls, and the model would learn to answer with nothing.
+fn check_renders_calls(template: &Template, values: &[Value]) -> Result<(), String> {
+    let has_calls = |value: &Value| get(value, "tool_calls").is_some_and(|calls| calls.is_true());
+    match values.iter().position(has_calls).filter(|_| !template.reads_tool_calls) {
+        Some(index) => Err(format!(
+            "message {} has tool_calls, but the model's chat template does not render those: use one that does, or \
+             write the calls into the content",
+            index + 1
+        )),
+        None => Ok(()),
+    }
 }
 
 /// A template that expects strings may drop a list of parts, or print it as Python would.
