@@ -47,8 +47,8 @@ impl Job {
         let is_default = settings.flags.model.is_none() && settings.flags.data.paths.is_empty();
         let uses_stories = is_default && checkpoint.as_ref().is_none_or(|saved| saved.note(stories::NOTE).is_some());
         let Data { training: data, held_out, warnings } = Data::open(&settings, uses_stories, &mut cursor)?;
-        if uses_stories && !settings.flags.data.evaluates() {
-            settings.flags.eval_every.get_or_insert(stories::EVALUATE_EVERY);
+        if uses_stories {
+            suit_stories(&mut settings);
         }
         if let Some(epochs) = settings.flags.epochs {
             let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
@@ -71,6 +71,17 @@ impl Job {
         let mut position = vec![(POSITION, cursor.to_string())];
         position.extend(self.uses_stories.then(|| (stories::NOTE, "1".into())));
         [self.settings.model.checkpoint_notes(), changeable(&self.settings), position].concat()
+    }
+}
+
+/// Fills in what the flags leave open.
+fn suit_stories(settings: &mut Settings) {
+    let flags = &mut settings.flags;
+    if !flags.data.evaluates() {
+        flags.eval_every.get_or_insert(stories::EVALUATE_EVERY);
+    }
+    if (flags.lr, flags.min_lr, flags.warmup_steps) == (None, None, 0) {
+        (settings.lr, settings.own_rate) = (stories::PEAK_RATE, Some(stories::learning_rate()));
     }
 }
 

@@ -285,7 +285,7 @@ impl Trainer<'_> {
         }
         // Positions past the training window have learned nothing. The built-in model's end token is a line break.
         let sampling = Sampling::new(count).window(flags.seq_len.unwrap_or(256)).stop_at_end(flags.model.is_some());
-        let sampling = sampling.temperature(0.8).min_p(if self.job.uses_stories { 0.05 } else { 0.0 });
+        let sampling = sampling.temperature(0.8).min_p(if self.job.uses_stories { 0.1 } else { 0.0 });
         let tokens = model.sample(&mut self.pipeline, prompt, sampling.seed(flags.seed))?;
         let text = model.tokenizer().decode(&[&prompt[..], &tokens].concat())?;
         self.console

@@ -23,6 +23,8 @@ pub struct Settings {
     pub choices: Choices,
     pub batch_size: usize,
     pub lr: f64,
+    /// In place of the one that the flags give.
+    pub own_rate: Option<LearningRate>,
     ranks: usize,
 }
 
@@ -53,7 +55,7 @@ impl Settings {
         }
         check_length(flags.seq_len, &model)?;
         let choices = flags.layout.choices(schedule, &model);
-        let settings = Self { flags, launch, launched, model, choices, batch_size, lr, ranks };
+        let settings = Self { flags, launch, launched, model, choices, batch_size, lr, own_rate: None, ranks };
         if settings.starts_workers() || launched.is_some_and(|(_, world)| world > 1) {
             settings.flags.data.check_rereadable()?;
         }
@@ -73,7 +75,7 @@ impl Settings {
 
     pub fn learning_rate(&self) -> LearningRate {
         let rate = LearningRate::constant(self.lr).warm_up(self.flags.warmup_steps);
-        self.flags.min_lr.map_or(rate, |floor| rate.cosine_to(floor, self.flags.steps))
+        self.own_rate.unwrap_or(self.flags.min_lr.map_or(rate, |floor| rate.cosine_to(floor, self.flags.steps)))
     }
 
     /// Meets every refusal that plans would, for each replica's share of batches of `typical` and of `other` rows.
