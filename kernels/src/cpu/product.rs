@@ -20,6 +20,8 @@ const PARALLEL_WORK: usize = 1 << 21;
 /// The depth and width of a packed block of `b`.
 const DEPTH: usize = 256;
 const WIDTH: usize = 768;
+/// Factors whose memory spans at most this many floats each stay in the L1 cache, and are read where they are.
+const UNPACKED: usize = 4096;
 /// The rows in a strip of `a`.
 const STRIP: usize = 48;
 /// The rows of a bf16 output that are summed in f32 at a time.
@@ -120,6 +122,11 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
     if a.rows == 1 && a.column_stride == 1 && b.column_stride > 1 {
         return SCRATCH.with_borrow_mut(|scratch| by_dots(out.row(0), a, b.t(), mode, scratch));
     }
+    if let Some((a, b)) =
+        small(a).zip(small(b)).filter(|(_, b)| b.column_stride == 1 && b.columns.is_multiple_of(LANES))
+    {
+        return multiply(arch, out, a, Panels::Rows(b.values, b.row_stride), mode, &mut []);
+    }
     let width = panel_width(arch);
     let of_columns = |columns: Range<usize>| even_pieces(b.rows, DEPTH, 8).map(move |rows| (rows, columns.clone()));
     let mut blocks = even_pieces(b.columns, WIDTH, width).flat_map(of_columns).peekable();
@@ -150,6 +157,13 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
             }
         }
     });
+}
+
+/// The matrix, if it is in f32 and needs no packing. It is no deeper than a block, so its sums keep their order.
+fn small<T: Element>(matrix: Matrix<'_, T>) -> Option<Matrix<'_, f32>> {
+    let Matrix { values, rows, columns, row_stride, column_stride } = matrix;
+    let is_small = (rows * row_stride).max(columns * column_stride) <= UNPACKED && rows.max(columns) <= DEPTH;
+    Some(Matrix { values: T::as_f32(values).filter(|_| is_small)?, rows, columns, row_stride, column_stride })
 }
 
 /// One row times a transposed matrix, as in generation. Packing would take several times as long as this.
@@ -244,6 +258,7 @@ mod tests {
         let values: Vec<T> = (0..400_000u64).map(|i| T::narrow((i * i / 7 % 9) as f32 - 4.0)).collect();
         let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
         let mut shapes = vec![(1, 1, 1), (100, 270, 530), (301, 515, 17), (7, 8, 64), (97, 31, 129), (1100, 9, 20)];
+        shapes.extend([(16, 32, 96), (15, 100, 32), (37, 16, 112)]);
         shapes.extend((1..80).map(|n| (1 + n % 13, 1 + n * 7 % 19, n)));
         for (case, (m, k, n)) in shapes.iter().flat_map(|&shape| (0..8).map(move |case| (case, shape))) {
             let (a, b) = (view(&values, m, k, case & 1 == 1), view(&values[5..], k, n, case & 2 == 2));
