@@ -68,7 +68,9 @@ def main() -> None:
                 for path in args.tokenizer.glob("tokenizer*.json"):
                     shutil.copyfile(path, folder / path.name)
             (folder / "config.json").write_text(json.dumps(config))
-            small, large = folder / f"small.{kind}", folder / f"large.{kind}"
+            # Beside the config, a .bin file would be taken for weights.
+            (folder / "data").mkdir()
+            small, large = folder / f"data/small.{kind}", folder / f"data/large.{kind}"
             write_corpus(small, 10**5)
             write_corpus(large, args.megabytes * 10**6)
             command = [str(program), "--model", name, "--batch-size", "2", "--steps", "1", "--sample", "0", "--data"]
