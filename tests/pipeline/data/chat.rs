@@ -52,6 +52,16 @@ fn a_system_message_may_stand_beside_the_conversation() {
 }
 
 #[test]
+fn calls_of_tools_are_refused_for_what_a_template_renders_and_not_for_the_words_in_it() {
+    let call = json!({ "role": "assistant", "content": "ok", "tool_calls": [{ "name": "otter" }] });
+    let row = json!({ "messages": [{ "role": "user", "content": "ok" }, call] });
+    assert_refused(&format!("{{# No tool_calls. #}}{}", template("plain")), row.clone(), &["does not render"]);
+    let folder = Folder::with_template("{% for message in messages %}{{ message | tojson }}{% endfor %}");
+    let shown = folder.shown(&folder.read("a.jsonl", row.to_string()).unwrap());
+    assert!(shown[0].split_once('«').unwrap().1.contains("otter"), "{shown:?}");
+}
+
+#[test]
 fn an_adapter_brings_its_own_chat_template_to_training_and_exports() {
     let folder = Folder::new();
     folder.write("a.jsonl", json!({ "messages": messages(&["user: ok", "assistant: the otter"]) }).to_string());

@@ -31,7 +31,6 @@ pub(super) struct Template {
     environment: Environment<'static>,
     /// Whether it marks the assistant's text itself.
     pub has_generation_blocks: bool,
-    pub reads_tool_calls: bool,
 }
 
 impl Template {
@@ -52,9 +51,9 @@ impl Template {
         special_tokens.iter().for_each(|(key, text)| environment.add_global(key.clone(), text));
 
         let rewritten = replace_tag(source, "generation", "call girandole_generation()");
-        let (has_generation_blocks, reads_tool_calls) = (rewritten != source, source.contains("tool_calls"));
+        let has_generation_blocks = rewritten != source;
         environment.add_template_owned(NAME, replace_tag(&rewritten, "endgeneration", "endcall")).map_err(failed)?;
-        Ok(Self { environment, has_generation_blocks, reads_tool_calls })
+        Ok(Self { environment, has_generation_blocks })
     }
 
     /// Renders `messages` with the conversation's tools and variables.

@@ -25,7 +25,7 @@ pub(super) fn find(template: &Template, conversation: &Conversation) -> Result<S
         check_reads_parts(template, conversation)?;
     }
     let values: Vec<_> = messages.iter().map(|message| message.value.clone()).collect();
-    check_renders_calls(template, &values)?;
+    check_renders_calls(template, conversation, &values)?;
     let text = template.render(conversation, values.clone(), Mode::Plain)?;
     let finder = Finder { template, conversation, values, prefix: unused_prefix(&text), text, marked: OnceCell::new() };
     let turns = |is_excluded: bool| {
@@ -46,16 +46,25 @@ pub(super) fn find(template: &Template, conversation: &Conversation) -> Result<S
 }
 
 /// A template that knows no tools drops their calls, and the model would learn to answer with nothing.
-fn check_renders_calls(template: &Template, values: &[Value]) -> Result<(), String> {
+fn check_renders_calls(template: &Template, conversation: &Conversation, values: &[Value]) -> Result<(), String> {
     let has_calls = |value: &Value| get(value, "tool_calls").is_some_and(|calls| calls.is_true());
-    match values.iter().position(has_calls).filter(|_| !template.reads_tool_calls) {
-        Some(index) => Err(format!(
-            "message {} has tool_calls, but the model's chat template does not render those: use one that does, or \
-             write the calls into the content",
-            index + 1
-        )),
-        None => Ok(()),
+    let Some(index) = values.iter().position(has_calls) else { return Ok(()) };
+    let without_calls =
+        |value: &Value| Value::from_pairs(entries(value).filter(|(key, _)| key.as_str() != Some("tool_calls")));
+    let shows_calls = |messages: &[Value]| {
+        let render = |messages| template.render(conversation, messages, Mode::Plain);
+        render(messages.into()) != render(messages.iter().map(without_calls).collect())
+    };
+    // A template may leave out some turns of a long conversation, or refuse a short one, so both are tried.
+    let question = Value::from_pairs([("role", "user"), ("content", "?")]);
+    if shows_calls(&[question, values[index].clone()]) || shows_calls(values) {
+        return Ok(());
     }
+    Err(format!(
+        "message {} has tool_calls, but the model's chat template does not render those: use one that does, or write \
+         the calls into the content",
+        index + 1
+    ))
 }
 
 /// A template that expects strings may drop a list of parts, or print it as Python would.
