@@ -18,6 +18,8 @@ pub fn prepare(device: &Device) -> Result<()> {
 }
 
 /// The fastest backend for buffers of this dtype on this device, once it is [prepared](prepare).
+// Inlining it would compile every kernel again in the caller's crate, which may not be optimised.
+#[inline(never)]
 pub fn fastest(device: &Device, dtype: DType) -> &'static dyn Kernels {
     match (device, dtype) {
         (Device::Cpu, DType::F32) => &Cpu::<f32>::KERNELS,
