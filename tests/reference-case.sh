@@ -2,7 +2,7 @@
 
 # What `launch` sets for NCCL. In a test program it cannot, since that has other threads.
 nccl_variables=(CUDA_MODULE_LOADING=EAGER CUDA_DEVICE_MAX_CONNECTIONS=32 NCCL_LAUNCH_ORDER_IMPLICIT=1
-    NCCL_RUNTIME_CONNECT=0)
+    NCCL_RUNTIME_CONNECT=0 NCCL_NVLS_ENABLE=0)
 
 # use_case NAME: sets case_flags to a folder of tests/reference.
 use_case() {

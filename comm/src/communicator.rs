@@ -20,7 +20,7 @@ use crate::{CollectiveHandle, Error, Group, InPlace, Mark, Message, RecvHandle, 
 ///
 /// Every wait ends at the job's timeout, or as soon as any rank fails. All members of a group call its collectives in
 /// the same order. Under NCCL a rank issues its transfers and collectives in the order of the calls, so the ranks'
-/// orders must fit one global order.
+/// orders must fit one global order. Only a send behind an unfinished one to the same peer lets later calls go first.
 #[derive(Clone)]
 pub struct Communicator(Arc<Inner>);
 
@@ -191,7 +191,7 @@ impl Communicator {
         collective.broadcast(message, root)?.into_tensor()
     }
 
-    /// For Girandole's runtime: starts a collective on contiguous tensors, in buckets, and never blocks. The group has
+    /// For Girandole's runtime: starts a collective on contiguous tensors, and never blocks. The group has
     /// several members, whose tensors have the same dtypes and sizes, and nothing compares those.
     #[doc(hidden)]
     pub fn start_in_place(&self, collective: InPlace, tensors: &[Tensor], group: &Group) -> Result<CollectiveHandle> {
@@ -210,6 +210,13 @@ impl Communicator {
     #[doc(hidden)]
     pub fn gpu_memory(&self) -> Result<Option<(String, u64)>> {
         on_gpu!(self, gpu => gpu.memory().map(Some));
+        Ok(None)
+    }
+
+    /// The most bytes that tensors have taken at once on the rank's GPU, and the most that their pools have taken from
+    /// it. The context, cuBLAS and NCCL come on top. On the CPU it is `None`.
+    pub fn peak_gpu_memory(&self) -> Result<Option<[u64; 2]>> {
+        on_gpu!(self, gpu => gpu.peak_memory().map(Some));
         Ok(None)
     }
 

@@ -66,7 +66,8 @@ impl RecvHandle {
         self
     }
 
-    /// Waits for the message. On CUDA the host waits only for the header, and the device's stream for the tensors.
+    /// Waits for the message. On CUDA the host waits until the sender has computed it, and the device's stream until
+    /// it has arrived.
     pub fn wait(self) -> Result<Message> {
         match self.source {
             ReceiveSource::Cpu(posted) => self.endpoint.wait(&posted, || self.label.text()),

@@ -13,7 +13,7 @@ use crate::monitor::{Monitor, wait_in_background};
 use crate::{Group, Mark, Message, Result};
 
 /// The most bytes that are summed or sent at a time in CPU memory, where each bucket is copied a few times.
-const CPU_BUCKET_BYTES: usize = 1 << 20;
+const BUCKET_BYTES: usize = 1 << 20;
 
 /// What to do with the members' tensors.
 #[derive(Clone, Copy, Debug)]
@@ -54,15 +54,15 @@ impl CollectiveHandle {
     }
 }
 
-/// Flat views of the tensors, in order, as lists of one dtype and at most `bytes`.
-pub(crate) fn buckets(tensors: &[Tensor], bytes: usize) -> Result<Vec<Vec<Tensor>>> {
+/// Flat views of the tensors, in order, as lists of one dtype and at most [`BUCKET_BYTES`].
+fn buckets(tensors: &[Tensor]) -> Result<Vec<Vec<Tensor>>> {
     let (mut buckets, mut room): (Vec<Vec<Tensor>>, usize) = (Vec::new(), 0);
     for tensor in tensors {
         let (flat, mut start) = (tensor.detach().flatten_all()?, 0);
         while start < flat.elem_count() {
             if room == 0 || buckets[buckets.len() - 1][0].dtype() != flat.dtype() {
                 buckets.push(Vec::new());
-                room = bytes / flat.dtype().size_in_bytes();
+                room = BUCKET_BYTES / flat.dtype().size_in_bytes();
             }
             let count = room.min(flat.elem_count() - start);
             buckets.last_mut().expect("one is open").push(flat.narrow(0, start, count)?);
@@ -97,7 +97,7 @@ impl CollectiveThread {
     /// If the thread has stopped, a wait for the end finds the job's failure.
     pub fn queue(&self, collective: InPlace, tensors: &[Tensor], group: Group) -> Result<End> {
         let (end, ended) = bounded(1);
-        let _ = self.0.send(Job { collective, buckets: buckets(tensors, CPU_BUCKET_BYTES)?, group, end });
+        let _ = self.0.send(Job { collective, buckets: buckets(tensors)?, group, end });
         Ok(End::Cpu(ended))
     }
 }

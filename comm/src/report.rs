@@ -121,9 +121,10 @@ fn follow_waits(start: usize, statuses: &[Option<Status>]) -> (usize, String) {
         };
         path.push(rank);
         // A device can be held up by any rank that shares a collective with it.
-        let first_not_waiting =
-            || (0..statuses.len()).find(|&other| status_of(other).is_none_or(|other| other.wait.is_none()));
-        match wait.peer.or_else(first_not_waiting) {
+        let waits_for_no_other = |&other: &usize| {
+            status_of(other).and_then(|status| status.wait.as_ref()).is_none_or(|wait| wait.peer == Some(other))
+        };
+        match wait.peer.or_else(|| (0..statuses.len()).find(waits_for_no_other)) {
             Some(peer) if peer != rank => rank = peer,
             _ => return (rank, "its GPU does not finish its work".into()),
         }

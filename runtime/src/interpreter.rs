@@ -1,6 +1,6 @@
 //! The one loop that runs a rank's part of any plan.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 
 use girandole_comm::{Communicator, Message, RecvHandle, SendHandle};
 use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, StageId, Step, Transfer};
@@ -16,10 +16,6 @@ use crate::shard::{Shard, boundary};
 use crate::stage::{Kept, StagePass};
 use crate::timing::{Timer, Work};
 use crate::{Activations, Batch, Deferred, Result};
-
-/// Past this many unfinished sends a rank waits, as every plan allows. A host that runs far ahead of its GPU would
-/// otherwise hold the tensors of them all.
-const MOST_SENDS: usize = 4;
 
 /// What a run of a plan is for.
 #[derive(Clone, Copy)]
@@ -86,7 +82,8 @@ struct State {
     /// Inputs that this rank has computed, for itself or to send.
     ready: HashMap<InputId, Message>,
     receives: HashMap<InputId, RecvHandle>,
-    sends: VecDeque<SendHandle>,
+    /// The latest to each peer.
+    sends: BTreeMap<usize, SendHandle>,
     held: HashMap<(StageId, Microbatch), Held>,
     outputs: Outputs,
 }
@@ -124,7 +121,7 @@ impl Interpreter<'_> {
                 reducer.start(due.index, self.comm, &self.shard.parameters)?;
             }
         }
-        state.sends.into_iter().try_for_each(SendHandle::wait)?;
+        state.sends.into_values().try_for_each(SendHandle::wait)?;
         Ok(state.outputs)
     }
 
@@ -138,12 +135,11 @@ impl Interpreter<'_> {
     fn send(&self, transfer: Transfer, state: &mut State) -> Result<()> {
         let id = InputId::of(transfer.consumer);
         let message = state.ready.remove(&id).expect("a verified plan computes before it sends");
-        let handle = self.comm.isend(self.coordinates.peer(transfer.to), id.tag(), message)?;
-        state.sends.push_back(handle.describe(id.describe()));
-        // Frees the tensors of the sends that have finished.
-        while state.sends.len() > MOST_SENDS || state.sends.front().is_some_and(SendHandle::is_done) {
-            state.sends.pop_front().map_or(Ok(()), SendHandle::wait)?;
-        }
+        let peer = self.coordinates.peer(transfer.to);
+        // Every plan allows this wait. With one send at a time on a link, NCCL starts all in the plan's order, and a
+        // host that runs ahead of its GPU holds the tensors of few.
+        state.sends.remove(&peer).map_or(Ok(()), SendHandle::wait)?;
+        state.sends.insert(peer, self.comm.isend(peer, id.tag(), message)?.describe(id.describe()));
         Ok(())
     }
 

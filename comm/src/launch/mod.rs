@@ -102,6 +102,8 @@ fn variables(options: &LaunchOptions, threads: usize) -> Vec<(&'static str, Stri
             ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
             // Otherwise each algorithm of a collective connects when it is first used, in the middle of a step.
             ("NCCL_RUNTIME_CONNECT", "0"),
+            // An NVSwitch adds in no fixed order, so its sums differ from run to run.
+            ("NCCL_NVLS_ENABLE", "0"),
         ]);
     }
     let unset = defaults.into_iter().filter(|(name, _)| environment::variable(name).is_none());

@@ -62,7 +62,7 @@ impl LaunchOptions {
             threads: None,
             timeout: Duration::from_secs(300),
             stash_limit: 1 << 30,
-            max_ctas: 4,
+            max_ctas: 2,
             unbuffered: false,
             graceful_stop: false,
             in_process: false,
@@ -89,7 +89,8 @@ impl LaunchOptions {
         Self { stash_limit: bytes, ..self }
     }
 
-    /// The most thread blocks, 1 to 64, that NCCL gives to one link. Each costs GPU memory. The default is 4.
+    /// The most thread blocks, 1 to 64, that NCCL gives to one link. The default is 2. A group gets twice as many, and
+    /// matrix products leave that many multiprocessors to NCCL. Each block also costs GPU memory.
     pub fn max_ctas(self, max_ctas: usize) -> Self {
         Self { max_ctas, ..self }
     }

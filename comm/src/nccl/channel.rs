@@ -5,15 +5,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use candle_core::CudaDevice;
 use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, sys::CUevent_flags};
 
+use super::pool::Pool;
 use super::raw::{self, Call, Comm};
 use super::{GpuMessage, poll};
-use crate::endpoint::SendGuard;
+use crate::endpoint::{Endpoint, SendGuard};
 use crate::error::TryingTo;
 use crate::header::Header;
-use crate::monitor::{ActiveWait, Monitor, WaitGuard};
+use crate::message::Route;
+use crate::monitor::{ActiveWait, WaitGuard};
 use crate::{Group, Message, Result};
 
 /// The ranks that a channel connects.
@@ -34,6 +35,13 @@ impl Members {
     }
 }
 
+/// A send that has not started.
+pub(super) struct Outgoing {
+    pub header: Message,
+    pub gpu_message: GpuMessage,
+    pub send_guard: SendGuard,
+}
+
 /// An operation that the GPU has not finished. It owns the tensors until then.
 struct Operation<'a> {
     /// The event after which the input tensors are computed. It is cleared once the GPU has passed it; until then a
@@ -48,40 +56,69 @@ struct Operation<'a> {
 }
 
 pub(super) struct Channel<'a> {
-    monitor: &'a Monitor,
+    endpoint: &'a Endpoint,
     pub comm: Comm,
     stream: Arc<CudaStream>,
     peer: Option<usize>,
     /// The text after "waited for" in a report.
     what: String,
     in_flight: VecDeque<Operation<'a>>,
+    /// Each starts once nothing is in flight and its tensors are computed.
+    outgoing: VecDeque<Outgoing>,
+    /// The first one's wait for its tensors.
+    computing: Option<WaitGuard<'a>>,
 }
 
 impl<'a> Channel<'a> {
-    pub fn new(monitor: &'a Monitor, members: &Members, comm: Comm, stream: Arc<CudaStream>) -> Self {
+    pub fn new(endpoint: &'a Endpoint, members: &Members, comm: Comm, stream: Arc<CudaStream>) -> Self {
         let (peer, what) = match *members {
-            Members::Link(from, to) if from == monitor.rank => (Some(to), format!("an NCCL transfer to rank {to}")),
+            Members::Link(from, to) if from == endpoint.monitor.rank => {
+                (Some(to), format!("an NCCL transfer to rank {to}"))
+            }
             Members::Link(from, _) => (Some(from), format!("an NCCL transfer from rank {from}")),
             Members::Group(ref group) => (None, format!("an NCCL collective of ranks {:?}", group.ranks())),
         };
-        Self { monitor, comm, stream, peer, what, in_flight: VecDeque::new() }
+        let (in_flight, outgoing, computing) = Default::default();
+        Self { endpoint, comm, stream, peer, what, in_flight, outgoing, computing }
     }
 
     /// Waits until NCCL has acted on the last call.
     pub fn wait_until_ready(&self) -> Result<()> {
-        poll(self.monitor, self.peer, &self.what, || self.comm.is_ready())
+        poll(&self.endpoint.monitor, self.peer, &self.what, || self.comm.is_ready())
     }
 
     fn record_wait(&self, since: Instant, is_ready: bool) -> WaitGuard<'a> {
         let (peer, what) = match is_ready {
             true => (self.peer, self.what.clone()),
-            false => (Some(self.monitor.rank), format!("its GPU to reach {}", self.what)),
+            false => (Some(self.endpoint.monitor.rank), format!("its GPU to reach {}", self.what)),
         };
-        self.monitor.record_wait(ActiveWait { since, peer, what, in_background: true })
+        self.endpoint.monitor.record_wait(ActiveWait { since, peer, what, in_background: true })
     }
 
-    pub fn allocate(&self, header: Header, device: &CudaDevice) -> Result<Message> {
-        header.into_message(|meta| raw::allocate(meta, &self.stream, device))
+    pub fn allocate(&self, header: Header, pool: &Pool) -> Result<Message> {
+        header.into_message(|meta| pool.allocate(meta, &self.stream))
+    }
+
+    pub fn queue(&mut self, send: Outgoing) {
+        self.outgoing.push_back(send);
+    }
+
+    /// Whether, at the last check, a send waited for nothing but the rank's own GPU.
+    pub fn waits_for_tensors(&self) -> bool {
+        self.computing.is_some()
+    }
+
+    /// With nothing in flight.
+    fn start_next_send(&mut self) -> Result<()> {
+        let Some((next, peer)) = self.outgoing.front().zip(self.peer) else { return Ok(()) };
+        let computing = self.computing.take();
+        if !next.gpu_message.done.try_is_complete().trying_to("wait for the GPU")? {
+            let computing = computing.unwrap_or_else(|| self.record_wait(Instant::now(), false));
+            return self.computing.insert(computing).check_deadline();
+        }
+        let Outgoing { header, gpu_message, send_guard } = self.outgoing.pop_front().expect("it was just seen");
+        self.endpoint.send(Route::transfers(peer), 0, header)?;
+        self.issue(Call::Send(1), gpu_message.message, None, Some(send_guard)).map(drop)
     }
 
     /// Applies `call` to each tensor of `message`, after the event `ready`.
@@ -122,7 +159,7 @@ impl<'a> Channel<'a> {
         Ok(self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)).trying_to("record an event")?.into())
     }
 
-    /// Frees the operations that are done, and fails the job on an error or a missed deadline.
+    /// Frees the operations that are done, starts a send that can start, and fails the job on an error or a missed deadline.
     pub fn check_progress(&mut self) -> Result<()> {
         let passed = |event: &Option<Arc<CudaEvent>>| {
             event.as_ref().map_or(Ok(false), |event| event.try_is_complete().trying_to("wait for the GPU"))
@@ -139,11 +176,11 @@ impl<'a> Channel<'a> {
             }
             self.in_flight.pop_front();
         }
-        Ok(())
+        self.start_next_send()
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.in_flight.is_empty()
+        !(self.in_flight.is_empty() && self.outgoing.is_empty())
     }
 
     /// Aborts the channels. The tensors in flight are freed on `compute`, once the aborted operations have ended.

@@ -19,7 +19,8 @@ pub(super) fn open(endpoint: &Endpoint, local_rank: usize) -> Result<CudaDevice>
     // Under Slurm each task may see a GPU of its own, numbered 0.
     let ordinal = local_rank.checked_rem(visible).ok_or("CUDA sees none").trying_to("find a GPU")?;
     let device = CudaDevice::new_with_stream(ordinal).map_err(explain).trying_to(format_args!("open GPU {ordinal}"))?;
-    raw::keep_freed_memory(&device)?;
+    let has_pools = device.cuda_stream().context().has_async_alloc();
+    require!(has_pools, "GPU {ordinal} has no stream-ordered memory pools, which some virtual GPUs lack");
     raw::order_by_our_events_only(&device);
     refuse_sharing(endpoint, &device, visible)?;
     preload_kernels(&device).map_err(explain).trying_to("load candle's kernels")?;

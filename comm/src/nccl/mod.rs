@@ -1,15 +1,18 @@
 //! Tensors between GPUs. NCCL has no tags and compares no sizes, so headers go ahead over TCP.
 //!
 //! This file runs on the caller's thread, and only queues requests. One other thread, in `thread.rs`, makes every NCCL
-//! call, in the order of the queue. Events order the streams, and the host waits for none of them:
+//! call, in the order of the queue. NCCL's kernels spin while they wait, each on a multiprocessor of its own, so a
+//! transfer starts only once its tensors are computed:
 //!
 //! ```text
-//! compute stream   produce, record `ready`                                          wait `done`, consume
-//! link stream                   wait `ready`, send  ~~~>  allocate, receive, record `done`
+//! compute stream   produce, record `ready`                                             wait `done`, consume
+//! NCCL thread                 poll `ready`, send header  ~~~>  allocate
+//! link stream                               send         ~~~>  receive, record `done`
 //! ```
 
 mod channel;
 mod device;
+mod pool;
 mod raw;
 mod thread;
 
@@ -22,24 +25,19 @@ pub(crate) use candle_core::cuda::cudarc::driver::CudaEvent;
 use candle_core::cuda::cudarc::driver::{CudaStream, sys::CUevent_flags};
 use candle_core::{CudaDevice, Device, Tensor};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use parking_lot::Mutex;
 
 use crate::collectives::CpuCollective;
 use crate::endpoint::{Endpoint, SendCompletion, recv_within};
 use crate::error::{TryingTo, require};
 use crate::header::{Header, TensorMeta};
-use crate::in_place::buckets;
-use crate::message::Route;
 use crate::monitor::Monitor;
 use crate::{Group, InPlace, Message, Result};
-use channel::Members;
+use channel::{Members, Outgoing};
+use pool::Pool;
 use thread::{GpuCollective, NcclThread, Request};
 
 /// How often a waiting thread polls the GPU.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
-
-/// The most bytes in one NCCL group of a collective in place. Nothing is copied into a bucket.
-const BUCKET_BYTES: usize = 128 << 20;
 
 /// A message on the GPU. Its tensors have their values once the event `done` has completed.
 struct GpuMessage {
@@ -74,8 +72,8 @@ impl PendingMessage {
 pub(crate) struct Gpu {
     endpoint: Arc<Endpoint>,
     device: CudaDevice,
-    /// Locked so that headers leave in the order of their sends.
-    requests: Mutex<Sender<Request>>,
+    requests: Sender<Request>,
+    pool: Arc<Pool>,
     /// Tells the NCCL thread to give up on receives that were posted and never matched.
     closing: Arc<AtomicBool>,
 }
@@ -84,16 +82,16 @@ impl Gpu {
     pub fn start(endpoint: &Arc<Endpoint>, local_rank: usize, max_ctas: usize) -> Result<Self> {
         let (requests, queue) = unbounded();
         let device = device::open(endpoint, local_rank)?;
-        let gpu = Self {
-            endpoint: endpoint.clone(),
-            device: device.clone(),
-            requests: requests.into(),
-            closing: Arc::default(),
-        };
-        let (shared, closing) = (endpoint.clone(), gpu.closing.clone());
+        let (pool, closing) = (Arc::new(Pool::new(&device)?), Arc::<AtomicBool>::default());
+        let gpu = Self { endpoint: endpoint.clone(), device, requests, pool: pool.clone(), closing: closing.clone() };
+        let shared = endpoint.clone();
         endpoint
             .monitor
-            .spawn_service("nccl", move || NcclThread::new(&shared, device, max_ctas, closing).run(&queue))?;
+            .spawn_service("nccl", move || NcclThread::new(&shared, &pool, max_ctas, closing).run(&queue))?;
+        // A link each way, or one group.
+        if endpoint.monitor.settings.world_size > 1 {
+            raw::keep_products_off(&gpu.device, 2 * max_ctas)?;
+        }
         let world = Some(Group::world(endpoint.monitor.settings.world_size)).filter(|world| world.ranks().len() > 1);
         gpu.connect(&BTreeSet::new(), &world.into_iter().collect())?;
         Ok(gpu)
@@ -105,7 +103,7 @@ impl Gpu {
 
     /// If the NCCL thread has stopped, the request is dropped, and a wait for it ends with the job's failure.
     fn request(&self, request: Request) {
-        let _ = self.requests.lock().send(request);
+        let _ = self.requests.send(request);
     }
 
     fn request_and_wait(&self, what: &str, request: impl FnOnce(Sender<()>) -> Request) -> Result<()> {
@@ -136,11 +134,11 @@ impl Gpu {
     }
 
     pub fn send(&self, peer: usize, header: &Header, message: Message) -> Result<SendCompletion> {
-        let gpu_message = self.prepare_to_send(message)?;
-        let (send_guard, completion) = SendCompletion::pending();
-        let requests = self.requests.lock();
-        self.endpoint.send(Route::transfers(peer), 0, header_to_message(header)?)?;
-        let _ = requests.send(Request::Send { peer, gpu_message, send_guard });
+        let (gpu_message, (send_guard, completion)) = (self.prepare_to_send(message)?, SendCompletion::pending());
+        self.request(Request::Send {
+            peer,
+            send: Outgoing { header: header_to_message(header)?, gpu_message, send_guard },
+        });
         Ok(completion)
     }
 
@@ -170,8 +168,8 @@ impl Gpu {
     }
 
     pub fn start_in_place(&self, collective: InPlace, tensors: &[Tensor], group: &Group) -> Result<PendingMessage> {
-        let (buckets, ready) = (buckets(tensors, BUCKET_BYTES)?, self.record_event(None)?.into());
-        let collective = GpuCollective::InPlace { collective, buckets, ready };
+        let tensors = Message::new(tensors.iter().map(|tensor| Some(tensor.detach())).collect());
+        let collective = GpuCollective::InPlace(collective, self.prepare_to_send(tensors)?);
         Ok(self.request_message(|slot| Request::Collective { group: group.clone(), collective, slot }))
     }
 
@@ -179,6 +177,10 @@ impl Gpu {
         let context = self.device.cuda_stream().context().clone();
         let (_, total) = context.mem_get_info().trying_to("ask for the size of the GPU's memory")?;
         Ok((format!("{:?}", context.uuid().trying_to("identify the GPU")?.bytes), total as u64))
+    }
+
+    pub fn peak_memory(&self) -> Result<[u64; 2]> {
+        self.pool.peaks()
     }
 
     fn collective(&self, collective: GpuCollective, group: &Group) -> Result<Tensor> {

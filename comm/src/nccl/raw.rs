@@ -1,22 +1,20 @@
-//! NCCL's calls and candle's device memory, behind a thin layer that holds all the unsafe code.
+//! NCCL's calls, behind a thin layer of unsafe code.
 //!
 //! cudarc's safe communicator has no configuration, abort or error query, so this uses its bindings.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::sync::Arc;
 
 use candle_core::cuda::CudaStorageSlice;
-use candle_core::cuda::cudarc::driver::{
-    CudaSlice, CudaStream, DevicePtr, DeviceRepr, result, sys::CUmemPool_attribute,
-};
+use candle_core::cuda::cudarc::cublas;
+use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr};
 use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclResult_t as Code};
-use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor, op::BackpropOp};
+use candle_core::{CudaDevice, DType, Storage, Tensor};
 
 use crate::Result;
 use crate::bytes::{for_dtypes, unsendable};
 use crate::error::TryingTo;
-use crate::header::TensorMeta;
 
 pub(super) const ID_BYTES: usize = 128;
 
@@ -91,7 +89,7 @@ pub(super) struct Comm(sys::ncclComm_t);
 
 impl Comm {
     /// Starts to create a communicator on the thread's current device.
-    pub fn start(id: &[u8; ID_BYTES], size: usize, position: usize, max_ctas: Option<usize>) -> Result<Self> {
+    pub fn start(id: &[u8; ID_BYTES], size: usize, position: usize, max_ctas: usize) -> Result<Self> {
         const UNSET: c_int = c_int::MIN;
         let mut config = Config {
             size: size_of::<Config>(),
@@ -100,7 +98,7 @@ impl Comm {
             blocking: 0,
             cga_cluster_size: UNSET,
             min_ctas: UNSET,
-            max_ctas: max_ctas.map_or(UNSET, |count| count as c_int),
+            max_ctas: max_ctas as c_int,
             net_name: std::ptr::null(),
             split_share: UNSET,
             traffic_class: UNSET,
@@ -199,40 +197,14 @@ fn address(tensor: &Tensor) -> Result<*mut c_void> {
     Ok((for_dtypes!(base) as usize + start * tensor.dtype().size_in_bytes()) as *mut c_void)
 }
 
-/// A tensor for NCCL to fill. It is allocated on `stream`, so that filling it need not queue behind the device's
-/// kernels, but belongs to the device's own stream, which must wait for `stream` before it uses or frees it.
-pub(super) fn allocate(meta: &TensorMeta, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<Tensor> {
-    fn slice<T: DeviceRepr>(meta: &TensorMeta, stream: &Arc<CudaStream>, device: &CudaDevice) -> Result<CudaSlice<T>> {
-        let count = meta.elements();
-        // SAFETY: the caller has NCCL write every element before anything reads one.
-        let fresh = unsafe { stream.alloc::<T>(count) }.trying_to(format_args!("allocate {meta} for NCCL to fill"))?;
-        // SAFETY: the pointer is that of `count` elements in the device's context, and `leak` gives up its owner.
-        Ok(unsafe { device.cuda_stream().upgrade_device_ptr(fresh.leak(), count) })
-    }
-    macro_rules! slice_of {
-        ($($dtype:ident),*) => {
-            match meta.dtype {
-                $(DType::$dtype => CudaStorageSlice::$dtype(slice(meta, stream, device)?),)*
-                _ => return Err(unsendable()),
-            }
-        };
-    }
-    let storage = Storage::Cuda(CudaStorage { slice: for_dtypes!(slice_of), device: device.clone() });
-    Ok(Tensor::from_storage(storage, meta.dims.as_slice(), BackpropOp::none(), false))
-}
-
-/// By default the pool gives its free memory back at each synchronisation, and every step has to map it all again.
-pub(super) fn keep_freed_memory(device: &CudaDevice) -> Result<()> {
-    if !device.cuda_stream().context().has_async_alloc() {
-        return Ok(());
-    }
-    let (attribute, mut threshold) = (CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
-    // SAFETY: the device is open, and this attribute is a u64.
-    let outcome = unsafe {
-        let pool = result::device::get_mem_pool(device.cuda_stream().context().cu_device());
-        pool.and_then(|pool| result::mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast()))
-    };
-    outcome.trying_to("set the release threshold of the GPU's memory pool")
+/// cuBLAS plans a product for a count of multiprocessors. If NCCL holds one of those, the product can take twice as long.
+pub(super) fn keep_products_off(device: &CudaDevice, multiprocessors: usize) -> Result<()> {
+    let all = device.cuda_stream().context().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    let all = all.trying_to("count the GPU's multiprocessors")?;
+    let left = (all - multiprocessors as c_int).max(all / 2);
+    // SAFETY: the handle lives as long as the device.
+    let status = unsafe { cublas::sys::cublasSetSmCountTarget(*device.cublas_handle().handle(), left) };
+    status.result().trying_to("tell cuBLAS how many multiprocessors it has")
 }
 
 /// cudarc's own ordering costs two events per tensor, misses some of candle's writes, and could hide a missing wait.

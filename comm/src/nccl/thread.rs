@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use candle_core::{CudaDevice, DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use crossbeam_channel::{Receiver, Sender};
 
-use super::channel::{Channel, Members};
+use super::channel::{Channel, Members, Outgoing};
 use super::device::explain;
+use super::pool::Pool;
 use super::raw::{self, Call, Comm};
-use super::{CudaEvent, GpuMessage, POLL_INTERVAL, message_to_header, poll};
+use super::{GpuMessage, POLL_INTERVAL, message_to_header, poll};
 use crate::collectives::CpuCollective;
-use crate::endpoint::{Endpoint, SendGuard, recv_within};
+use crate::endpoint::{Endpoint, recv_within};
 use crate::error::{TryingTo, require};
 use crate::header::Header;
 use crate::inbox::Inbox;
@@ -29,8 +30,7 @@ pub(super) enum Request {
     Connect(Vec<Members>, Sender<()>),
     Send {
         peer: usize,
-        gpu_message: GpuMessage,
-        send_guard: SendGuard,
+        send: Outgoing,
     },
     Receive {
         peer: usize,
@@ -50,16 +50,13 @@ pub(super) enum GpuCollective {
     BroadcastSend(GpuMessage),
     /// With the root's rank, and the header that it sent ahead.
     BroadcastReceive(usize, Header),
-    InPlace {
-        collective: InPlace,
-        buckets: Vec<Vec<Tensor>>,
-        ready: Arc<CudaEvent>,
-    },
+    InPlace(InPlace, GpuMessage),
 }
 
 pub(super) struct NcclThread<'a> {
     endpoint: &'a Endpoint,
-    device: CudaDevice,
+    pool: &'a Pool,
+    /// Of a link.
     max_ctas: usize,
     closing: Arc<AtomicBool>,
     inbox: Inbox<GpuMessage>,
@@ -67,9 +64,9 @@ pub(super) struct NcclThread<'a> {
 }
 
 impl<'a> NcclThread<'a> {
-    pub fn new(endpoint: &'a Endpoint, device: CudaDevice, max_ctas: usize, closing: Arc<AtomicBool>) -> Self {
+    pub fn new(endpoint: &'a Endpoint, pool: &'a Pool, max_ctas: usize, closing: Arc<AtomicBool>) -> Self {
         let inbox = Inbox::new(endpoint.monitor.settings.stash_limit, true);
-        Self { endpoint, device, max_ctas, closing, inbox, channels: BTreeMap::new() }
+        Self { endpoint, pool, max_ctas, closing, inbox, channels: BTreeMap::new() }
     }
 
     pub fn run(mut self, requests: &Receiver<Request>) {
@@ -81,20 +78,17 @@ impl<'a> NcclThread<'a> {
     }
 
     fn abort(&mut self) {
-        Channel::abort_all(std::mem::take(&mut self.channels).into_values(), &self.device.cuda_stream());
+        Channel::abort_all(std::mem::take(&mut self.channels).into_values(), &self.pool.device().cuda_stream());
     }
 
     fn serve(&mut self, requests: &Receiver<Request>) -> Result<()> {
         // NCCL takes its device from the thread, not from the stream.
-        self.device.cuda_stream().context().bind_to_thread().trying_to("bind the GPU")?;
+        self.pool.device().cuda_stream().context().bind_to_thread().trying_to("bind the GPU")?;
         loop {
             match recv_within(requests, self.check_progress()?) {
                 None => {}
                 Some(Request::Connect(new, reply)) => drop(reply.send(self.connect(&new)?)),
-                Some(Request::Send { peer, gpu_message, send_guard }) => {
-                    let channel = find(&mut self.channels, Members::Link(self.endpoint.monitor.rank, peer))?;
-                    channel.issue(Call::Send(1), gpu_message.message, Some(gpu_message.done), Some(send_guard))?;
-                }
+                Some(Request::Send { peer, send }) => self.send(peer, send)?,
                 Some(Request::Receive { peer, tag, slot }) => {
                     self.inbox.post(Route::transfers(peer), tag, slot);
                     self.receive(peer)?;
@@ -149,17 +143,17 @@ impl<'a> NcclThread<'a> {
     }
 
     fn open(&mut self, members: &Members, id: &[u8; raw::ID_BYTES], position: usize) -> Result<()> {
-        let (compute, is_link) = (self.device.cuda_stream(), matches!(members, Members::Link(..)));
+        let (compute, is_link) = (self.pool.device().cuda_stream(), matches!(members, Members::Link(..)));
         let stream = compute.context().new_stream().trying_to("create a stream")?;
-        let comm = Comm::start(id, members.ranks().len(), position, is_link.then_some(self.max_ctas))?;
+        let comm = Comm::start(id, members.ranks().len(), position, self.max_ctas * if is_link { 1 } else { 2 })?;
         let channel =
-            self.channels.entry(members.clone()).or_insert(Channel::new(&self.endpoint.monitor, members, comm, stream));
+            self.channels.entry(members.clone()).or_insert(Channel::new(self.endpoint, members, comm, stream));
         channel.wait_until_ready()?;
         let (theirs, ours) = (channel.comm.ordinal()?, compute.context().ordinal());
         require!(theirs == ours, "NCCL took GPU {theirs} for a rank that is bound to GPU {ours}");
 
         let header = Header::of(0, &Message::of(Tensor::zeros(1, DType::U8, &Device::Cpu)?))?;
-        let byte = channel.allocate(header, &self.device)?;
+        let byte = channel.allocate(header, self.pool)?;
         let input = byte.clone().into_tensor()?;
         let call = match position {
             _ if !is_link => Call::AllReduce(&input),
@@ -167,6 +161,20 @@ impl<'a> NcclThread<'a> {
             _ => Call::Receive(0),
         };
         channel.issue(call, byte, None, None).map(drop)
+    }
+
+    /// Later requests wait until the send has started, which keeps their order. Only if an earlier send on the same link
+    /// is still under way do they go ahead: NCCL would hold them all up until that one's receive is posted.
+    fn send(&mut self, peer: usize, send: Outgoing) -> Result<()> {
+        let link = Members::Link(self.endpoint.monitor.rank, peer);
+        find(&mut self.channels, link.clone())?.queue(send);
+        loop {
+            self.check_progress()?;
+            if !self.channels[&link].waits_for_tensors() {
+                return Ok(());
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
     }
 
     /// Takes messages off a link, in the order of their headers, until every receive on it has one. It has no deadline
@@ -187,7 +195,7 @@ impl<'a> NcclThread<'a> {
             self.inbox.admits(&endpoint.monitor, route, &header)?;
             let (tag, footprint) = (header.tag, header.footprint());
             let channel = find(&mut self.channels, Members::Link(peer, endpoint.monitor.rank))?;
-            let gpu_message = channel.issue(Call::Receive(0), channel.allocate(header, &self.device)?, None, None)?;
+            let gpu_message = channel.issue(Call::Receive(0), channel.allocate(header, self.pool)?, None, None)?;
             self.inbox.deliver(route, tag, footprint, gpu_message);
         }
         Ok(())
@@ -200,25 +208,20 @@ impl<'a> NcclThread<'a> {
         let channel = find(&mut self.channels, Members::Group(group.clone()))?;
         match collective {
             GpuCollective::AllReduce(GpuMessage { message: input, done }) => {
-                let sum = channel.allocate(Header::of(0, &input)?, &self.device)?;
+                let sum = channel.allocate(Header::of(0, &input)?, self.pool)?;
                 channel.issue(Call::AllReduce(&input.into_tensor()?), sum, Some(done), None)
             }
             GpuCollective::BroadcastSend(GpuMessage { message, done }) => {
                 channel.issue(broadcast_from(self.endpoint.monitor.rank), message, Some(done), None)
             }
             GpuCollective::BroadcastReceive(root, header) => {
-                channel.issue(broadcast_from(root), channel.allocate(header, &self.device)?, None, None)
+                channel.issue(broadcast_from(root), channel.allocate(header, self.pool)?, None, None)
             }
-            GpuCollective::InPlace { collective, buckets, ready } => {
+            // One launch, however large. Each launch waits for the start of the one before it, on any communicator, so
+            // a second would hold up the rank's transfers until the first had ended.
+            GpuCollective::InPlace(collective, GpuMessage { message, done }) => {
                 let call = if let InPlace::Broadcast(root) = collective { broadcast_from(root) } else { Call::Sum };
-                for views in buckets {
-                    channel.issue(
-                        call,
-                        Message::new(views.into_iter().map(Some).collect()),
-                        Some(ready.clone()),
-                        None,
-                    )?;
-                }
+                channel.issue(call, message, Some(done), None)?;
                 Ok(GpuMessage { message: Message::default(), done: channel.mark()? })
             }
         }

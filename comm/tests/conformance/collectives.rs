@@ -1,9 +1,9 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use candle_core::{DType, Device, Tensor};
-use girandole_comm::Group;
+use girandole_comm::{Group, InPlace};
 
-use crate::{Backend, RANKS, filled, values};
+use crate::{Backend, Outcome, RANKS, filled, message, receive, values};
 
 pub fn an_all_reduce_sums_any_size_in_any_group(backend: Backend) {
     let groups = [Group::world(RANKS), Group::new([3, 0]), Group::new([1, 2, 3]), Group::new([2])];
@@ -53,6 +53,43 @@ pub fn the_result_of_a_collective_is_each_ranks_own(backend: Backend) {
             result.slice_set(&mine, 0, 0)?;
             comm.barrier()?;
             assert_eq!((values(comm, &result)?, values(comm, &one)?), (values(comm, &mine)?, vec![1.; 2]));
+        }
+        Ok(())
+    });
+}
+
+pub fn collectives_in_place_cover_many_tensors_beside_other_work(backend: Backend) {
+    let (world, pair) = (Group::world(RANKS), Group::new([1, 3]));
+    // In CPU memory the third crosses two ends of buckets, and each change of dtype starts one.
+    let forms = [(5, DType::F32), (0, DType::F32), (600_001, DType::F32), (3, DType::F64), (7, DType::F32)];
+    let numbers = |count: usize, factor: usize| (0..count).map(move |at| ((at % 1009 + count) * factor) as f64);
+    backend.succeeds(|comm| {
+        comm.connect(&[], std::slice::from_ref(&pair))?;
+        // Each is a view, between two elements that must stay.
+        let padded = |(count, dtype)| -> Outcome<Tensor> {
+            let all = [-1.0].into_iter().chain(numbers(count, comm.rank() + 1)).chain([-1.0]);
+            Ok(Tensor::from_iter(all, &Device::Cpu)?.to_dtype(dtype)?.to_device(comm.device())?)
+        };
+        let mut started = Vec::new();
+        for (collective, group, factor) in [(InPlace::Sum, &world, 10), (InPlace::Broadcast(3), &pair, 4)] {
+            if group.contains(comm.rank()) {
+                let tensors = forms.map(padded).into_iter().collect::<Outcome<Vec<_>>>()?;
+                let views = tensors.iter().map(|tensor| tensor.narrow(0, 1, tensor.elem_count() - 2));
+                let handle = comm.start_in_place(collective, &views.collect::<Result<Vec<_>, _>>()?, group)?;
+                started.push((handle, tensors, factor));
+            }
+        }
+        comm.isend(comm.rank() ^ 1, 0, message(comm, 1., 1)?)?;
+        assert_eq!(receive(comm, comm.rank() ^ 1, 0)?, [1.]);
+        for (handle, tensors, factor) in started {
+            handle.wait()?;
+            for (tensor, (count, _)) in tensors.iter().zip(forms) {
+                assert!(
+                    values(comm, tensor)?
+                        .into_iter()
+                        .eq([-1.0].into_iter().chain(numbers(count, factor)).chain([-1.0]))
+                );
+            }
         }
         Ok(())
     });

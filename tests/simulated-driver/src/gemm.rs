@@ -4,6 +4,9 @@ use crate::floats::Format;
 use crate::machine::Access;
 use crate::violation;
 
+/// cuBLAS may cut a long sum into parts that different blocks compute (split-K). Here each has this many terms.
+const PART: usize = 1024;
+
 /// A batch of matrices in device memory.
 #[derive(Clone, Copy)]
 pub struct Matrices {
@@ -26,9 +29,16 @@ pub struct Product {
     pub a: Matrices,
     pub b: Matrices,
     pub c: Matrices,
+    /// If not, the parts of a sum are added in the format of the result.
+    pub sums_parts_in_f32: bool,
 }
 
 impl Matrices {
+    /// Whether each column starts at a multiple of 16 bytes, as cuBLAS's fast kernels need.
+    pub fn is_aligned(&self) -> bool {
+        self.address.is_multiple_of(16) && (self.leading * self.format.bytes()).is_multiple_of(16)
+    }
+
     /// The offset in bytes of an element of `op(matrix)`.
     fn offset(&self, row: usize, column: usize) -> usize {
         let (row, column) = if self.is_transposed { (column, row) } else { (row, column) };
@@ -53,8 +63,14 @@ impl Matrices {
     }
 }
 
+fn as_stored(format: Format, value: f64) -> f64 {
+    let mut bytes = [0; 8];
+    format.write(&mut bytes, value);
+    format.read(&bytes)
+}
+
 impl Product {
-    /// Sums in f64, and rounds once. As in cuBLAS, C is not read if `beta` is 0, nor A and B if `alpha` is.
+    /// Sums in f64. As in cuBLAS, C is not read if `beta` is 0, nor A and B if `alpha` is.
     pub fn run(&self, access: &Access) {
         let Self { m, n, k, alpha, beta, c, .. } = *self;
         for index in (0..self.batch).filter(|_| m > 0 && n > 0) {
@@ -62,8 +78,11 @@ impl Product {
             if k > 0 && alpha != 0.0 {
                 let (a, b) = (self.a.read(access, index, m, k), self.b.read(access, index, k, n));
                 for (sums, factors) in sums.chunks_exact_mut(m).zip(b.chunks_exact(k)) {
-                    for (column, factor) in a.chunks_exact(m).zip(factors) {
+                    for (done, (column, factor)) in (1..).zip(a.chunks_exact(m).zip(factors)) {
                         sums.iter_mut().zip(column).for_each(|(sum, a)| *sum += a * factor);
+                        if done % PART == 0 && !self.sums_parts_in_f32 {
+                            sums.iter_mut().for_each(|sum| *sum = as_stored(c.format, *sum));
+                        }
                     }
                 }
             }

@@ -10,6 +10,8 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use rand::seq::SliceRandom;
+
 use crate::floats::{Format, read_word, write_word};
 use crate::machine::Watched;
 use crate::violation;
@@ -45,6 +47,8 @@ impl Element {
 pub struct Member {
     pub size: usize,
     pub position: usize,
+    /// Whether the NVSwitch makes the sums, in whatever order the terms reach it.
+    has_nvls: bool,
     /// The first member has one to each of the others, in their order. They have one to the first.
     sockets: OnceLock<Vec<UnixStream>>,
     is_closed: Watched<bool>,
@@ -63,8 +67,8 @@ fn receive(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
 }
 
 impl Member {
-    pub fn new(size: usize, position: usize) -> Self {
-        Self { size, position, sockets: OnceLock::new(), is_closed: Watched::default() }
+    pub fn new(size: usize, position: usize, has_nvls: bool) -> Self {
+        Self { size, position, has_nvls, sockets: OnceLock::new(), is_closed: Watched::default() }
     }
 
     /// Waits for all members. `device` names this one's GPU, which must be no other's.
@@ -117,22 +121,25 @@ impl Member {
     }
 
     fn try_exchange(&self, description: &str, term: Option<Vec<u8>>, element: Element) -> io::Result<Vec<u8>> {
-        let (sockets, mut sum) = (self.sockets.get().ok_or(io::ErrorKind::NotConnected)?, term.unwrap_or_default());
+        let (sockets, own) = (self.sockets.get().ok_or(io::ErrorKind::NotConnected)?, term.unwrap_or_default());
         if self.position > 0 {
-            send(&sockets[0], description.as_bytes()).and(send(&sockets[0], &sum))?;
+            send(&sockets[0], description.as_bytes()).and(send(&sockets[0], &own))?;
             return receive(&sockets[0]);
         }
+        let mut terms = vec![own];
         for socket in sockets {
             let (theirs, term) = (receive(socket)?, receive(socket)?);
             if theirs != description.as_bytes() {
                 violation(format_args!("mismatch: {description} meets {}", String::from_utf8_lossy(&theirs)));
             }
-            if sum.is_empty() {
-                sum = term;
-            } else {
-                element.add(&mut sum, &term);
-            }
+            terms.push(term);
         }
+        if self.has_nvls {
+            terms.shuffle(&mut rand::rng());
+        }
+        let mut terms = terms.into_iter().filter(|term| !term.is_empty());
+        let mut sum = terms.next().unwrap_or_default();
+        terms.for_each(|term| element.add(&mut sum, &term));
         sockets.iter().try_for_each(|socket| send(socket, &sum)).map(|()| sum)
     }
 

@@ -16,6 +16,8 @@ pub struct Settings {
     pub taken_bytes: usize,
     /// As in `sm_80`.
     pub compute_capability: i32,
+    /// As `cuDriverGetVersion` gives it: 12020 for 12.2.
+    pub cuda_version: i32,
     /// As `ncclGetVersion` gives it: 22809 for 2.28.9.
     pub nccl_version: i32,
     /// Kernels whose names start with this do nothing, as a fault to be found.
@@ -42,12 +44,30 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         memory_bytes: number("SIMULATED_MEMORY_BYTES", if count_into.is_some() { usize::MAX } else { 80 << 30 }),
         taken_bytes: number("SIMULATED_TAKEN_BYTES", 0),
         compute_capability: number("SIMULATED_COMPUTE_CAP", 80),
+        cuda_version: number("SIMULATED_CUDA_VERSION", 13000),
         nccl_version: number("SIMULATED_NCCL_VERSION", 22809),
         broken_kernel: std::env::var("SIMULATED_BROKEN_KERNEL").ok(),
         count_into,
         visible,
     }
 });
+
+impl Settings {
+    /// The multiprocessors of a common card of this capability, and the bytes of shared memory in each.
+    pub fn card(&self) -> (i32, i32) {
+        match self.compute_capability {
+            ..80 => (40, 64 << 10),
+            80 => (108, 164 << 10),
+            90 => (132, 228 << 10),
+            _ => (128, 100 << 10),
+        }
+    }
+}
+
+/// Whether a variable of NCCL's has this value.
+pub fn is_set(name: &str, value: &str) -> bool {
+    std::env::var_os(name).is_some_and(|found| found == value)
+}
 
 pub fn only_counts() -> bool {
     SETTINGS.count_into.is_some()

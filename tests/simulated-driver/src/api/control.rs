@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, CString, c_char};
 
-use crate::machine::{TRAFFIC, machine};
+use crate::machine::{EXECUTED, machine};
+use crate::ptx::Executed;
 
 /// Returns the calls since the last time, a line each: `thread|device|stream|call|detail`. The text is never freed.
 #[unsafe(no_mangle)]
@@ -10,12 +11,13 @@ extern "C" fn simulated_take_log() -> *const c_char {
     CString::new(machine().log.replace(String::new()).unwrap_or_default()).unwrap_or_default().into_raw()
 }
 
-/// Returns the bytes that the kernels whose names start with `prefix` have loaded and stored since the last time.
+/// Returns what the kernels whose names start with `prefix` have done since the last time.
 #[unsafe(no_mangle)]
-extern "C" fn simulated_take_traffic(prefix: *const c_char) -> u64 {
+extern "C" fn simulated_take_executed(prefix: *const c_char) -> Executed {
     // SAFETY: the caller passes a C string.
     let prefix = unsafe { CStr::from_ptr(prefix) }.to_string_lossy();
-    TRAFFIC.lock().extract_if(.., |name, _| name.starts_with(&*prefix)).map(|(_, bytes)| bytes).sum()
+    let mut all = EXECUTED.lock();
+    all.extract_if(.., |name, _| name.starts_with(&*prefix)).fold(Executed::default(), |sum, (_, own)| sum + own)
 }
 
 /// Stops or resumes all work on a device, as a long kernel would.

@@ -1,7 +1,7 @@
 //! cuBLAS's products, with the checks of their arguments that its manual lists. Scalars are in host memory.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::{Out, refuse};
 use crate::floats::Format;
@@ -17,8 +17,11 @@ const DATA_F64: c_int = 1;
 const COMPUTE_F32: c_int = 68;
 const COMPUTE_F64: c_int = 70;
 
-/// A handle is the place of its stream.
-type Handle = AtomicUsize;
+#[derive(Default)]
+struct Handle {
+    stream: AtomicUsize,
+    sums_parts_in_f32: AtomicBool,
+}
 
 /// One operand, as the caller gave it.
 #[derive(Clone, Copy)]
@@ -90,15 +93,34 @@ fn multiply(
     if batch > 1 && m * n > 0 && (c.stride.unsigned_abs() as usize) < m {
         violation("the results of a batch of products overlap");
     }
-    let product = Product { m, n, k, batch, alpha, beta, a, b, c };
-    machine().launch(handle.load(Ordering::Relaxed), "launch", "gemm", move |access| product.run(access));
+    let sums_parts_in_f32 = handle.sums_parts_in_f32.load(Ordering::Relaxed);
+    let product = Product { m, n, k, batch, alpha, beta, a, b, c, sums_parts_in_f32 };
+    let (mut machine, stream) = (machine(), handle.stream.load(Ordering::Relaxed));
+    if ![a, b, c].iter().all(Matrices::is_aligned) {
+        let device = machine.note(stream, "unaligned product", format_args!("{m} x {n} x {k}"));
+        machine.devices[device].totals.unaligned_products += 1;
+    }
+    machine.launch(stream, "launch", "gemm", move |access| product.run(access));
     Ok(())
 }
 
 calls! {
     fn cublasCreate_v2(handle: Out<Box<Handle>>) { handle.write(Box::default()) }
     fn cublasDestroy_v2(handle: Box<Handle>) { drop(handle) }
-    fn cublasSetStream_v2(handle: &Handle, stream: usize) { handle.store(stream, Ordering::Relaxed) }
+    fn cublasSetStream_v2(handle: &Handle, stream: usize) { handle.stream.store(stream, Ordering::Relaxed) }
+    fn cublasSetMathMode(handle: &Handle, mode: c_int) {
+        const DISALLOW_REDUCED_PRECISION_REDUCTION: c_int = 16;
+        if mode & !DISALLOW_REDUCED_PRECISION_REDUCTION != 0 {
+            violation(format_args!("the math mode {mode} is not simulated"));
+        }
+        handle.sums_parts_in_f32.store(mode != 0, Ordering::Relaxed)
+    }
+    fn cublasSetSmCountTarget(handle: &Handle, count: c_int) {
+        if count < 0 {
+            return refuse(INVALID_VALUE, format_args!("products are to run on {count} multiprocessors"));
+        }
+        machine().note(handle.stream.load(Ordering::Relaxed), "multiprocessors for products", count)
+    }
     fn cublasGemmStridedBatchedEx(
         handle: &Handle, on_a: c_int, on_b: c_int, m: c_int, n: c_int, k: c_int, alpha: *const c_void,
         a: u64, a_type: c_int, lda: c_int, a_stride: i64, b: u64, b_type: c_int, ldb: c_int, b_stride: i64,

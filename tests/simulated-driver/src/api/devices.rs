@@ -33,9 +33,11 @@ calls! {
         const MULTIPROCESSORS: c_int = 16;
         const CAPABILITY_MAJOR: c_int = 75;
         const CAPABILITY_MINOR: c_int = 76;
+        const SHARED_BYTES_OF_MULTIPROCESSOR: c_int = 81;
         const HAS_MEMORY_POOLS: c_int = 115;
         value.write(match attribute {
-            MULTIPROCESSORS => 108,
+            MULTIPROCESSORS => SETTINGS.card().0,
+            SHARED_BYTES_OF_MULTIPROCESSOR => SETTINGS.card().1,
             CAPABILITY_MAJOR => SETTINGS.compute_capability / 10,
             CAPABILITY_MINOR => SETTINGS.compute_capability % 10,
             HAS_MEMORY_POOLS => 1,

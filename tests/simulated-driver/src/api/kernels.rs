@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, c_char, c_int, c_uint};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
 use parking_lot::Mutex;
@@ -35,9 +34,12 @@ struct LoadedModule {
 
 struct Function {
     device: usize,
-    /// An instruction that is not simulated is reported at the launch.
-    kernel: Result<Kernel, String>,
-    most_dynamic_shared_bytes: AtomicUsize,
+    module: &'static Module,
+    name: String,
+    /// Decoded at its first launch, since a program looks up many more than it runs.
+    kernel: OnceLock<Kernel>,
+    /// What `cuFuncSetAttribute` has asked for.
+    most_dynamic_shared_bytes: Mutex<Option<usize>>,
 }
 
 fn leak<T>(value: T) -> &'static T {
@@ -55,7 +57,7 @@ fn source_of(text: &str) -> &'static Source {
 
 impl Function {
     fn kernel(&self) -> &Kernel {
-        self.kernel.as_ref().unwrap_or_else(|error| violation(error))
+        self.kernel.get_or_init(|| ptx::decode(self.module, &self.name).unwrap_or_else(|error| violation(error)))
     }
 
     fn check_limits(&self, Launch { grid, block, dynamic_shared_bytes, arguments }: &Launch) -> Result<(), String> {
@@ -63,7 +65,10 @@ impl Function {
         let fits =
             |sizes: &[usize; 3], most: [usize; 3]| sizes.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
         let most_threads = kernel.most_threads.unwrap_or(MOST_THREADS).min(MOST_THREADS);
-        let most_shared = self.most_dynamic_shared_bytes.load(Ordering::Relaxed);
+        let most_shared = match *self.most_dynamic_shared_bytes.lock() {
+            Some(asked) => asked.min(MOST_SHARED_BYTES.saturating_sub(kernel.shared_bytes)),
+            None => USUAL_SHARED_BYTES.saturating_sub(kernel.shared_bytes),
+        };
         if !fits(grid, LARGEST_GRID) {
             Err(format!("a grid of {grid:?}, which is empty or past {LARGEST_GRID:?}"))
         } else if !fits(block, LARGEST_BLOCK) || block.iter().product::<usize>() > most_threads {
@@ -95,10 +100,11 @@ calls! {
         if !functions.contains_key(&*name) {
             let Source { text, parsed } = module.source;
             let parsed = parsed.get_or_init(|| Module::parse(text).unwrap_or_else(|error| violation(error)));
-            let Some(kernel) = ptx::decode(parsed, &name).transpose() else { return code::NOT_FOUND };
-            let free = USUAL_SHARED_BYTES.saturating_sub(kernel.as_ref().map_or(0, |kernel| kernel.shared_bytes));
-            let function = Function { device: module.device, kernel, most_dynamic_shared_bytes: free.into() };
-            functions.insert(name.to_string(), leak(function));
+            if !parsed.has_kernel(&name) {
+                return code::NOT_FOUND;
+            }
+            let (device, name, (kernel, most_dynamic_shared_bytes)) = (module.device, name.to_string(), Default::default());
+            functions.insert(name.clone(), leak(Function { device, module: parsed, name, kernel, most_dynamic_shared_bytes }));
         }
         out.write(functions[&*name])
     }
@@ -107,12 +113,11 @@ calls! {
         if attribute != MOST_DYNAMIC_SHARED_BYTES {
             violation(format_args!("the function attribute {attribute} is not simulated"));
         }
-        let Kernel { name, shared_bytes, .. } = function.kernel();
-        if value < 0 || shared_bytes + value as usize > MOST_SHARED_BYTES {
-            let reason = format!("kernel {name} asks for {value} bytes of shared memory beside its {shared_bytes}");
+        if value < 0 || value as usize > MOST_SHARED_BYTES {
+            let reason = format!("kernel {} asks for {value} bytes of shared memory", function.name);
             return refuse(code::INVALID_VALUE, reason);
         }
-        function.most_dynamic_shared_bytes.store(value as usize, Ordering::Relaxed)
+        function.most_dynamic_shared_bytes.lock().replace(value as usize)
     }
     fn cuLaunchKernel(
         function: &'static Function, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, x: c_uint, y: c_uint, z: c_uint,
@@ -136,6 +141,7 @@ calls! {
         if machine.stream(stream).device != function.device {
             violation(format_args!("wrong device: kernel {} was loaded on device {}", kernel.name, function.device));
         }
+        machine.note(stream, "blocks", format_args!("{} {} {shared_bytes}", kernel.name, grid.iter().product::<usize>()));
         let is_broken = SETTINGS.broken_kernel.as_ref().is_some_and(|start| kernel.name.starts_with(start));
         machine.launch(stream, "launch", &kernel.name, move |access| if !is_broken { access.run_kernel(kernel, &launch) })
     }

@@ -1,7 +1,7 @@
 //! NCCL, as strict as the real one.
 //!
 //! Communicators are non-blocking, so a call reaches its stream only when its state is next polled, and the first not
-//! until the peers have made theirs.
+//! until the peers have made theirs. The calls that reach it together, as those of a group do, are one launch.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,9 +15,9 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::Out;
 use crate::floats::Format;
-use crate::machine::{Access, CURRENT_DEVICE, IS_WATCHDOG, machine};
+use crate::machine::{Access, CURRENT_DEVICE, IS_WATCHDOG, Watched, machine};
 use crate::network::{Element, Member};
-use crate::settings::{SETTINGS, only_counts};
+use crate::settings::{SETTINGS, is_set, only_counts};
 use crate::{say, violation};
 
 const SUCCESS: c_int = 0;
@@ -25,6 +25,10 @@ const REMOTE_ERROR: c_int = 6;
 const IN_PROGRESS: c_int = 7;
 /// The real NCCL picks an algorithm by the size. Here an all-reduce below this takes the tree, and all else the ring.
 const TREE_BYTES: usize = 4096;
+
+/// Under `NCCL_LAUNCH_ORDER_IMPLICIT` a launch waits for the one before it on any of the device's communicators: for
+/// its start, or before this version of CUDA for its end.
+const CUDA_WITH_OVERLAP: i32 = 12030;
 
 /// An abort is slow on real GPUs, and a rank must not be given up on meanwhile.
 const ABORT_TIME: Duration = Duration::from_millis(900);
@@ -143,7 +147,7 @@ impl Communicator {
             }
             Kind::Transfer { .. } => "peer",
             _ if bytes == 0 => return,
-            _ if std::env::var_os("NCCL_RUNTIME_CONNECT").is_some_and(|value| value == "0") => "all",
+            _ if is_set("NCCL_RUNTIME_CONNECT", "0") => "all",
             Kind::AllReduce if bytes < TREE_BYTES => "tree",
             _ => "ring",
         };
@@ -170,14 +174,25 @@ impl Communicator {
         if self.shared.is_broken.load(Ordering::Relaxed) {
             return REMOTE_ERROR;
         }
-        for (operation, access) in self.unlaunched.drain(..) {
-            let (mut machine, shared) = (machine(), self.shared.clone());
-            let stream = machine.stream(access.stamp.stream);
-            stream.unlaunched -= 1;
-            shared.unfinished.fetch_add(1, Ordering::Relaxed);
-            stream.queue(move || operation.run(&shared, &access));
+        if let Some(stream) = self.stream.filter(|_| !self.unlaunched.is_empty()) {
+            self.launch(stream);
         }
         SUCCESS
+    }
+
+    fn launch(&mut self, stream: usize) {
+        let (mut machine, shared, operations) = (machine(), self.shared.clone(), std::mem::take(&mut self.unlaunched));
+        shared.unfinished.fetch_add(operations.len(), Ordering::Relaxed);
+        let next_turn = Arc::new(Watched::default());
+        let turn = machine.devices[self.device].nccl_turn.replace(next_turn.clone());
+        let (turn, stream) = (turn.filter(|_| is_set("NCCL_LAUNCH_ORDER_IMPLICIT", "1")), machine.stream(stream));
+        stream.unlaunched -= operations.len();
+        stream.queue(move || {
+            turn.iter().for_each(|turn| turn.wait_until(|has_come| has_come));
+            next_turn.set(SETTINGS.cuda_version >= CUDA_WITH_OVERLAP);
+            operations.iter().for_each(|(operation, access)| operation.run(&shared, access));
+            next_turn.set(true);
+        });
     }
 }
 
@@ -190,6 +205,9 @@ struct Config {
     magic: u32,
     version: u32,
     blocking: c_int,
+    cluster_size: c_int,
+    min_ctas: c_int,
+    max_ctas: c_int,
 }
 
 calls! {
@@ -210,8 +228,11 @@ calls! {
         // Like the CUDA runtime, NCCL takes device 0 on a thread that has none.
         CURRENT_DEVICE.set(CURRENT_DEVICE.get().or(Some(0)));
         let handle = *out.write(machine().new_handle());
-        let device = machine().note(0, "communicator", handle);
-        let member = Member::new(size as usize, position as usize);
+        // Each of its thread blocks takes a whole multiprocessor. With no limit, NCCL takes up to 32.
+        let most_blocks = if config.max_ctas > 0 { config.max_ctas } else { 32 };
+        let device = machine().note(0, "communicator", format_args!("{most_blocks} blocks for {handle}"));
+        let has_nvls = SETTINGS.compute_capability == 90 && !is_set("NCCL_NVLS_ENABLE", "0");
+        let member = Member::new(size as usize, position as usize, has_nvls);
         let shared = Arc::new(Shared { member, is_broken: false.into(), unfinished: 0.into() });
         let (joining, identity) = (shared.clone(), format!("{device} {:?}", std::env::var_os("NCCL_HOSTID")));
         let connect = move || joining.member.connect(u128::from_le_bytes(id.0[0]), &identity).is_ok();

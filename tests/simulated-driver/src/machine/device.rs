@@ -23,8 +23,10 @@ pub struct Device {
     pub seen: Clock,
     pub memory: Memory,
     pub totals: Totals,
-    /// The sizes of the allocations whose release is not queued yet.
-    sizes: HashMap<u64, usize>,
+    /// Set once NCCL's next launch may start.
+    pub nccl_turn: Option<Arc<Watched<bool>>>,
+    /// The size and the pool of each allocation whose release is not queued yet.
+    allocations: HashMap<u64, (usize, usize)>,
     used_bytes: usize,
     /// Addresses are never used twice, so that a stale one is always caught.
     used_addresses: u64,
@@ -33,6 +35,7 @@ pub struct Device {
 #[derive(Default, serde::Serialize)]
 pub struct Totals {
     pub launches: u64,
+    pub unaligned_products: u64,
     pub synchronisations: u64,
     pub uploaded_bytes: usize,
     pub peak_bytes: usize,
@@ -44,7 +47,7 @@ impl Device {
     }
 
     /// Gives `None` if the memory is full.
-    pub fn reserve(&mut self, number: usize, size: usize) -> Option<u64> {
+    pub fn reserve(&mut self, number: usize, size: usize, pool: usize) -> Option<u64> {
         self.used_bytes += Some(size).filter(|&size| size <= self.free_bytes())?;
         self.totals.peak_bytes = self.totals.peak_bytes.max(self.used_bytes);
         let address = first_address(number) + self.used_addresses + ALIGNMENT;
@@ -52,12 +55,15 @@ impl Device {
         if device_of(address + size as u64) != Some(number) {
             violation("the run is too long to simulate: the device has no addresses left");
         }
-        self.sizes.insert(address, size);
+        self.allocations.insert(address, (size, pool));
         Some(address)
     }
 
-    pub fn release(&mut self, address: u64) {
-        let size = self.sizes.remove(&address);
-        self.used_bytes -= size.unwrap_or_else(|| violation("a buffer is freed twice, or on the wrong device"));
+    /// Returns the pool that it goes back to.
+    pub fn release(&mut self, address: u64) -> usize {
+        let found = self.allocations.remove(&address);
+        let (size, pool) = found.unwrap_or_else(|| violation("a buffer is freed twice, or on the wrong device"));
+        self.used_bytes -= size;
+        pool
     }
 }

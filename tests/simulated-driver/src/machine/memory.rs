@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::clock::{Clock, Stamp};
 use crate::floats::poison;
-use crate::ptx::{self, Kernel, Launch, Region};
+use crate::ptx::{self, Executed, Kernel, Launch, Region};
 use crate::violation;
 
 /// The bits of an address above these are its device's number, plus one.
@@ -21,8 +21,8 @@ pub fn device_of(address: u64) -> Option<usize> {
     ((address >> DEVICE_SHIFT) as usize).checked_sub(1)
 }
 
-/// The bytes of device memory that the threads of each kernel have loaded and stored, by its name.
-pub static TRAFFIC: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
+/// What the threads of each kernel have done, by its name.
+pub static EXECUTED: Mutex<BTreeMap<String, Executed>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy, PartialEq)]
 enum Use {
@@ -112,20 +112,14 @@ impl Access {
         let mut lend = |address| {
             let (&start, allocation) = allocations.range_mut(..=address).next_back()?;
             let is_inside = address - start < allocation.size as u64;
-            is_inside.then(|| Region {
-                start,
-                bytes: std::mem::take(&mut allocation.bytes),
-                was_written: false,
-                moved_bytes: 0,
-            })
+            is_inside.then(|| Region { start, bytes: std::mem::take(&mut allocation.bytes), was_written: false })
         };
         let what = format!("kernel {}", kernel.name);
-        for Region { start, bytes, was_written, moved_bytes } in
-            ptx::run(kernel, launch, &mut lend).unwrap_or_else(|error| violation(error))
-        {
+        let (regions, executed) = ptx::run(kernel, launch, &mut lend).unwrap_or_else(|error| violation(error));
+        EXECUTED.lock().entry(kernel.name.clone()).and_modify(|all| *all = *all + executed).or_insert(executed);
+        for Region { start, bytes, was_written } in regions {
             let allocation = allocations.get_mut(&start).expect("the lock was held throughout");
             allocation.bytes = bytes;
-            *TRAFFIC.lock().entry(kernel.name.to_string()).or_default() += moved_bytes;
             allocation.check_order(&self.stamp, &what, if was_written { Use::Write } else { Use::Read });
         }
     }

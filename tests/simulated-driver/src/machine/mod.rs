@@ -6,6 +6,7 @@
 mod clock;
 mod device;
 mod memory;
+mod pool;
 mod stream;
 
 use std::cell::{Cell, RefCell};
@@ -19,13 +20,14 @@ use parking_lot::{Mutex, MutexGuard};
 
 use self::clock::{Clock, Stamp};
 use self::device::Device;
-pub use self::memory::{Access, TRAFFIC};
+pub use self::memory::{Access, EXECUTED};
+pub use self::pool::Pool;
 pub use self::stream::{Point, Stream, Watched};
 use crate::settings::{DEVICES, SETTINGS, only_counts};
 use crate::violation;
 
-/// Handles count from here, past the numbers of CUDA's default streams.
-const FIRST_HANDLE: usize = 16;
+/// Handles count from here, past the numbers of CUDA's default streams and of the devices' own pools.
+const FIRST_HANDLE: usize = DEVICES;
 
 thread_local! {
     pub static CURRENT_DEVICE: Cell<Option<usize>> = const { Cell::new(None) };
@@ -55,6 +57,8 @@ pub struct Machine {
     pub own_device_only: bool,
     pub streams: BTreeMap<usize, Stream>,
     pub events: BTreeMap<usize, Event>,
+    /// The handle of a device's own pool is its number plus one.
+    pub pools: BTreeMap<usize, Pool>,
     /// The addresses of pinned host memory.
     pub pinned: Vec<std::ops::Range<usize>>,
     /// Kept only once a test has asked for it.
@@ -70,6 +74,7 @@ pub fn machine() -> MutexGuard<'static, Machine> {
             own_device_only: false,
             streams: BTreeMap::new(),
             events: BTreeMap::new(),
+            pools: (0..DEVICES).map(|device| (device + 1, Pool::new(device))).collect(),
             pinned: Vec::new(),
             log: None,
             handles: FIRST_HANDLE,
@@ -106,6 +111,10 @@ impl Machine {
 
     pub fn stream(&mut self, handle: usize) -> &mut Stream {
         self.streams.get_mut(&handle).unwrap_or_else(|| violation("a default or destroyed stream is used"))
+    }
+
+    pub fn pool(&mut self, handle: usize) -> &mut Pool {
+        self.pools.get_mut(&handle).unwrap_or_else(|| violation("an unknown pool is used"))
     }
 
     /// Makes the call the stream's next operation, and returns what it may use memory with.

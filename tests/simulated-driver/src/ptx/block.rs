@@ -11,8 +11,30 @@ pub struct Region {
     pub start: u64,
     pub bytes: Vec<u8>,
     pub was_written: bool,
-    /// Loaded and stored. A load of one place by a whole warp counts once.
+}
+
+/// What a kernel's threads have done.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Executed {
+    /// Loaded from and stored to device memory. A load of one place by a whole warp counts once.
     pub moved_bytes: u64,
+    /// The matrices of 8 by 8 that `ldmatrix` has loaded. Each takes a multiprocessor's shared memory a clock.
+    pub loaded_matrices: u64,
+    /// `mma` instructions. One of `m16n8k16` takes an H100's multiprocessor a clock.
+    pub matrix_products: u64,
+}
+
+impl std::ops::Add for Executed {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            moved_bytes: self.moved_bytes + other.moved_bytes,
+            loaded_matrices: self.loaded_matrices + other.loaded_matrices,
+            matrix_products: self.matrix_products + other.matrix_products,
+        }
+    }
 }
 
 /// Lends the allocation that holds an address, if there is one.
@@ -21,6 +43,7 @@ pub type Lender<'a> = &'a mut dyn FnMut(u64) -> Option<Region>;
 pub struct Block<'a> {
     pub shared: SharedMemory,
     pub regions: Vec<Region>,
+    pub executed: Executed,
     /// The region of the latest access, which most likely holds the next one too.
     latest: usize,
     lend: Lender<'a>,
@@ -55,7 +78,8 @@ fn local(warp: &mut Warp, lane: usize, offset: u64, size: usize) -> Option<&mut 
 impl<'a> Block<'a> {
     pub fn new(kernel: &'a Kernel, dynamic_shared_bytes: usize, arguments: &'a [u8], lend: Lender<'a>) -> Self {
         let shared = SharedMemory::new(kernel, dynamic_shared_bytes);
-        Self { shared, regions: Vec::new(), latest: 0, lend, arguments, variables: &kernel.variables }
+        let (regions, executed) = Default::default();
+        Self { shared, regions, executed, latest: 0, lend, arguments, variables: &kernel.variables }
     }
 
     /// Copies the bytes at a place into `to`, whose length is a power of two.
@@ -136,7 +160,7 @@ impl<'a> Block<'a> {
         }
         let region = &mut self.regions[self.latest];
         region.was_written |= is_write;
-        region.moved_bytes += size as u64;
+        self.executed.moved_bytes += size as u64;
         region.bytes[(address - region.start) as usize..].get_mut(..size)
     }
 

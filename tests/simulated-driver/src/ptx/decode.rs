@@ -18,14 +18,14 @@ const CALL_DEPTH_LIMIT: usize = 32;
 const SHARED_ALIGNMENT: usize = 16;
 const SHARED_GAP: usize = 256;
 
-/// Gives `None` if the module has no such kernel. Any instruction that is not simulated is an error, reached or not.
-pub fn decode(module: &Module, name: &str) -> Result<Option<Kernel>> {
-    let Some(function) = module.functions.get(name).filter(|function| function.is_kernel) else { return Ok(None) };
+/// Of a kernel that the module has. Any instruction that is not simulated is an error, reached or not.
+pub fn decode(module: &Module, name: &str) -> Result<Kernel> {
+    let function = &module.functions[name];
     let Function { most_threads, required_threads, .. } = *function;
     let kernel = Kernel { name: name.into(), most_threads, required_threads, ..Kernel::default() };
     let mut decoder = Decoder { module, symbols: Symbols::new(kernel), returns: Vec::new() };
     decoder.kernel(function).map_err(|error| format!("kernel {name}: {error}"))?;
-    Ok(Some(decoder.symbols.kernel))
+    Ok(decoder.symbols.kernel)
 }
 
 struct Decoder<'a> {

@@ -1,7 +1,7 @@
 //! Runs a kernel's grid: the blocks one after another, and a block's warps in turn from barrier to barrier.
 
 use super::Result;
-use super::block::{Block, Lender, Region};
+use super::block::{Block, Executed, Lender, Region};
 use super::kernel::{Kernel, Special};
 use super::warp::{LANES, Stop, Warp};
 
@@ -13,8 +13,8 @@ pub struct Launch {
     pub arguments: Vec<u8>,
 }
 
-/// Returns the allocations that the kernel borrowed from `lend`.
-pub fn run(kernel: &Kernel, launch: &Launch, lend: Lender) -> Result<Vec<Region>> {
+/// Returns the allocations that the kernel borrowed from `lend`, and what it did.
+pub fn run(kernel: &Kernel, launch: &Launch, lend: Lender) -> Result<(Vec<Region>, Executed)> {
     let mut block = Block::new(kernel, launch.dynamic_shared_bytes, &launch.arguments, &mut *lend);
     let threads: usize = launch.block.iter().product();
     let mut runner = Runner { kernel, launch, threads, spare: Vec::new() };
@@ -24,7 +24,7 @@ pub fn run(kernel: &Kernel, launch: &Launch, lend: Lender) -> Result<Vec<Region>
             .run_block(&mut block, place)
             .map_err(|error| format!("kernel {}, block {place:?}, {error}", kernel.name))?;
     }
-    Ok(block.regions)
+    Ok((block.regions, block.executed))
 }
 
 fn coordinates(index: usize, [width, height, _]: [usize; 3]) -> [usize; 3] {

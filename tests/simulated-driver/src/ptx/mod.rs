@@ -19,7 +19,7 @@ mod syntax;
 mod types;
 mod warp;
 
-pub use self::block::Region;
+pub use self::block::{Executed, Region};
 pub use self::decode::decode;
 pub use self::kernel::Kernel;
 pub use self::launch::{Launch, run};

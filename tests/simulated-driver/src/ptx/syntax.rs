@@ -77,6 +77,10 @@ impl Module {
         let mut parser = Parser { tokens: tokenize(text), next: 0 };
         parser.module().map_err(|error| format!("line {} of the PTX: {error}", parser.line()))
     }
+
+    pub fn has_kernel(&self, name: &str) -> bool {
+        self.functions.get(name).is_some_and(|function| function.is_kernel)
+    }
 }
 
 /// Words and punctuation, each with its line. Debug information is dropped.

@@ -32,6 +32,7 @@ pub fn load_matrices(operands: &mut Operands) -> Result<Effect> {
     operands.require(&[&format!("x{}", tiles.len())])?;
     let rows = operands.address(space, 2 * TILE)?;
     let operation: Operation = Box::new(move |warp, block, _| {
+        block.executed.loaded_matrices += tiles.len() as u64;
         let mut bytes = [[0; 2 * TILE]; LANES];
         for (lane, row) in bytes.iter_mut().enumerate().take(TILE * tiles.len()) {
             match rows.of(warp, lane) {
@@ -85,7 +86,8 @@ pub fn multiply(operands: &mut Operands) -> Result<Effect> {
     if [d.len(), a.len(), b.len(), c.len()] != [4, 2 * depth, depth, 4] {
         return Err("the operands do not fit the shape".into());
     }
-    let operation: Operation = Box::new(move |warp, _, _| {
+    let operation: Operation = Box::new(move |warp, block, _| {
+        block.executed.matrix_products += 1;
         let mut sums = [[[0f32; TILE]; TILE]; 2];
         for (a, &b) in a.chunks_exact(2).zip(&b) {
             let columns = unpack(&warp.registers[b], format);
