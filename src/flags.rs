@@ -158,6 +158,7 @@ impl LayoutFlags {
             shares_optimizer: !self.whole_optimizer,
             shares_masters: !self.whole_optimizer,
             memory: self.memory,
+            microbatch_tokens: None,
         }
     }
 

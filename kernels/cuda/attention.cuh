@@ -8,6 +8,11 @@
 template <typename T> struct AttentionArguments {
     // For each token, the query heads, the key heads and then the value heads.
     const T* input;
+    // For each position, the key heads and then the value heads: those in `input`, or a cache of one row.
+    const T* keys;
+    i64 key_stride;
+    // The positions of that row before the first token of `input`. Only the forward pass takes any.
+    i64 earlier;
     T* output;
     // For each token and query head, the base-2 logarithm of the softmax's denominator.
     float* log_sums;
@@ -22,16 +27,25 @@ template <typename T> struct AttentionArguments {
     T* input_gradient;
     // For each token and query head, its output times that output's gradient.
     float* means;
+    // If several blocks share the work on a tile of keys, each leaves its sums in a copy of its own of this matrix,
+    // which has a row for each token: the gradients of the key heads, and then of the value heads.
+    float* parts;
+    i64 tokens;
 
     DEVICE i64 input_stride() const { return (heads + 2 * key_heads) * head_width; }
     DEVICE i64 output_stride() const { return heads * head_width; }
     DEVICE int group() const { return static_cast<int>(heads) / static_cast<int>(key_heads); }
 
-    // Where a head's vector of a token is, in the input and in the output.
+    // Where a head's vector of a token is, in the input and in the output, and in their gradients.
     DEVICE i64 query_at(i64 token, int head) const { return token * input_stride() + head * head_width; }
     DEVICE i64 key_at(i64 token, int key_head) const { return query_at(token, heads + key_head); }
     DEVICE i64 value_at(i64 token, int key_head) const { return query_at(token, heads + key_heads + key_head); }
     DEVICE i64 output_at(i64 token, int head) const { return (token * heads + head) * head_width; }
+
+    DEVICE const T* key(i64 position, int key_head) const {
+        return keys + position * key_stride + key_head * head_width;
+    }
+    DEVICE const T* value(i64 position, int key_head) const { return key(position, key_heads + key_head); }
 };
 
 // A block's tile of positions, in one head of one row.

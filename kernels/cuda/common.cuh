@@ -100,6 +100,7 @@ struct Plus {
 
 struct Larger {
     DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+    DEVICE double operator()(double a, double b) const { return fmax(a, b); }
 };
 
 // Combines the values of each run of LANES lanes, and gives the result to all of them.

@@ -6,12 +6,13 @@ template <typename T> struct CrossEntropyArguments {
     T* logits;
     const u32* targets;
     double* losses;
-    i64 classes;
+    // Past its classes, a row holds anything at first, and zeros at the end.
+    i64 classes, stride;
 };
 
 template <typename T, int N> DEVICE void cross_entropy(const CrossEntropyArguments<T>& arguments) {
-    auto [logits, targets, losses, classes] = arguments;
-    T* row = logits + blockIdx.x * classes;
+    auto [logits, targets, losses, classes, stride] = arguments;
+    T* row = logits + blockIdx.x * stride;
     u32 target = targets[blockIdx.x], first = threadIdx.x * N, step = blockDim.x * N;
     if (target == NONE) {
         for (i64 column = first; column < classes; column += step) store(row + column, Floats<N>{});
@@ -19,9 +20,16 @@ template <typename T, int N> DEVICE void cross_entropy(const CrossEntropyArgumen
         return;
     }
 
+    auto read = [&, classes = classes](i64 column) {
+        Floats<N> values = load<N>(row + column);
+        if (column + N > classes) {
+            UNROLL for (int i = 0; i < N; i++) values[i] = column + i < classes ? values[i] : minus_infinity();
+        }
+        return values;
+    };
     float own_largest = LOWEST, own_total = 0;
     for (i64 column = first; column < classes; column += step) {
-        Floats<N> values = load<N>(row + column);
+        Floats<N> values = read(column);
         float before = own_largest;
         UNROLL for (int i = 0; i < N; i++) own_largest = fmaxf(own_largest, values[i]);
         own_total *= fast_exp2((before - own_largest) * LOG2_E);
@@ -31,7 +39,7 @@ template <typename T, int N> DEVICE void cross_entropy(const CrossEntropyArgumen
     float total = sum_block(own_total * fast_exp2((own_largest - largest) * LOG2_E)), inverse = 1 / total;
 
     for (i64 column = first; column < classes; column += step) {
-        Floats<N> values = load<N>(row + column);
+        Floats<N> values = read(column);
         UNROLL for (int i = 0; i < N; i++) {
             bool is_target = column + i == target;
             if (is_target) losses[blockIdx.x] = largest - values[i] + logf(total);

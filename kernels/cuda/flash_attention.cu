@@ -62,18 +62,20 @@ DEVICE void drop(Fragments<M, N>& values, const Mask& mask, u64 head_key, int fi
     });
 }
 
-// Calls `visit(keys, values, first_key, overlap)` for each tile of keys that this warp's queries see.
+// Calls `visit(keys, values, first_key, overlap)` for each tile of keys that this warp's queries see. The block's
+// queries start at the position `first_of_block`.
 template <typename Shared, int M, int STEP, typename Visit>
-DEVICE void for_each_key_tile(const Arguments& a, const Work& work, Visit visit) {
-    int window = a.window, first_query = work.first + warp() * 16 * M, end = min(work.length, work.first + 64 * M);
-    const bf16* keys = a.input + a.key_at(work.start, work.head / a.group());
+DEVICE void for_each_key_tile(const Arguments& a, const Work& work, int first_of_block, Visit visit) {
+    int window = a.window, first_query = first_of_block + warp() * 16 * M;
+    int end = first_of_block + min(work.length - work.first, 64 * M);
+    const bf16* keys = a.key(work.start, work.head / a.group());
     auto start_loading = [&](int first, int buffer) {
-        const bf16* from = keys + first * a.input_stride();
-        Shared::passing(buffer, 0).start_loading(from, a.input_stride(), end - first, a.head_width);
+        const bf16* from = keys + first * a.key_stride;
+        Shared::passing(buffer, 0).start_loading(from, a.key_stride, end - first, a.head_width);
         from += a.key_heads * a.head_width;
-        Shared::passing(buffer, 1).start_loading(from, a.input_stride(), end - first, a.head_width);
+        Shared::passing(buffer, 1).start_loading(from, a.key_stride, end - first, a.head_width);
     };
-    int first = max(0, work.first + 1 - window) / STEP * STEP;
+    int first = max(0, first_of_block + 1 - window) / STEP * STEP;
     start_loading(first, 0);
     for (int buffer = 0; first < end; first += STEP, buffer ^= 1) {
         finish_copies();
@@ -89,14 +91,15 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void forward(const Ar
     Work work = find_work<64 * M, true>(a.rows, a.heads);
     if (work.is_empty()) return;
     i64 first_token = work.start + work.first;
-    int rows = work.length - work.first, first_query = work.first + warp() * 16 * M;
+    int rows = work.length - work.first, first_of_block = a.earlier + work.first;
+    int first_query = first_of_block + warp() * 16 * M;
     Shared::own(0).start_loading(a.input + a.query_at(first_token, work.head), a.input_stride(), rows, a.head_width);
 
     Fragments<M, WIDTH / 8> output{};
     // For each of the lane's queries: the largest scaled score so far, and the lane's part of the sum of the powers.
     float scale = static_cast<float>(a.scale) * LOG2_E, largest[M][2], totals[M][2] = {};
     UNROLL for (int m = 0; m < M; m++) largest[m][0] = largest[m][1] = LOWEST;
-    for_each_key_tile<Shared, M, STEP>(a, work, [&](auto keys, auto values, int first_key, Overlap overlap) {
+    auto add_tile = [&](auto keys, auto values, int first_key, Overlap overlap) {
         auto scores = masked_scores(Shared::own(0), keys, first_query, first_key, overlap);
         float corrections[M][2];
         UNROLL for (int row = 0; row < 2 * M; row++) {
@@ -116,13 +119,14 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void forward(const Ar
         output.for_each([&](float& value, int m, int half, int, int) { value *= corrections[m][half]; });
         if constexpr (DROPOUT) drop(scores, a.mask, a.mask.head_key(work.place, work.head), first_query, first_key);
         add_weighted(output, scores, values);
-    });
+    };
+    for_each_key_tile<Shared, M, STEP>(a, work, first_of_block, add_tile);
 
     UNROLL for (int row = 0; row < 2 * M; row++) {
-        int m = row / 2, half = row % 2, query = first_query + output.row(m, half);
+        int m = row / 2, half = row % 2, in_tile = warp() * 16 * M + output.row(m, half);
         float total = reduce_lanes<4>(totals[m][half], Plus{});
-        if (query < work.length && lane() % 4 == 0) {
-            a.log_sums[(work.start + query) * a.heads + work.head] = largest[m][half] + __log2f(total);
+        if (in_tile < rows && lane() % 4 == 0) {
+            a.log_sums[(first_token + in_tile) * a.heads + work.head] = largest[m][half] + __log2f(total);
         }
         totals[m][half] = __fdividef(1, total);
     }
@@ -160,32 +164,35 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_queries
         means[m][half] = mean_slope(a, work.start + query, work.head, query < work.length);
         if (query < work.length && lane() % 4 == 0) a.means[at] = means[m][half];
     }
-    for_each_key_tile<Shared, M, STEP>(a, work, [&](auto keys, auto values, int first_key, Overlap overlap) {
-        auto scores = masked_scores(Shared::own(0), keys, first_query, first_key, overlap);
-        auto slopes = dot_products(Shared::own(1), values);
-        if constexpr (DROPOUT) drop(slopes, a.mask, a.mask.head_key(work.place, work.head), first_query, first_key);
-        slopes.for_each([&](float& slope, int m, int half, int n, int i) {
-            slope = (slope - means[m][half]) * fast_exp2(fmaf(scores.at[m][n][i], scale, -log_sums[m][half]));
+    for_each_key_tile<Shared, M, STEP>(
+        a, work, work.first, [&](auto keys, auto values, int first_key, Overlap overlap) {
+            auto scores = masked_scores(Shared::own(0), keys, first_query, first_key, overlap);
+            auto slopes = dot_products(Shared::own(1), values);
+            if constexpr (DROPOUT) drop(slopes, a.mask, a.mask.head_key(work.place, work.head), first_query, first_key);
+            slopes.for_each([&](float& slope, int m, int half, int n, int i) {
+                slope = (slope - means[m][half]) * fast_exp2(fmaf(scores.at[m][n][i], scale, -log_sums[m][half]));
+            });
+            add_weighted(d_queries, slopes, keys);
         });
-        add_weighted(d_queries, slopes, keys);
-    });
     d_queries.for_each([&](float& value, int, int, int, int) { value *= static_cast<float>(a.scale); });
     Shared::own(0).write(d_queries, a.input_gradient + queries_at, a.input_stride(), rows, a.head_width);
 }
 
 // Here a matrix has a row for each key and a column for each query. Queries past the end of the row need no mask, since
 // their gradients and means are zeros.
-template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_keys(const Arguments& a) {
+//
+// A tile of keys meets each tile of queries of each head of its group. The block takes its `part` of those meetings.
+template <int WIDTH, int M, int STEP, bool DROPOUT, bool KEYS, bool VALUES>
+DEVICE void sum_over_queries(const Arguments& a, int part, int parts) {
     using Shared = Layout<WIDTH, M, STEP, 2>;
     Work work = find_work<64 * M, false>(a.rows, a.key_heads);
     if (work.is_empty()) return;
     int window = a.window, rows = work.length - work.first, first_key = work.first + warp() * 16 * M;
-    i64 keys_at = a.key_at(work.start + work.first, work.head),
-        values_at = a.value_at(work.start + work.first, work.head);
-    Shared::own(0).start_loading(a.input + keys_at, a.input_stride(), rows, a.head_width);
-    Shared::own(1).start_loading(a.input + values_at, a.input_stride(), rows, a.head_width);
+    i64 first_token = work.start + work.first;
+    Shared::own(0).start_loading(a.key(first_token, work.head), a.key_stride, rows, a.head_width);
+    if constexpr (KEYS) Shared::own(1).start_loading(a.value(first_token, work.head), a.key_stride, rows, a.head_width);
 
-    int end = min(work.length, work.first + 64 * M - 1 + window), last_head = (work.head + 1) * a.group() - 1;
+    int end = min(work.length, work.first + 64 * M - 1 + window);
     auto start_loading = [&](int head, int first, int buffer) {
         i64 token = work.start + first;
         const bf16 *queries = a.input + a.query_at(token, head), *gradients = a.gradient + a.output_at(token, head);
@@ -202,7 +209,8 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_keys(co
     float scale = static_cast<float>(a.scale) * LOG2_E;
     auto add_tile = [&](int head, int first, int buffer, Overlap overlap) {
         auto scores = dot_products(Shared::own(0), Shared::passing(buffer, 0));
-        auto slopes = dot_products(Shared::own(1), Shared::passing(buffer, 1));
+        decltype(scores) slopes{};
+        if constexpr (KEYS) slopes = dot_products(Shared::own(1), Shared::passing(buffer, 1));
         if (!overlap.is_whole()) {
             scores.for_each([&](float& score, int m, int half, int n, int i) {
                 if (!sees(first + scores.column(n, i), first_key + scores.row(m, half), window))
@@ -219,35 +227,74 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_keys(co
             score = probability * kept;
             slopes.at[m][n][i] = probability * (slopes.at[m][n][i] * kept - Shared::floats(buffer, 1)[query]);
         });
-        add_weighted(d_values, scores, Shared::passing(buffer, 1));
-        add_weighted(d_keys, slopes, Shared::passing(buffer, 0));
+        if constexpr (VALUES) add_weighted(d_values, scores, Shared::passing(buffer, 1));
+        if constexpr (KEYS) add_weighted(d_keys, slopes, Shared::passing(buffer, 0));
     };
 
-    int head = work.head * a.group(), first = work.first;
-    start_loading(head, first, 0);
-    for (int buffer = 0; head <= last_head; buffer ^= 1) {
+    int tiles = (end - work.first + STEP - 1) / STEP, each = (tiles * a.group() + parts - 1) / parts;
+    int left = min(each, tiles * a.group() - part * each);
+    int head = work.head * a.group() + part * each / tiles, first = work.first + part * each % tiles * STEP;
+    if (left > 0) start_loading(head, first, 0);
+    for (int buffer = 0; left > 0; left--, buffer ^= 1) {
         int next_head = first + STEP < end ? head : head + 1, next = first + STEP < end ? first + STEP : work.first;
         finish_copies();
-        if (next_head <= last_head) start_loading(next_head, next, buffer ^ 1);
+        if (left > 1) start_loading(next_head, next, buffer ^ 1);
         Overlap overlap(first, STEP, first_key, 16 * M, window);
         if (first_key < work.length && !overlap.is_none()) add_tile(head, first, buffer, overlap);
         head = next_head, first = next;
     }
+    // A part with no meetings has not waited for its keys.
+    finish_copies();
+
+    auto write = [&](Fragments<M, WIDTH / 8>& sums, int index) {
+        i64 column = (index * a.key_heads + work.head) * a.head_width, stride = 2 * a.key_heads * a.head_width;
+        if (parts > 1)
+            return write_floats(sums, a.parts + (part * a.tokens + first_token) * stride + column, stride, rows,
+                                a.head_width);
+        bf16* to = a.input_gradient + a.key_at(first_token, 0) + column;
+        Shared::own(index).write(sums, to, a.input_stride(), rows, a.head_width);
+    };
     d_keys.for_each([&](float& value, int, int, int, int) { value *= static_cast<float>(a.scale); });
-    Shared::own(0).write(d_keys, a.input_gradient + keys_at, a.input_stride(), rows, a.head_width);
-    Shared::own(1).write(d_values, a.input_gradient + values_at, a.input_stride(), rows, a.head_width);
+    if constexpr (KEYS) write(d_keys, 0);
+    if constexpr (VALUES) write(d_values, 1);
 }
 
-// The sizes are the largest that fit in registers, with two blocks on a multiprocessor. `src/cuda/attention.rs` lists
-// them too.
-#define FLASH(pass, function, WIDTH, M, STEP)                                                                          \
-    KERNEL(flash_##WIDTH##pass, (THREADS, 2), Arguments, function<WIDTH, M, STEP, false>)                              \
-    KERNEL(flash_##WIDTH##_dropout##pass, (THREADS, 2), Arguments, function<WIDTH, M, STEP, true>)
+// The grid's y is the part. The sums of the widest keys and of their values do not fit the registers together, so they
+// have a block each.
+template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_keys(const Arguments& a) {
+    if constexpr (WIDTH <= 128) {
+        sum_over_queries<WIDTH, M, STEP, DROPOUT, true, true>(a, blockIdx.y, gridDim.y);
+    } else if (blockIdx.y % 2 == 0) {
+        sum_over_queries<WIDTH, M, STEP, DROPOUT, true, false>(a, blockIdx.y / 2, gridDim.y / 2);
+    } else {
+        sum_over_queries<WIDTH, M, STEP, DROPOUT, false, true>(a, blockIdx.y / 2, gridDim.y / 2);
+    }
+}
 
-KERNEL(flash_64, (THREADS, 2), Arguments, forward<64, 2, 64, false>)
-KERNEL(flash_64_dropout, (THREADS, 2), Arguments, forward<64, 2, 32, true>)
-FLASH(_backward_queries, backward_queries, 64, 2, 32)
-FLASH(_backward_keys, backward_keys, 64, 1, 64)
-FLASH(, forward, 128, 1, 64)
-FLASH(_backward_queries, backward_queries, 128, 1, 32)
-FLASH(_backward_keys, backward_keys, 128, 1, 32)
+// A kernel's name tells `src/cuda/attention.rs` its sizes.
+#define FLASH(pass, WIDTH, M, STEP)                                                                                    \
+    KERNEL(flash_##WIDTH##_##pass##_##M##x##STEP, (THREADS, 2), Arguments, pass<WIDTH, M, STEP, false>)
+#define FLASH_WITH_DROPOUT(pass, WIDTH, M, STEP)                                                                       \
+    KERNEL(flash_##WIDTH##_dropout_##pass##_##M##x##STEP, (THREADS, 2), Arguments, pass<WIDTH, M, STEP, true>)
+
+#include "flash_tiles.cuh"
+
+struct KeyPartsArguments {
+    const float* parts;
+    bf16* gradient;
+    i64 count, tokens, width, stride;
+};
+
+// Adds up the parts that `backward_keys` left, in their order. The grid's x runs over tokens.
+DEVICE void add_up_parts(const KeyPartsArguments& arguments) {
+    auto [parts, gradient, count, tokens, width, stride] = arguments;
+    i64 column = first_column<8>();
+    if (column >= width) return;
+    Floats<8> total{};
+    for (i64 part = 0; part < count; part++) {
+        Floats<8> term = load<8>(parts + (part * tokens + blockIdx.x) * width + column);
+        UNROLL for (int i = 0; i < 8; i++) total[i] += term[i];
+    }
+    store(gradient + blockIdx.x * stride + column, total);
+}
+KERNEL(add_key_parts_bf16x8, (256), KeyPartsArguments, add_up_parts)

@@ -60,20 +60,20 @@ template <typename T, int LANES, int ITEMS> DEVICE void forward(const AttentionA
     Work work = find_work<THREADS / LANES, true>(a.rows, a.heads);
     Positions<LANES> queries(work);
     if (queries.is_empty()) return;
-    int width = a.head_width, window = a.window, key_head = work.head / a.group();
+    int width = a.head_width, window = a.window, key_head = work.head / a.group(), earlier = a.earlier;
     i64 token = work.start + queries.own;
     u64 head_key = a.mask.head_key(work.place, work.head);
     V query = V::read(a.input + a.query_at(token, work.head), width), output{};
     float scale = static_cast<float>(a.scale) * LOG2_E, largest = LOWEST, total = 0;
-    for (int key = max(0, queries.first + 1 - window); key <= queries.last; key++) {
-        float score = __fmul_rn(query.dot(V::read(a.input + a.key_at(work.start + key, key_head), width)), scale);
-        V value = V::read(a.input + a.value_at(work.start + key, key_head), width);
-        if (!sees(queries.own, key, window)) continue;
+    for (int key = max(0, earlier + queries.first + 1 - window); key <= earlier + queries.last; key++) {
+        float score = __fmul_rn(query.dot(V::read(a.key(work.start + key, key_head), width)), scale);
+        V value = V::read(a.value(work.start + key, key_head), width);
+        if (!sees(earlier + queries.own, key, window)) continue;
         float before = largest;
         largest = fmaxf(largest, score);
         float keep = fast_exp2(before - largest), power = fast_exp2(score - largest);
         total = keep * total + power;
-        output.add(power * multiplier(a.mask, head_key, queries.own, key), value, keep);
+        output.add(power * multiplier(a.mask, head_key, earlier + queries.own, key), value, keep);
     }
     if (!queries.is_in_row) return;
     output.write(a.output + a.output_at(token, work.head), width, 1 / total);
@@ -93,9 +93,9 @@ template <typename T, int LANES, int ITEMS> DEVICE void backward_queries(const A
     float mean = gradient.dot(V::read(a.output + a.output_at(token, work.head), width));
     float scale = static_cast<float>(a.scale) * LOG2_E, log_sum = a.log_sums[token * a.heads + work.head];
     for (int position = max(0, queries.first + 1 - window); position <= queries.last; position++) {
-        V key = V::read(a.input + a.key_at(work.start + position, key_head), width);
+        V key = V::read(a.key(work.start + position, key_head), width);
         float probability = fast_exp2(__fmul_rn(query.dot(key), scale) - log_sum);
-        float slope = gradient.dot(V::read(a.input + a.value_at(work.start + position, key_head), width));
+        float slope = gradient.dot(V::read(a.value(work.start + position, key_head), width));
         if (!sees(queries.own, position, window)) continue;
         d_query.add(probability * (slope * multiplier(a.mask, head_key, queries.own, position) - mean), key);
     }
@@ -133,7 +133,7 @@ template <typename T, int LANES, int ITEMS> DEVICE void backward_keys(const Atte
 }
 
 #define ATTENTION(form, T, LANES, ITEMS)                                                                               \
-    KERNEL(attention_##form, (THREADS, 4), AttentionArguments<T>, forward<T, LANES, ITEMS>)                            \
+    KERNEL(attention_##form##_forward, (THREADS, 4), AttentionArguments<T>, forward<T, LANES, ITEMS>)                  \
     KERNEL(attention_##form##_backward_queries, (THREADS, 4), AttentionArguments<T>,                                   \
            backward_queries<T, LANES, ITEMS>)                                                                          \
     KERNEL(attention_##form##_backward_keys, (THREADS, 4), AttentionArguments<T>, backward_keys<T, LANES, ITEMS>)

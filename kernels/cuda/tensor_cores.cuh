@@ -85,6 +85,15 @@ template <int ROWS, int WIDTH> struct Tile {
     }
 };
 
+// Writes a warp's result in f32 to its own rows among `rows` vectors of `width`.
+template <int M, int N> DEVICE void write_floats(Fragments<M, N>& result, float* to, i64 stride, int rows, int width) {
+    result.for_each([&](float, int m, int half, int n, int i) {
+        int row = warp() * 16 * M + result.row(m, half), column = result.column(n, i);
+        if (i % 2 == 1 || row >= rows || column >= width) return;
+        *reinterpret_cast<float2*>(to + row * stride + column) = {result.at[m][n][i], result.at[m][n][i + 1]};
+    });
+}
+
 // Four matrices of 8 by 8. Each run of eight lanes gives the addresses of one's rows.
 template <bool TRANSPOSED> DEVICE uint4 load_matrices(u32 address) {
     uint4 four;

@@ -1,6 +1,6 @@
 //! Choosing a device's backend, and getting tensors to it.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 use half::bf16;
 
 use crate::cpu::Cpu;
@@ -49,6 +49,38 @@ pub fn upload(tensor: &Tensor, device: &Device) -> Result<Tensor> {
     }
     // candle would copy all the storage behind a view: for a microbatch, the whole batch.
     tensor.force_contiguous()?.to_device(device)
+}
+
+/// A tensor on a [prepared](prepare) GPU, whose bytes `read` writes straight into pinned memory, a piece at a time and
+/// in order. It waits for the device. On another device, and for a dtype that is no float, it is `None`.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+pub fn upload_pieces(
+    shape: &Shape,
+    dtype: DType,
+    device: &Device,
+    read: &mut dyn FnMut(&mut [u8]) -> Result<()>,
+) -> Result<Option<Tensor>> {
+    match (device, dtype) {
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(gpu), DType::F32 | DType::BF16 | DType::F16) if cuda::is_open(gpu) => {
+            let storage = cuda::upload_pieces(gpu, dtype, shape.elem_count(), read)?;
+            Ok(Some(Tensor::from_storage(storage, shape, candle_core::op::BackpropOp::none(), false)))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The name and the seconds of each kernel and product that `work` launches on this thread, by the GPU's own clock. On
+/// another device, one entry has the time of all.
+pub fn time_launches(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Vec<(String, f64)>> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(_) => cuda::time_launches(work),
+        _ => {
+            let start = std::time::Instant::now();
+            work().map(|()| vec![("all".into(), start.elapsed().as_secs_f64())])
+        }
+    }
 }
 
 /// Tells that the device has done all its work, so that the memory of earlier uploads can be used again.

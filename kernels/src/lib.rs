@@ -14,20 +14,22 @@ mod key;
 mod limits;
 mod mask;
 mod operands;
+mod random;
 mod rows;
 mod sum;
 mod workspace;
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use self::buffer::Buffer;
-pub use self::device::{fastest, note_idle, prepare, upload};
+pub use self::device::{fastest, note_idle, prepare, time_launches, upload, upload_pieces};
 pub use self::key::Key;
 pub use self::limits::check_size;
 pub use self::mask::Mask;
 pub use self::operands::*;
+pub use self::random::{Draw, Law, Sampler};
 pub use self::rows::Rows;
 pub use self::sum::Sum;
 pub use self::workspace::Backend;
@@ -42,6 +44,8 @@ pub const COMPOSED: &dyn Kernels = &composed::Composed;
 ///
 /// Callers check that shapes fit and that indices are in range. Sums are taken in at least f32, and in an order that is
 /// the same in every run. A buffer that is passed by value is overwritten if nothing else holds it.
+///
+/// A method with a body here is one that only a GPU gains by doing otherwise.
 pub trait Kernels: Sync {
     /// `a + b`.
     fn add(&self, a: Buffer, b: &Buffer) -> Result<Buffer>;
@@ -55,11 +59,31 @@ pub trait Kernels: Sync {
     /// The gradient of [`linear`](Self::linear)'s input, through these of its maps.
     fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer>;
 
+    /// [`linear`](Self::linear) for one map with no bias, times `scale`.
+    fn scaled_linear(&self, input: &Buffer, map: &Affine, scale: f64) -> Result<Buffer> {
+        composed::scaled(self.linear(input, std::slice::from_ref(map))?, scale)
+    }
+
+    /// [`linear_backward`](Self::linear_backward) for one map, times `scale`.
+    fn scaled_linear_backward(&self, gradient: &Buffer, map: &Affine, scale: f64) -> Result<Buffer> {
+        composed::scaled(self.linear_backward(gradient, std::slice::from_ref(map))?, scale)
+    }
+
     /// Adds the gradient of one map's weight. `gradient` is that of all the maps' outputs.
     fn add_weight_gradient(&self, input: &Buffer, gradient: &Buffer, map: &Affine, sum: &mut Sum) -> Result<()>;
 
     /// Adds up these columns over all rows: the gradient of a bias.
     fn add_column_sums(&self, values: &Buffer, columns: Range<usize>, sum: &mut Sum) -> Result<()>;
+
+    /// The matrix of each stack. All have one dtype.
+    fn stack(&self, stacks: &[Stack]) -> Result<Vec<Buffer>> {
+        stacks.iter().map(composed::stack).collect()
+    }
+
+    /// Adds to each sum the block of its shape that starts at a place in an f32 matrix: the gradients of a stack's blocks.
+    fn unstack(&self, blocks: &[Placed], sums: &mut [Sum]) -> Result<()> {
+        blocks.iter().zip(sums).try_for_each(|(block, sum)| composed::unstack(block, sum))
+    }
 
     /// Returns `input + addend`, and its norm.
     fn norm(&self, input: Buffer, addend: Option<&Buffer>, norm: &Norm) -> Result<(Buffer, Buffer)>;
@@ -110,6 +134,17 @@ pub trait Kernels: Sync {
         rows: &Rows,
     ) -> Result<Buffer>;
 
+    /// Attention with no dropout for the next tokens of one row, of which `cache` has the keys and values of `earlier`
+    /// positions. It has room for those of `input` too. Returns the output, and the cache with them.
+    fn attention_with_cache(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+        cache: Buffer,
+        earlier: usize,
+    ) -> Result<(Buffer, Buffer)>;
+
     /// These rows of `table`.
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer>;
 
@@ -121,6 +156,22 @@ pub trait Kernels: Sync {
 
     /// The summed cross-entropy as a scalar, and its gradient. Rows whose target is [`NONE`] count for nothing.
     fn cross_entropy(&self, logits: Buffer, targets: &[u32]) -> Result<(Tensor, Buffer)>;
+
+    /// [`cross_entropy`](Self::cross_entropy) of the outputs of `maps`. The gradient may have columns past theirs.
+    fn linear_cross_entropy(&self, input: &Buffer, maps: &[Affine], targets: &[u32]) -> Result<(Tensor, Buffer)> {
+        self.cross_entropy(self.linear(input, maps)?, targets)
+    }
+
+    /// A token drawn from one row of logits, as one u32. It is [`NONE`] if a logit is NaN or positive infinity.
+    fn sample(&self, logits: &Buffer, sampler: &Sampler) -> Result<Tensor> {
+        let values = logits.to_tensor()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        Tensor::new(&[sampler.token(&values)], &logits.device())
+    }
+
+    /// New values.
+    fn draw(&self, draw: &Draw, shape: &Shape, dtype: DType, device: &Device) -> Result<Tensor> {
+        Tensor::from_vec(draw.values(shape.elem_count()), shape, &Device::Cpu)?.to_dtype(dtype)?.to_device(device)
+    }
 
     /// Which backend this is.
     fn backend(&self) -> Backend;

@@ -31,6 +31,36 @@ impl Affine {
     }
 }
 
+/// A matrix, and a place in it or in a larger one.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    /// The matrix.
+    pub values: Buffer,
+    /// The place's row.
+    pub row: usize,
+    /// The place's column.
+    pub column: usize,
+}
+
+/// A matrix of zeros but for some blocks.
+#[derive(Clone, Debug)]
+pub struct Stack {
+    /// Its rows.
+    pub rows: usize,
+    /// The elements in a row.
+    pub width: usize,
+    /// Each with the place of its first element. The first starts in row 0, and each other below the one before it.
+    pub blocks: Vec<Placed>,
+}
+
+impl Stack {
+    /// Each block, with the rows from its first to the next block's.
+    pub(crate) fn bands(&self) -> impl Iterator<Item = (&Placed, usize)> {
+        let ends = self.blocks.iter().skip(1).map(|next| next.row).chain([self.rows]);
+        self.blocks.iter().zip(ends).map(|(block, end)| (block, end - block.row))
+    }
+}
+
 /// Layer norm, which has a bias and subtracts the mean, or RMS norm, which does neither.
 #[derive(Clone, Debug)]
 pub struct Norm {
@@ -129,6 +159,11 @@ impl Attention {
     /// The width of its output.
     pub fn outputs(&self) -> usize {
         self.heads * self.head_width
+    }
+
+    /// The width of a position's keys and values.
+    pub fn keys_and_values(&self) -> usize {
+        2 * self.key_heads * self.head_width
     }
 
     /// The query heads that share a key head.

@@ -12,6 +12,11 @@ pub struct Sum {
 }
 
 impl Sum {
+    /// An empty sum of this dtype on this device, for a matrix of another shape. It launches nothing.
+    pub fn of_shape(&self, rows: usize, width: usize) -> Result<Self> {
+        Ok(Self { like: self.like.narrow(0, 0, 1)?.narrow(1, 0, 1)?.broadcast_as((rows, width))?, value: None })
+    }
+
     /// Adds a tensor with as many elements.
     pub fn add(&mut self, term: &Tensor) -> Result<()> {
         let term = term.detach().to_dtype(self.like.dtype())?.reshape(self.like.shape())?;

@@ -1,5 +1,7 @@
 //! The memory that each backend needs beside its operands and results, known without the device.
 
+use candle_core::DType;
+
 use crate::Attention;
 
 /// Which kernels run.
@@ -16,7 +18,42 @@ pub enum Backend {
 /// The bytes of an f32.
 const WIDE: f64 = 4.0;
 
+/// cuBLAS has its fast kernels for matrices whose rows all start at a multiple of this many elements.
+pub(crate) const ALIGNMENT: usize = 8;
+
+impl Attention {
+    /// The widest head of the flash kernels that a GPU runs for it, if there are any.
+    pub(crate) fn flash_width(&self, dtype: DType) -> Option<usize> {
+        let is_served = dtype == DType::BF16 && self.head_width <= 256 && self.head_width.is_multiple_of(8);
+        is_served.then(|| self.head_width.next_power_of_two().max(64))
+    }
+
+    /// How many blocks of flash attention's backward pass share a tile of keys. Few tiles would leave multiprocessors
+    /// idle, the more so as the first has the most work. The count is the same on every card, and so are the sums.
+    pub(crate) fn key_parts(&self, dtype: DType, tokens: usize, longest: usize) -> usize {
+        /// Three for each multiprocessor of a large card.
+        const WANTED_BLOCKS: usize = 384;
+        const TILE_ELEMENTS: usize = 8192;
+        /// Fewer are not worth a block.
+        const LEAST_QUERIES: usize = 512;
+        let Some(width) = self.flash_width(dtype) else { return 1 };
+        let blocks = (tokens * self.key_heads * width).div_ceil(TILE_ELEMENTS).max(1);
+        WANTED_BLOCKS.div_ceil(blocks).min(self.group() * longest.div_ceil(LEAST_QUERIES)).clamp(1, 8)
+    }
+}
+
 impl Backend {
+    /// Whether the factors of a layer's adapters are [stacked](crate::Kernels::stack). On a GPU their products are so small
+    /// that launches and passes over memory take the time, and not the zeros that a stack adds.
+    pub fn stacks_adapters(self) -> bool {
+        self == Self::Cuda
+    }
+
+    /// The room that a row of this width gets in a stack, or as logits.
+    pub fn padded(self, width: usize) -> usize {
+        if self == Self::Cuda { width.next_multiple_of(ALIGNMENT) } else { width }
+    }
+
     /// How many rows of logits to compute at a time, out of `rows`: enough for the products to run at full speed. On
     /// a GPU each block also reads and writes the head's whole gradient, so blocks are larger.
     pub fn logit_rows(self, rows: usize, row_bytes: usize) -> usize {
@@ -25,7 +62,7 @@ impl Backend {
     }
 
     /// The bytes that attention's forward and backward passes need, for `tokens` in rows of at most `longest`.
-    pub fn attention_workspace(self, attention: &Attention, tokens: f64, longest: f64) -> [f64; 2] {
+    pub fn attention_workspace(self, attention: &Attention, dtype: DType, tokens: f64, longest: f64) -> [f64; 2] {
         let heads = attention.heads as f64;
         match self {
             // Each head's results, and the vectors of the head at work.
@@ -33,7 +70,11 @@ impl Backend {
                 let vector = WIDE * attention.head_width.next_multiple_of(16) as f64;
                 [vector * (heads * tokens + 3.0 * longest), vector * (3.0 * heads * tokens + 5.0 * longest)]
             }
-            Self::Cuda => [0.0, WIDE * heads * tokens],
+            Self::Cuda => {
+                let parts = attention.key_parts(dtype, tokens as usize, longest as usize);
+                let in_parts = if parts > 1 { parts * attention.keys_and_values() } else { 0 };
+                [0.0, WIDE * (heads + in_parts as f64) * tokens]
+            }
             Self::Composed => {
                 let scores = WIDE * heads * longest * longest.min(crate::composed::QUERY_BLOCK as f64);
                 let row = WIDE * longest * (attention.inputs() + 3 * attention.outputs()) as f64;

@@ -4,21 +4,65 @@ use std::collections::BTreeMap;
 
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::Init;
+use rayon::prelude::*;
 
-use crate::random::draw;
-use crate::{Checkpoint, Error, Key, Model, Result};
+use crate::random::Drawn;
+use crate::{Checkpoint, Error, Model, Result};
 
 const NOTE: &str = "girandole.base";
 
 /// The CRC-32 of a tensor's values as f32, so that it does not depend on the dtype in which they are stored.
-pub(crate) fn checksum(tensor: &Tensor) -> candle_core::Result<u32> {
-    const AT_ONCE: usize = 1 << 16;
-    let (all, mut hasher) = (tensor.detach().to_device(&Device::Cpu)?.flatten_all()?, crc32fast::Hasher::new());
-    for start in (0..all.elem_count()).step_by(AT_ONCE) {
-        let part = all.narrow(0, start, AT_ONCE.min(all.elem_count() - start))?.to_dtype(DType::F32)?;
-        hasher.update(part.to_vec1::<f32>()?.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().as_flattened());
+#[derive(Default)]
+pub(crate) struct Checksum(crc32fast::Hasher);
+
+/// Where a weight's values came from.
+#[derive(PartialEq)]
+pub(crate) enum Origin {
+    Stored,
+    DrawnOnHost,
+    /// The host has not seen them.
+    DrawnOnGpu,
+}
+
+impl Checksum {
+    fn of(tensor: &Tensor) -> candle_core::Result<Self> {
+        let mut checksum = Self::default();
+        checksum.add(tensor).map(|()| checksum)
     }
-    Ok(hasher.finalize())
+
+    /// Takes in the next values.
+    pub fn add(&mut self, tensor: &Tensor) -> candle_core::Result<()> {
+        const AT_ONCE: usize = 1 << 16;
+        let all = tensor.detach().to_device(&Device::Cpu)?.flatten_all()?;
+        let of_part = |start: usize| {
+            let part = all.narrow(0, start, AT_ONCE.min(all.elem_count() - start))?.to_dtype(DType::F32)?;
+            let mut hasher = crc32fast::Hasher::new();
+            hasher.update(part.to_vec1::<f32>()?.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().as_flattened());
+            Ok(hasher)
+        };
+        let parts: candle_core::Result<Vec<_>> =
+            (0..all.elem_count()).into_par_iter().step_by(AT_ONCE).map(of_part).collect();
+        parts?.iter().for_each(|part| self.0.combine(part));
+        Ok(())
+    }
+
+    /// A weight that a GPU drew is known by the checksum of how it was drawn instead. This gives the `saved` checksum if
+    /// that is of the same weight in either way, and otherwise another.
+    pub fn finish(self, saved: Option<u32>, origin: Origin, drawn: Option<&Drawn>) -> candle_core::Result<u32> {
+        let of_values = self.0.finalize();
+        let Some(drawn @ Drawn { draw, shape }) = drawn else { return Ok(of_values) };
+        let words =
+            [draw.key.bits(), draw.law as u64, draw.offset.to_bits(), draw.factor.to_bits(), shape.elem_count() as u64];
+        let of_draw = crc32fast::hash(words.map(u64::to_le_bytes).as_flattened());
+        let of_drawn_values = || Ok::<_, candle_core::Error>(Self::of(&drawn.on_host()?)?.0.finalize());
+        Ok(match origin {
+            Origin::DrawnOnGpu if saved.is_none_or(|saved| saved == of_draw) => of_draw,
+            Origin::DrawnOnGpu => of_drawn_values()?,
+            Origin::DrawnOnHost if saved == Some(of_draw) => of_draw,
+            Origin::Stored if saved == Some(of_draw) && of_drawn_values()? == of_values => of_draw,
+            Origin::DrawnOnHost | Origin::Stored => of_values,
+        })
+    }
 }
 
 /// The checksum of each base weight, by name.
@@ -64,9 +108,12 @@ impl Trained {
 
     /// A base weight as the model gives it, or else as it was drawn. It must be the one that the run had.
     pub fn base_weight(&self, model: &dyn Model, name: &str, shape: Shape, init: Init) -> Result<Tensor> {
-        let drawn = || draw(Key::new(self.seed).with_text(name), init, &shape);
-        let value = model.initial_value(name)?.map_or_else(drawn, Ok)?;
-        if self.base.0.get(name) != Some(&checksum(&value)?) {
+        let (drawn, saved) = (Drawn::named(self.seed, name, (&shape, init)), self.base.0.get(name).copied());
+        let (value, origin) = match model.initial_value(name)? {
+            Some(value) => (value, Origin::Stored),
+            None => (drawn.on_host()?, Origin::DrawnOnHost),
+        };
+        if saved != Some(Checksum::of(&value)?.finish(saved, origin, Some(&drawn))?) {
             return Err(Error::Invalid(differs(name)));
         }
         Ok(value)

@@ -47,13 +47,25 @@ impl Gradient {
     /// instead could deadlock: a rayon thread that waits inside `change` runs other tasks.
     #[doc(hidden)]
     pub fn update<T>(&self, change: impl FnOnce(&mut Sum) -> Result<T>) -> Result<T> {
-        let mut sum = Sum { like: self.0.like.clone(), value: self.take() };
-        let result = change(&mut sum);
+        Self::update_all(&[self], |sums| change(&mut sums[0]))
+    }
+
+    /// [`update`](Self::update) for several at once.
+    #[doc(hidden)]
+    pub fn update_all<T>(gradients: &[&Self], change: impl FnOnce(&mut [Sum]) -> Result<T>) -> Result<T> {
+        let mut sums: Vec<_> =
+            gradients.iter().map(|own| Sum { like: own.0.like.clone(), value: own.take() }).collect();
+        let result = change(&mut sums);
+        gradients.iter().zip(sums).try_for_each(|(gradient, sum)| gradient.put_back(sum))?;
+        result
+    }
+
+    fn put_back(&self, mut sum: Sum) -> Result<()> {
         loop {
             let mut value = self.0.value.lock();
             let Some(other) = value.take() else {
                 *value = sum.value;
-                return result;
+                return Ok(());
             };
             drop(value);
             sum.add(&other)?;

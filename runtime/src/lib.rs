@@ -21,11 +21,14 @@ mod gather;
 mod gradient;
 mod graph;
 mod held;
+mod initial;
 mod interpreter;
 mod lock;
 mod metrics;
 mod microbatch;
 mod model;
+#[doc(hidden)]
+pub mod operation;
 mod optimizer;
 mod parameters;
 mod parts;

@@ -3,7 +3,8 @@
 use candle_core::{ModuleT, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
-use crate::{Context, Estimate};
+use crate::operation::Passes;
+use crate::{Context, Estimate, TensorFile};
 
 /// A network, described as layers that run one after another.
 ///
@@ -27,10 +28,16 @@ pub trait Model: Sync {
         if name.ends_with("running_mean") || name.ends_with("running_var") { Role::Buffer } else { Role::Trainable }
     }
 
-    /// The starting value of the named tensor, on any device. With `None`, the default, it is drawn from the seed and
-    /// the name, as the layer's `Init` hint says.
-    fn initial_value(&self, _name: &str) -> Result<Option<Tensor>> {
-        Ok(None)
+    /// The starting value of the named tensor, on any device. By default it is read from its
+    /// [file](Self::weight_file). With `None` it is drawn from the seed and the name, as the layer's `Init` hint says.
+    fn initial_value(&self, name: &str) -> Result<Option<Tensor>> {
+        self.weight_file(name).map(|(file, stored)| file.read(stored).map_err(candle_core::Error::wrap)).transpose()
+    }
+
+    /// The file that holds the named tensor's [starting value](Self::initial_value) unchanged, and its name there. A GPU
+    /// then gets it straight from the file, a piece at a time.
+    fn weight_file(&self, _name: &str) -> Option<(&TensorFile, &str)> {
+        None
     }
 
     /// The mean loss of a blind guess, such as the logarithm of the number of classes. It sets the scale on which a
@@ -99,6 +106,13 @@ pub trait Layer {
     /// Computes the last layer and the loss together. See [`Model::last_layer_has_loss`].
     fn run_with_loss(&self, _input: Activations, _labels: &Activations, _context: &Context) -> Result<Loss> {
         bail!("the model says that its last layer has the loss, but that layer has no run_with_loss")
+    }
+
+    /// For Girandole's own layers: the operation that [`run`](Self::run) applies to its one tensor. Neighbours that have
+    /// one become a single node of candle's graph.
+    #[doc(hidden)]
+    fn as_operation(&self) -> Option<&dyn Passes> {
+        None
     }
 
     /// For error messages.

@@ -11,12 +11,9 @@ use candle_nn::{Init, VarBuilder};
 use girandole_kernels::check_size;
 use parking_lot::Mutex;
 
-use crate::base::checksum;
-use crate::device::upload;
 use crate::held::Held;
 use crate::parts::{Stored, view};
-use crate::random::draw;
-use crate::{Checkpoint, Gradient, Key, Model, Role, TensorUse};
+use crate::{Checkpoint, Gradient, Model, Role, TensorUse};
 
 /// Where tensors get their first values: a checkpoint, else the model, else the seed.
 #[derive(Clone, Copy)]
@@ -185,13 +182,6 @@ struct Backend<'a> {
 }
 
 impl Backend<'_> {
-    fn stored(&self, name: &str) -> Result<Option<Tensor>> {
-        match self.source.checkpoint.filter(|_| self.source.model.role(name) != Role::Base) {
-            Some(checkpoint) => checkpoint.weight(name).map(Some).map_err(candle_core::Error::wrap),
-            None => self.source.model.initial_value(name),
-        }
-    }
-
     fn tensor(&self, name: &str, hint: Option<(&Shape, Init)>, dtype: DType) -> Result<Tensor> {
         let mut parameters = self.parameters.lock();
         if !parameters.by_name.contains_key(name) {
@@ -207,18 +197,8 @@ impl Backend<'_> {
                     );
                 }
             }
-            let value = match (self.stored(name)?, hint) {
-                (Some(value), _) => value,
-                (None, Some((shape, init))) => draw(Key::new(self.source.seed).with_text(name), init, shape)?,
-                (None, None) => bail!("{name} has no initial value, and no shape to draw one with"),
-            };
-            let role = self.source.model.role(name);
-            let checksum = (role == Role::Base).then(|| checksum(&value)).transpose()?;
-            // With no master to keep, it need never be on the device in a wider dtype.
-            let value = if role.is_optimized() { value } else { value.to_dtype(dtype)? };
-            let on_device = upload(name, &value.detach(), self.source.device)?;
-            drop(value);
-            let parameter = Parameter { checksum, ..Parameter::new(on_device, role, dtype)? };
+            let (value, checksum) = self.source.initial(name, hint, dtype)?;
+            let parameter = Parameter { checksum, ..Parameter::new(value, self.source.model.role(name), dtype)? };
             if parameter.role.is_optimized() {
                 parameters.gradients.insert(parameter.working().id(), parameter.gradient.clone());
             }
@@ -252,6 +232,6 @@ impl SimpleBackend for Backend<'_> {
 
     // Only stored values count: what other layers have asked for depends on the partition.
     fn contains_tensor(&self, name: &str) -> bool {
-        matches!(self.stored(name), Ok(Some(_)))
+        matches!(self.source.stored(name), Ok(Some(_)))
     }
 }

@@ -1,34 +1,42 @@
-//! Initial weights, drawn from a key.
+//! Initial weights, drawn from a key. candle's own CPU generator cannot be seeded.
 
-use candle_core::{Device, Result, Shape, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::init::{Init, NormalOrUniform};
-use rayon::prelude::*;
+use girandole_kernels::{COMPOSED, Draw, Law};
 
 use crate::Key;
 
-fn normal(key: Key) -> f64 {
-    let radius = (-2.0 * (1.0 - key.uniform()).ln()).sqrt();
-    radius * (std::f64::consts::TAU * key.with(0).uniform()).cos()
+/// How a tensor is drawn.
+pub(crate) struct Drawn<'a> {
+    pub draw: Draw,
+    pub shape: &'a Shape,
 }
 
-/// An f32 tensor on the host, drawn as `init` says. candle's own CPU generator cannot be seeded.
-pub(crate) fn draw(key: Key, init: Init, shape: &Shape) -> Result<Tensor> {
-    let fill = |value: &(dyn Fn(Key) -> f64 + Sync)| {
-        let indices = (0..shape.elem_count()).into_par_iter().with_min_len(1 << 14);
-        let values: Vec<f32> = indices.map(|index| value(key.with(index as u64)) as f32).collect();
-        Tensor::from_vec(values, shape, &Device::Cpu)
-    };
-    match init {
-        Init::Const(value) => fill(&|_| value),
-        Init::Randn { mean, stdev } => fill(&|key| mean + stdev * normal(key)),
-        Init::Uniform { lo, up } => fill(&|key| lo + (up - lo) * key.uniform()),
-        Init::Kaiming { dist, fan, non_linearity } => {
-            let stdev = non_linearity.gain() / (fan.for_shape(shape) as f64).sqrt();
-            match dist {
-                NormalOrUniform::Normal => fill(&|key| stdev * normal(key)),
-                NormalOrUniform::Uniform => fill(&|key| stdev * 3f64.sqrt() * (2.0 * key.uniform() - 1.0)),
+impl<'a> Drawn<'a> {
+    /// The tensor of this name in a run with this seed.
+    pub fn named(seed: u64, name: &str, (shape, init): (&'a Shape, Init)) -> Self {
+        Self::new(Key::new(seed).with_text(name), init, shape)
+    }
+
+    pub fn new(key: Key, init: Init, shape: &'a Shape) -> Self {
+        let (law, offset, factor) = match init {
+            Init::Const(value) => (Law::Uniform, value, 0.0),
+            Init::Randn { mean, stdev } => (Law::Normal, mean, stdev),
+            Init::Uniform { lo, up } => (Law::Uniform, lo, up - lo),
+            Init::Kaiming { dist, fan, non_linearity } => {
+                let stdev = non_linearity.gain() / (fan.for_shape(shape) as f64).sqrt();
+                match dist {
+                    NormalOrUniform::Normal => (Law::Normal, 0.0, stdev),
+                    NormalOrUniform::Uniform => (Law::Symmetric, 0.0, stdev * 3f64.sqrt()),
+                }
             }
-        }
+        };
+        Self { draw: Draw { key, law, offset, factor }, shape }
+    }
+
+    /// In f32.
+    pub fn on_host(&self) -> Result<Tensor> {
+        COMPOSED.draw(&self.draw, self.shape, DType::F32, &Device::Cpu)
     }
 }
 
@@ -45,7 +53,7 @@ mod tests {
             (candle_nn::init::DEFAULT_KAIMING_NORMAL, 0.0, 0.1),
         ];
         for (init, mean, stdev) in cases {
-            let values = draw(Key::new(7), init, &(500, 200).into())?.flatten_all()?;
+            let values = Drawn::new(Key::new(7), init, &(500, 200).into()).on_host()?.flatten_all()?;
             assert!((values.mean(0)?.to_scalar::<f32>()? - mean).abs() < 0.02 * stdev, "{init:?}");
             assert!((values.var(0)?.to_scalar::<f32>()?.sqrt() - stdev).abs() < 0.02 * stdev, "{init:?}");
         }

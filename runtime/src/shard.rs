@@ -14,6 +14,7 @@ use crate::device::{kernels, upload};
 use crate::error::{catching, within};
 use crate::graph::{node, storage_of, wants_gradient};
 use crate::microbatch::Selection;
+use crate::operation::{Node, Passes};
 use crate::parameters::{Parameters, Source};
 use crate::saved::SavedBytes;
 use crate::scores::{Term, with_auxiliary_losses};
@@ -66,6 +67,11 @@ impl Pass {
 /// Tensors that enter a stage and want no gradient.
 pub(crate) fn boundary(tensors: &Activations) -> Message {
     Message::new(tensors.iter().map(|tensor| Some(tensor.detach())).collect())
+}
+
+/// Names the layer in an error or a panic of `work`.
+fn in_layer<T>(context: &Context, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catching(work).map_err(|cause| within(format_args!("layer {}", context.layer), with_advice(cause)))
 }
 
 /// A pass's input and labels on the rank's device.
@@ -138,8 +144,15 @@ impl<'m> Shard<'m> {
             uploads: &uploads,
         };
         let scoring_layer = (labels.is_some() && self.model.last_layer_has_loss()).then(|| layers.end - 1);
-        for (&index, layer) in self.layers.range(layers.start..scoring_layer.unwrap_or(layers.end)) {
-            output = self.run_layer(&**layer, output, &context(index, None))?;
+        let own = self.layers.range(layers.start..scoring_layer.unwrap_or(layers.end));
+        let own: Vec<_> = own.map(|(&index, layer)| (&**layer, layer.as_operation(), context(index, None))).collect();
+        for run in own.chunk_by(|(_, first, _), (_, second, _)| first.is_some() && second.is_some()) {
+            output = match run {
+                [(layer, _, context)] => self.run_layer(*layer, output, context)?,
+                _ => {
+                    self.run_as_one_node(run.iter().filter_map(|(_, own, context)| Some(((*own)?, context))), output)?
+                }
+            };
         }
         let Some(labels) = labels else {
             return Ok(Pass { leaves, output, loss: None, terms: terms.into_inner(), deferred });
@@ -161,7 +174,25 @@ impl<'m> Shard<'m> {
             let is_needed = |tensor: &Tensor| context.is_training() && (had_graph || self.has_trained_source(tensor));
             Ok(output.iter().map(|tensor| if is_needed(tensor) { tensor.clone() } else { tensor.detach() }).collect())
         };
-        catching(run).map_err(|cause| within(format_args!("layer {}", context.layer), with_advice(cause)))
+        in_layer(context, run)
+    }
+
+    /// There is at least one operation.
+    fn run_as_one_node<'a>(
+        &self,
+        operations: impl Iterator<Item = (&'a dyn Passes, &'a Context<'a>)>,
+        input: Activations,
+    ) -> Result<Activations> {
+        let operations: Vec<_> = operations.collect();
+        let mut node = in_layer(operations[0].1, || Node::new(input.single()?, false))?;
+        for (operation, context) in &operations {
+            node = in_layer(context, || {
+                let node = node.then(*operation, context)?;
+                check_size("its output", &node.dims(), self.device()).map(|()| node)
+            })?;
+        }
+        let (_, last) = operations[operations.len() - 1];
+        in_layer(last, || node.finish(last).map(Into::into))
     }
 
     /// Whether the tensor's graph holds a trained weight or an attached backward pass.

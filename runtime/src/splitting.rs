@@ -22,6 +22,8 @@ pub(crate) struct Splitter {
     microbatches: Microbatches,
     /// The count for `Auto`, where a schedule file or a cap on held microbatches leaves no choice.
     fixed_count: Option<usize>,
+    /// In place of a least count, for one rank.
+    microbatch_tokens: Option<usize>,
     coordinates: Coordinates,
 }
 
@@ -55,7 +57,12 @@ impl Splitter {
             ScheduleKind::Custom(file) => Some(file.microbatches()),
             _ => is_capped.then_some(Microbatches::DEFAULT_COUNT),
         };
-        Self { microbatches, fixed_count, coordinates }
+        Self { microbatches, fixed_count, microbatch_tokens: None, coordinates }
+    }
+
+    /// One rank has no bubble to hide, so it can take as few microbatches as keep them within this many tokens.
+    pub fn filling(self, tokens: Option<usize>) -> Self {
+        Self { microbatch_tokens: tokens.filter(|_| self.coordinates.depth == 1), ..self }
     }
 
     /// Whether the count is left to choose.
@@ -123,8 +130,11 @@ impl Splitter {
     /// Four microbatches for each rank keep the bubble of 1F1B below a fifth. The count grows by doubling, so that
     /// batches of other sizes need few other plans.
     fn auto_count(&self, tokens: usize) -> usize {
-        let least = Microbatches::DEFAULT_COUNT.max(4 * self.coordinates.depth);
-        let count = least * tokens.div_ceil(least * MOST_TOKENS).next_power_of_two();
+        let (least, most_tokens) = match self.microbatch_tokens {
+            Some(most_tokens) if tokens > 0 => (1, most_tokens),
+            _ => (Microbatches::DEFAULT_COUNT.max(4 * self.coordinates.depth), MOST_TOKENS),
+        };
+        let count = least * tokens.div_ceil(least * most_tokens).next_power_of_two();
         self.fixed_count.unwrap_or(count.min(MOST_MICROBATCHES))
     }
 }

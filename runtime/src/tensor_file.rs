@@ -73,10 +73,16 @@ impl TensorFile {
     pub(crate) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         let (start, end) = self.info(name)?.data_offsets;
         let mut bytes = vec![0; end - start];
-        let mut file = File::open(&self.path).map_err(Error::io(&self.path))?;
-        let found = file.seek(SeekFrom::Start(self.data_start + start as u64));
-        found.and_then(|_| file.read_exact(&mut bytes)).map_err(Error::io(&self.path))?;
+        self.reader(name)?(&mut bytes)?;
         Ok(bytes)
+    }
+
+    /// Each call of the result fills its argument with a tensor's next bytes.
+    pub(crate) fn reader(&self, name: &str) -> Result<impl FnMut(&mut [u8]) -> Result<()>> {
+        let start = SeekFrom::Start(self.data_start + self.info(name)?.data_offsets.0 as u64);
+        let mut file = File::open(&self.path).map_err(Error::io(&self.path))?;
+        file.seek(start).map_err(Error::io(&self.path))?;
+        Ok(move |bytes: &mut [u8]| file.read_exact(bytes).map_err(Error::io(&self.path)))
     }
 
     pub(crate) fn decode(&self, name: &str, bytes: &[u8]) -> Result<Tensor> {

@@ -75,6 +75,9 @@ impl Console {
         processes.dedup_by_key(|process| process.split(' ').next().map(String::from));
         let peaks: Vec<_> = processes.iter().filter_map(|process| process.split(' ').nth(1)).collect();
 
+        let of_gpu = comm.peak_gpu_memory()?.map(|[used, pooled]| format!("{} ({})", used >> 20, pooled >> 20));
+        let of_gpus = comm.all_gather_bytes(of_gpu.as_deref().unwrap_or_default().as_bytes())?;
+
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
         self.loss.iter().for_each(|loss| self.result(format_args!("loss        {loss:.4}")));
         if self.seconds > 0.0 {
@@ -85,6 +88,10 @@ impl Console {
         }
         if !peaks.is_empty() {
             self.result(format_args!("memory      {} MiB at the peak, resident on the host", peaks.join(" + ")));
+        }
+        if of_gpu.is_some() {
+            let each = of_gpus.into_iter().flat_map(String::from_utf8).collect::<Vec<_>>().join(" + ");
+            self.result(format_args!("GPU memory  {each} MiB at the peak, in tensors (and in their pools)"));
         }
         Ok(())
     }

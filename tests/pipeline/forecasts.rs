@@ -8,7 +8,9 @@ use girandole::candle_nn::{Activation, linear, seq};
 use girandole::flags::LayoutFlags;
 use girandole::models::layers::{Gelu, Linear, Sequence};
 use girandole::models::{Cursor, Dataset, LanguageModel};
-use girandole::{Batch, LaunchOptions, Model, Pipeline, PipelineBuilder, ScheduleKind, TensorBatch, Transport};
+use girandole::{
+    Batch, LaunchOptions, Model, Partition, Pipeline, PipelineBuilder, ScheduleKind, TensorBatch, Transport,
+};
 
 use crate::forecast_cases::{CASES, compare, foretold, prepare};
 use crate::heap::take_peak;
@@ -101,16 +103,22 @@ fn a_users_own_layers_are_measured_and_the_forecast_errs_on_the_high_side() {
         });
         let batches = [TensorBatch::new(noise(&[4096, 64], 1), noise(&[4096, 64], 2)).unwrap()];
         let schedule: ScheduleKind = arguments[1].parse().unwrap();
+        let partition: Partition = arguments[2].parse().unwrap();
         return be_a_rank(&model, &batches, |builder| {
-            builder.memory(1 << 40).schedule(schedule.clone()).microbatches(4).recompute_layers([1])
+            let builder = builder.memory(1 << 40).schedule(schedule.clone()).partition(partition.clone());
+            builder.microbatches(4).recompute_layers([1])
         });
     }
-    for case in ["candle gpipe", "candle 1f1b", "girandole gpipe", "girandole zb-h2"] {
+    // The planner would choose among the partitions by measured times, so any of them must do.
+    let kinds = ["candle gpipe", "candle 1f1b", "girandole gpipe", "girandole zb-h2"];
+    let cases = kinds.into_iter().flat_map(|kind| (1..6).map(move |first| format!("{kind} {first},{}", 6 - first)));
+    let is_foretold = |case: &String| {
         let (folder, arguments) = (tempfile::tempdir().unwrap(), Vec::from_iter(case.split(' ').map(String::from)));
         let (peaks, foretold) = run_as_job(2, folder.path(), &arguments);
         compare(case, &foretold, &peaks);
-        assert!(foretold.iter().zip(peaks).all(|(foretold, peak)| (1.0..1.25).contains(&(foretold / peak))));
-    }
+        foretold.iter().zip(peaks).all(|(foretold, peak)| (1.0..1.25).contains(&(foretold / peak)))
+    };
+    assert_eq!(cases.filter(|case| !is_foretold(case)).collect::<Vec<_>>(), [""; 0]);
 }
 
 #[test]

@@ -15,7 +15,7 @@ fn lengths() -> impl Strategy<Value = Vec<usize>> {
 }
 
 fn attention() -> impl Strategy<Value = Attention> {
-    let widths = select(&[2, 6, 8, 16, 22, 40, 64, 64, 70, 80, 128, 128, 136][..]);
+    let widths = select(&[2, 6, 8, 16, 22, 40, 64, 64, 70, 80, 128, 128, 136, 256][..]);
     let window = proptest::option::weighted(0.4, prop_oneof![1..10usize, 30..70usize, Just(usize::MAX)]);
     (1..3usize, 1..3usize, widths, window, any::<Option<u64>>()).prop_map(
         |(key_heads, group, head_width, window, seed)| {
@@ -41,12 +41,27 @@ pub fn assert_kernels_agree(device: &Device, dtype: DType, cases: u32) {
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));
 
-    // Several tiles of every kernel, some of which the window hides; and rows wider than a block.
-    let windowed = |head_width| Attention { heads: 1, key_heads: 1, head_width, window: Some(70), mask: None };
+    assert_large_cases_agree(device, dtype);
+}
+
+/// What only size shows.
+fn assert_large_cases_agree(device: &Device, dtype: DType) {
+    let windowed =
+        |heads, head_width, window| Attention { heads, key_heads: 1, head_width, window: Some(window), mask: None };
+    let with_dropout = |attention| Attention { mask: Some(Mask::new(Key::new(3), 0.3)), ..attention };
     let many_heads = Attention { heads: 24, key_heads: 3, head_width: 16, window: None, mask: None };
-    for (lengths, width, attentions) in
-        [(vec![290], 8, vec![windowed(64), windowed(128)]), (vec![3], 2056, vec![many_heads])]
-    {
+    // In a window of 2 or 3, each pair of a query and a key weighs much, also those that meet across the edge of a tile.
+    let at_edges = [windowed(1, 64, 2), windowed(2, 128, 3), windowed(1, 200, 2)];
+    let cases = [
+        (vec![131], 8, [at_edges, at_edges.map(with_dropout)].concat()),
+        // Tiles that the window hides, and some that it shows whole.
+        (vec![290], 8, vec![windowed(1, 64, 70), windowed(1, 128, 129)]),
+        // Several blocks share each tile of keys, some with nothing to do.
+        (vec![1100, 5], 8, vec![windowed(1, 8, 34), windowed(3, 16, 2)]),
+        // Rows wider than a block.
+        (vec![3], 2056, vec![many_heads]),
+    ];
+    for (lengths, width, attentions) in cases {
         compare(device, dtype, &Case { lengths, width, attentions, seed: 1 }).unwrap();
     }
 }

@@ -7,7 +7,7 @@ use girandole::candle_core::{CpuStorage, CudaStorage, CustomOp2, DType, Device, 
 use girandole::candle_nn::VarBuilder;
 use girandole::{Activations, Context, Layer, Loss, Model, Pipeline, ScheduleKind, TensorBatch, launch};
 
-use crate::driver::{Log, job};
+use crate::driver::{Log, is_on_host_with, job};
 
 const LAYERS: usize = 8;
 
@@ -78,6 +78,18 @@ impl Model for Copies {
 #[test]
 #[ignore = "needs the simulated driver"]
 fn every_activation_and_gradient_of_uneven_microbatches_arrives_whole() {
+    train_under_every_schedule();
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn every_schedule_finishes_where_nccl_runs_one_operation_at_a_time() {
+    if is_on_host_with(&[("SIMULATED_CUDA_VERSION", "12020")]) {
+        train_under_every_schedule();
+    }
+}
+
+fn train_under_every_schedule() {
     for schedule in ScheduleKind::BUILT_IN {
         let (model, sizes, widths) = (Copies::default(), vec![3, 1, 3, 2, 1], [5, 33]);
         launch(&job(4), |comm| {

@@ -1,40 +1,137 @@
 //! What training costs in launches and in bytes moved, as the simulated GPU counts them.
 
 use girandole::candle_core::{DType, Result, Tensor, Var};
-use girandole::models::{Dataset, LanguageModel};
+use girandole::models::{Dataset, LanguageModel, Lora, Sampling};
 use girandole::{Pipeline, launch};
 use girandole_kernels::{
     self as kernels, Activation, AdamWRule, AdamWUpdate, Buffer, Key, Mask, Norm, NormExtras, Rotation, Rows, Sum,
 };
 
-use crate::driver::{Log, job, take_traffic};
+use crate::driver::{Log, Outcome, is_on_counting_host, job, take_executed};
 use crate::gpu::Gpu;
 
-/// The launches of a second step, of one microbatch.
-fn launches(blocks: usize) -> usize {
+/// With Llama-3.2-1B's blocks.
+fn llama(blocks: usize) -> LanguageModel {
     let config = format!(
-        r#"{{"model_type": "llama", "vocab_size": 256, "hidden_size": 16, "intermediate_size": 32,
-            "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": {blocks}}}"#
+        r#"{{"model_type": "llama", "vocab_size": 256, "hidden_size": 2048, "intermediate_size": 8192,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": {blocks},
+            "max_position_embeddings": 4096}}"#
     );
-    let model = LanguageModel::from_config(&config).unwrap();
-    let batch = Dataset::from_text("one step and another", &model, Some(8)).unwrap().batches(1).next().unwrap();
-    let counts = launch(&job(1), |comm| {
-        let mut pipeline = Pipeline::builder(&model, comm).dtype(DType::BF16).build()?;
-        pipeline.train_step(&batch)?;
+    LanguageModel::from_config(&config).unwrap()
+}
+
+fn gpt2() -> LanguageModel {
+    LanguageModel::from_config(r#"{"model_type": "gpt2", "n_layer": 2}"#).unwrap()
+}
+
+/// The calls that `work` makes on one rank, the second time.
+fn calls(model: &LanguageModel, work: impl Fn(&mut Pipeline) -> Outcome + Sync) -> Log {
+    let logs = launch(&job(1), |comm| {
+        let mut pipeline = Pipeline::builder(model, comm).dtype(DType::BF16).build()?;
+        work(&mut pipeline)?;
         Log::take();
-        pipeline.train_step(&batch)?;
-        let log = Log::take();
-        Ok(["launch", "set", "copy"].map(|call| log.count(0, call)).iter().sum())
+        work(&mut pipeline)?;
+        Ok(Log::take())
     });
-    counts.unwrap()[0]
+    logs.unwrap().remove(0)
+}
+
+fn step(model: &LanguageModel, rows: usize, length: usize) -> Log {
+    let data = Dataset::from_text(&"a".repeat(rows * (length + 1)), model, Some(length)).unwrap();
+    let batch = data.batches(rows).next().unwrap();
+    calls(model, |pipeline| Ok(pipeline.train_step(&batch).map(drop)?))
+}
+
+fn generate(model: &LanguageModel, tokens: usize) -> Log {
+    let sampling = Sampling::new(tokens).stop_at_end(false);
+    calls(model, |pipeline| Ok(model.sample(pipeline, &[1, 2, 3], sampling).map(drop)?))
+}
+
+fn launches(log: &Log) -> usize {
+    ["launch", "set", "copy"].map(|call| log.count(0, call)).iter().sum()
+}
+
+/// For one row of 4,096 tokens, forward and backward.
+fn launches_of_block(adapt: impl Fn(LanguageModel) -> LanguageModel) -> usize {
+    let [fewer, more] = [1, 2].map(|blocks| launches(&step(&adapt(llama(blocks)), 1, 4096)));
+    println!("{} launches for a block", more - fewer);
+    more - fewer
 }
 
 #[test]
 #[ignore = "needs the simulated driver"]
-fn a_block_takes_at_most_40_launches_forward_and_backward() {
-    let of_block = launches(3) - launches(2);
-    println!("{of_block} launches for a block");
-    assert!((20..=40).contains(&of_block), "{of_block}");
+fn a_block_takes_at_most_35_launches_forward_and_backward() {
+    if is_on_counting_host("90") {
+        assert!((20..=35).contains(&launches_of_block(|model| model)));
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_block_with_lora_takes_at_most_55_launches_whatever_its_rank_and_scale() {
+    if is_on_counting_host("90") {
+        for (rank, alpha) in [(8, 8.0), (16, 32.0), (4, 8.0), (3, 1.0)] {
+            assert!((30..=55).contains(&launches_of_block(|model| model.lora(Lora::new(rank).alpha(alpha)).unwrap())));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn no_product_of_gpt2_or_of_a_narrow_adapter_is_unaligned() {
+    if !is_on_counting_host("90") {
+        return;
+    }
+    let adapted = |model: LanguageModel, lora| model.lora(lora).unwrap();
+    let models = [
+        gpt2(),
+        adapted(gpt2(), Lora::new(4)),
+        adapted(llama(1), Lora::new(4)),
+        adapted(llama(1), Lora::new(3)).adapter_dropout(0.1).unwrap(),
+    ];
+    for (index, model) in models.iter().enumerate() {
+        for log in [step(model, 3, 101), generate(model, 2)] {
+            let unaligned: Vec<_> = log.on(0, "unaligned product").map(|call| &call.detail).collect();
+            assert!(unaligned.is_empty() && launches(&log) > 10, "model {index}: {unaligned:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn one_rank_joins_short_rows_into_few_microbatches() {
+    if is_on_counting_host("90") {
+        let microbatches = |rows, length| {
+            step(&llama(1), rows, length).on(0, "launch").filter(|call| call.detail.starts_with("gather")).count()
+        };
+        assert_eq!([microbatches(16, 64), microbatches(16, 512), microbatches(4, 4096)], [1, 2, 4]);
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_generated_token_takes_at_most_14_launches_a_block_and_only_its_number_is_read() {
+    if is_on_counting_host("90") {
+        let of_token = |blocks| launches(&generate(&llama(blocks), 3)) - launches(&generate(&llama(blocks), 2));
+        assert!((8..=14).contains(&(of_token(2) - of_token(1))), "{}", of_token(2) - of_token(1));
+        assert!(generate(&llama(1), 3).on(0, "download").map(|call| &call.detail).eq(["4"; 3]));
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn new_weights_are_drawn_on_the_gpu_and_all_blocks_share_one_rotary_table() {
+    if is_on_counting_host("90") {
+        let uploaded = |blocks| {
+            let model = llama(blocks);
+            let batch = Dataset::from_text(&"a".repeat(99), &model, Some(64)).unwrap().batches(1).next().unwrap();
+            launch(&job(1), |comm| Ok(Pipeline::builder(&model, comm).build()?.train_step(&batch)?)).unwrap();
+            let log = Log::take();
+            let uploads = log.on(0, "upload").chain(log.on(0, "pinned upload"));
+            uploads.map(|call| call.detail.parse::<usize>().unwrap()).sum::<usize>()
+        };
+        assert_eq!(uploaded(3), uploaded(1));
+    }
 }
 
 #[test]
@@ -50,11 +147,11 @@ fn kernels_move_little_more_than_they_must() -> Result<()> {
     let matrix = |width| Buffer::of(&ones(TOKENS, width, DType::BF16)?)?.zeros_like();
     let check = |kernel: &str, least_bytes_each: f64| {
         stream.synchronize().unwrap();
-        let bytes_each = take_traffic(kernel) as f64 / (TOKENS * WIDTH) as f64;
+        let bytes_each = take_executed(kernel).moved_bytes as f64 / (TOKENS * WIDTH) as f64;
         println!("{kernel}: {bytes_each:.2} bytes an element, for {least_bytes_each}");
         assert!((1.0..=1.1).contains(&(bytes_each / least_bytes_each)), "{kernel} moves {bytes_each} bytes an element");
     };
-    take_traffic("");
+    take_executed("");
 
     kernels.add(matrix(WIDTH)?, &matrix(WIDTH)?)?;
     check("add_bf16", 6.0);

@@ -21,6 +21,11 @@ macro_rules! call {
     };
 }
 
+pub fn is_simulated() -> bool {
+    // SAFETY: the name is a C string.
+    !unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"simulated_pause".as_ptr()) }.is_null()
+}
+
 pub fn pause(device: usize, paused: bool) {
     call!(c"simulated_pause", fn(usize, bool), device, paused);
 }
@@ -33,10 +38,42 @@ pub fn break_network(device: usize) {
     call!(c"simulated_break_network", fn(usize), device);
 }
 
-/// The bytes that the kernels whose names start with `prefix` have moved since the last time.
-pub fn take_traffic(prefix: &str) -> u64 {
+/// As in the driver's `ptx/block.rs`.
+#[repr(C)]
+pub struct Executed {
+    pub moved_bytes: u64,
+    pub loaded_matrices: u64,
+    pub matrix_products: u64,
+}
+
+/// What the kernels whose names start with `prefix` have done since the last time.
+pub fn take_executed(prefix: &str) -> Executed {
     let prefix = std::ffi::CString::new(prefix).unwrap();
-    call!(c"simulated_take_traffic", fn(*const c_char) -> u64, prefix.as_ptr())
+    call!(c"simulated_take_executed", fn(*const c_char) -> Executed, prefix.as_ptr())
+}
+
+/// The driver reads its settings once. So a test that needs others runs again in a process that has them, and this
+/// returns whether it is that process. In the first one, it fails if the second does.
+pub fn is_on_host_with(variables: &[(&str, &str)]) -> bool {
+    const HOST: &str = "SIMULATED_TEST_HOST";
+    let host = format!("{variables:?}");
+    if let Ok(own) = std::env::var(HOST) {
+        return own == host;
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--ignored", "--nocapture", "--exact", std::thread::current().name().unwrap()]);
+    let output = child.env(HOST, &host).envs(variables.iter().copied()).output().unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(output.status.success() && stdout.contains("1 passed"), "with {host}: {stdout}{stderr}");
+    print!("{stdout}");
+    false
+}
+
+/// The same for a host that only counts, with a card of this compute capability.
+pub fn is_on_counting_host(capability: &str) -> bool {
+    let folder = crate::gpu::built("counts");
+    std::fs::create_dir_all(&folder).unwrap();
+    is_on_host_with(&[("SIMULATED_COUNT_INTO", folder.to_str().unwrap()), ("SIMULATED_COMPUTE_CAP", capability)])
 }
 
 /// Resets the machine and its log.

@@ -16,7 +16,7 @@ const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/gpt2-ti
 /// One step, with a process for each rank.
 fn pipeline_gpt(flags: &[&str]) -> Command {
     let mut command = Command::new(built("pipeline_gpt"));
-    command.env_remove("NCCL_RUNTIME_CONNECT");
+    command.env_remove("NCCL_RUNTIME_CONNECT").env_remove("NCCL_NVLS_ENABLE");
     command.args(["--device", "cuda", "--model", TINY, "--data", &format!("{TINY}/data.jsonl")]);
     command.args(["--steps", "1", "--sample", "0"]).args(flags);
     command
@@ -59,6 +59,23 @@ fn an_old_nccl_is_refused_with_what_to_install() {
 fn no_collective_connects_after_the_start_unless_the_user_says_so() {
     assert_eq!(run(("NCCL_DEBUG", ""), &["--replicas", "2"]), None);
     assert_has(run(("NCCL_RUNTIME_CONNECT", "1"), &["--replicas", "2"]), &["connects late"]);
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn replicas_repeat_bit_for_bit_behind_an_nvswitch_unless_the_user_turns_nvls_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let weights = |variables: &[(&str, &str)]| {
+        let flags =
+            ["--ranks", "1", "--replicas", "4", "--batch-size", "4", "--export", folder.path().to_str().unwrap()];
+        let mut command = pipeline_gpt(&flags);
+        let output = command.env("SIMULATED_COMPUTE_CAP", "90").envs(variables.iter().copied()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        std::fs::read(folder.path().join("model.safetensors")).unwrap()
+    };
+    let first = weights(&[]);
+    assert!(weights(&[]) == first);
+    assert!(weights(&[("NCCL_NVLS_ENABLE", "1")]) != first);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::{Device, Storage, Tensor};
 
-/// A file that `tests/gpu.sh build` has put beside this program.
+/// A file that `tests/gpu/build.sh` has put beside this program.
 pub fn built(name: &str) -> PathBuf {
     std::env::current_exe().unwrap().with_file_name(name)
 }

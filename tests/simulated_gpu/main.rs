@@ -3,6 +3,7 @@
 //! Those under `values` also run on a real GPU, through `tests/gpu.sh`. That holds the simulation to the hardware.
 #![cfg(feature = "cuda")]
 
+mod attention_costs;
 #[path = "../pipeline/candle_cases.rs"]
 mod candle_cases;
 #[path = "../pipeline/candle_operations.rs"]
@@ -21,8 +22,10 @@ mod forecasts;
 mod gpu;
 #[path = "../pipeline/kernel_cases.rs"]
 mod kernel_cases;
+mod overlap;
 #[path = "../pipeline/schedule_files.rs"]
 mod schedule_files;
 mod streams;
 mod training;
 mod values;
+mod weights;

@@ -9,18 +9,18 @@ use girandole_comm::{Communicator, Group, Message, SendHandle, launch};
 
 use crate::driver::{self, Log, Outcome, job};
 
-const CHAIN: [(usize, usize); 4] = [(0, 1), (1, 0), (1, 2), (2, 1)];
+pub const CHAIN: [(usize, usize); 4] = [(0, 1), (1, 0), (1, 2), (2, 1)];
 
-fn message(comm: &Communicator, value: f32) -> Outcome<Message> {
+pub fn message(comm: &Communicator, value: f32) -> Outcome<Message> {
     Ok(Message::new(vec![Some(Tensor::new(&[value; 25], comm.device())?)]))
 }
 
-fn receive(comm: &Communicator, peer: usize) -> Outcome<Tensor> {
+pub fn receive(comm: &Communicator, peer: usize) -> Outcome<Tensor> {
     Ok(comm.irecv(peer, 0)?.wait()?.tensors.remove(0).unwrap())
 }
 
 /// Waits for the other ranks without touching the device.
-fn meet(comm: &Communicator) -> Outcome {
+pub fn meet(comm: &Communicator) -> Outcome {
     Ok(comm.all_gather_bytes(&[]).map(drop)?)
 }
 
@@ -38,7 +38,7 @@ fn each_link_and_each_group_has_a_stream_and_a_communicator_of_its_own() {
     assert_eq!(["communicator", "destroy", "abort"].map(|name| log.count(1, name)), [6, 6, 0]);
     let on_1 = || log.0.iter().filter(|call| call.device == 1);
     assert!(log.count(1, "load module") > 0);
-    assert_eq!(log.on(1, "release threshold").map(|call| &call.detail).collect::<Vec<_>>(), [&u64::MAX.to_string()]);
+    assert_eq!(log.on(1, "release threshold").map(|call| &call.detail).collect::<Vec<_>>(), [&u64::MAX.to_string(); 2]);
     assert!(on_1().skip_while(|call| call.name != "communicator").all(|call| call.name != "load module"));
 }
 
@@ -80,20 +80,21 @@ fn the_host_runs_ahead_of_a_busy_gpu_and_nothing_passes_through_host_memory() {
             Log::take();
         }
         meet(&comm)?;
-        let term = match comm.rank() {
-            0 => comm.isend(1, 0, mine.clone()).map(|_| mine.tensors[0].clone().unwrap())?,
-            _ => receive(&comm, 0)?.copy()?,
-        };
+        let sent = (comm.rank() == 0).then(|| comm.isend(1, 0, mine.clone())).transpose()?;
+        let doubled = (mine.tensors[0].as_ref().unwrap() * 2.)?;
+        if sent.is_some() {
+            driver::pause(0, false);
+        }
+        let term = if sent.is_some() { doubled } else { receive(&comm, 0)? };
         let sum = comm.all_reduce(&term, &Group::world(2))?.copy()?;
         meet(&comm)?;
         if comm.rank() == 0 {
             let log = Log::take();
             assert!(log.0.iter().all(|call| !["upload", "download", "synchronize"].contains(&&*call.name)));
-            assert!(log.streams(1, "receive").is_subset(&log.streams(1, "allocate")));
-            driver::pause(0, false);
+            assert!(log.count(1, "receive") == 1 && log.streams(1, "receive").is_subset(&log.streams(1, "allocate")));
         }
         meet(&comm)?;
-        assert_eq!(sum.to_vec1::<f32>()?, [6.; 25]);
+        assert_eq!(sum.to_vec1::<f32>()?, [9.; 25]);
         Ok(())
     })
     .unwrap();
@@ -146,19 +147,26 @@ fn a_tensor_on_another_device_is_refused() {
     .unwrap();
 }
 
-/// Rank 1 receives from a GPU that never moves, and reads the tensor without `synchronize`: a call with no deadline.
-fn read_from_a_stuck_gpu(timeout: Duration, meanwhile: impl Fn() + Sync) -> String {
+/// Rank 0's GPU never moves. Rank 1 waits for a message from it, or else reads a sum with it without `synchronize`: a
+/// call with no deadline.
+fn read_from_a_stuck_gpu(timeout: Duration, is_message: bool, meanwhile: impl Fn() + Sync) -> String {
     let error = launch(&job(2).timeout(timeout), |comm| {
         comm.connect(&[(0, 1)], &[])?;
         meet(&comm)?;
-        if comm.rank() == 1 {
-            let tensor = receive(&comm, 0)?;
-            meanwhile();
-            tensor.to_vec1::<f32>()?;
-            return Ok(());
+        if comm.rank() == 0 {
+            driver::pause(0, true);
         }
-        driver::pause(0, true);
-        Ok(comm.isend(1, 0, message(&comm, 1.)?).map(drop)?)
+        let mine = Tensor::new(1f32, comm.device())?;
+        let result = match comm.rank() {
+            0 if is_message => comm.isend(1, 0, message(&comm, 1.)?).map(|_| mine)?,
+            _ if is_message => receive(&comm, 0)?,
+            _ => comm.all_reduce(&mine, &Group::world(2))?,
+        };
+        if comm.rank() == 1 {
+            meanwhile();
+            result.to_device(&Device::Cpu)?;
+        }
+        Ok(())
     });
     driver::pause(0, false);
     let log = Log::take();
@@ -169,15 +177,17 @@ fn read_from_a_stuck_gpu(timeout: Duration, meanwhile: impl Fn() + Sync) -> Stri
 #[test]
 #[ignore = "needs the simulated driver"]
 fn the_watchdog_frees_a_rank_that_is_blocked_on_its_gpu() {
-    let report = read_from_a_stuck_gpu(Duration::from_secs(2), || ());
-    assert!(report.starts_with("rank 0 failed: its GPU does not finish"), "{report}");
+    for is_message in [true, false] {
+        let report = read_from_a_stuck_gpu(Duration::from_secs(2), is_message, || ());
+        assert!(report.starts_with("rank 0 failed: its GPU does not finish"), "{report}");
+    }
 }
 
 #[test]
 #[ignore = "needs the simulated driver"]
 fn an_error_inside_nccl_fails_the_job_without_waiting_for_the_timeout() {
     let (start, timeout) = (Instant::now(), Duration::from_secs(50));
-    let report = read_from_a_stuck_gpu(timeout, || driver::break_network(1));
+    let report = read_from_a_stuck_gpu(timeout, false, || driver::break_network(1));
     assert!(report.starts_with("rank 1 failed") && report.contains("ncclRemoteError"), "{report}");
     assert!(start.elapsed() < timeout);
 }

@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Result, Tensor};
 pub(crate) use self::attention::QUERY_BLOCK;
 use crate::{
     Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, HeadNorm, Kernels, Mask, NONE,
-    Norm, NormExtras, Rotation, Rows, Sum, check_size,
+    Norm, NormExtras, Placed, Rotation, Rows, Stack, Sum, check_size,
 };
 
 pub(crate) struct Composed;
@@ -82,6 +82,23 @@ fn split_indices(indices: &[u32], device: &Device) -> Result<(Tensor, Tensor)> {
 
 fn keep_rows(values: &Tensor, valid: &Tensor) -> Result<Tensor> {
     valid.broadcast_as(values.shape())?.where_cond(values, &values.zeros_like()?)
+}
+
+pub(crate) fn scaled(values: Buffer, scale: f64) -> Result<Buffer> {
+    if scale == 1.0 { Ok(values) } else { Buffer::of(&(values.to_tensor()? * scale)?) }
+}
+
+pub(crate) fn stack(stack: &Stack) -> Result<Buffer> {
+    let band = |(Placed { values, column, .. }, rows): (&Placed, usize)| {
+        let widened = values.to_tensor()?.pad_with_zeros(1, *column, stack.width - column - values.width())?;
+        widened.pad_with_zeros(0, 0, rows - values.rows())
+    };
+    Buffer::of(&Tensor::cat(&stack.bands().map(band).collect::<Result<Vec<_>>>()?, 0)?)
+}
+
+pub(crate) fn unstack(Placed { values, row, column }: &Placed, sum: &mut Sum) -> Result<()> {
+    let (rows, width) = sum.like.dims2()?;
+    sum.add(&values.to_tensor()?.narrow(0, *row, rows)?.narrow(1, *column, width)?)
 }
 
 impl Kernels for Composed {
@@ -235,6 +252,17 @@ impl Kernels for Composed {
         rows: &Rows,
     ) -> Result<Buffer> {
         attention::backward(input, attended, gradient, attention, rows)
+    }
+
+    fn attention_with_cache(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        _: &Rows,
+        cache: Buffer,
+        earlier: usize,
+    ) -> Result<(Buffer, Buffer)> {
+        attention::with_cache(input, attention, cache, earlier)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod cache;
 mod element;
 mod math;
 mod matrix;
@@ -203,6 +204,17 @@ impl<T: Element> Kernels for Cpu<T> {
         rows: &Rows,
     ) -> Result<Buffer> {
         attention::backward::<T>(input, attended, gradient, attention, rows)
+    }
+
+    fn attention_with_cache(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+        cache: Buffer,
+        earlier: usize,
+    ) -> Result<(Buffer, Buffer)> {
+        cache::attention::<T>(input, attention, rows, cache, earlier)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

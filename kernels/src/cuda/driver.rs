@@ -5,8 +5,9 @@
 
 use std::ffi::c_void;
 
-use candle_core::cuda::cudarc::cublas::sys::{cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType};
-use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute_enum::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+use candle_core::cuda::cudarc::cublas::sys::{
+    cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasSetMathMode, cudaDataType,
+};
 use candle_core::cuda::cudarc::driver::{
     self, CudaFunction, CudaSlice, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg,
 };
@@ -23,6 +24,7 @@ pub fn allocate(device: &CudaDevice, dtype: DType, count: usize) -> Result<Stora
         match dtype {
             DType::F32 => CudaStorageSlice::F32(device.alloc(count)?),
             DType::BF16 => CudaStorageSlice::BF16(device.alloc(count)?),
+            DType::F16 => CudaStorageSlice::F16(device.alloc(count)?),
             DType::F64 => CudaStorageSlice::F64(device.alloc(count)?),
             DType::U32 => CudaStorageSlice::U32(device.alloc(count)?),
             DType::I64 => CudaStorageSlice::I64(device.alloc(count)?),
@@ -43,6 +45,7 @@ pub fn address(storage: &Storage) -> Result<u64> {
     Ok(match slice {
         CudaStorageSlice::F32(slice) => of(slice),
         CudaStorageSlice::BF16(slice) => of(slice),
+        CudaStorageSlice::F16(slice) => of(slice),
         CudaStorageSlice::F64(slice) => of(slice),
         CudaStorageSlice::U32(slice) => of(slice),
         CudaStorageSlice::I64(slice) => of(slice),
@@ -59,9 +62,6 @@ pub fn launch(device: &CudaDevice, kernel: &CudaFunction, shape: LaunchConfig, w
 
     let mut parameter = Parameter([0; MOST_WORDS]);
     parameter.0[..words.len()].copy_from_slice(words);
-    if shape.shared_mem_bytes > 0 {
-        kernel.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shape.shared_mem_bytes as i32).w()?;
-    }
     // SAFETY: every kernel of this crate has one parameter of at most this size, and touches only device memory.
     unsafe { device.cuda_stream().launch_builder(kernel).arg(&parameter).launch(shape) }.w().map(drop)
 }
@@ -76,14 +76,27 @@ pub struct Operand {
     pub is_transposed: bool,
 }
 
-/// `c = a × b`, or `c += a × b`, summed in f32. `c` has `m` rows and `n` columns.
-pub fn product(device: &CudaDevice, [m, n, k]: [usize; 3], [a, b, c]: [Operand; 3], adds: bool) -> Result<()> {
+/// Otherwise cuBLAS may add the parts of a long sum in the dtype of the result.
+pub fn sum_products_in_f32(device: &CudaDevice) -> Result<()> {
+    let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    // SAFETY: the handle lives as long as the device.
+    unsafe { cublasSetMathMode(*device.cublas_handle().handle(), mode) }.result().w()
+}
+
+/// `c = alpha a × b`, or `c += alpha a × b`, summed in f32. `c` has `m` rows and `n` columns.
+pub fn product(
+    device: &CudaDevice,
+    [m, n, k]: [usize; 3],
+    [a, b, c]: [Operand; 3],
+    alpha: f32,
+    adds: bool,
+) -> Result<()> {
     let int = |size: usize| i32::try_from(size).map_err(|_| Error::msg(format!("cuBLAS takes no size of {size}")));
     let data_type =
         |x: Operand| if x.dtype == DType::BF16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_32F };
     let operation =
         |x: Operand| if x.is_transposed { cublasOperation_t::CUBLAS_OP_T } else { cublasOperation_t::CUBLAS_OP_N };
-    let (alpha, beta) = (1f32, f32::from(u8::from(adds)));
+    let beta = f32::from(u8::from(adds));
     device.cuda_stream().context().bind_to_thread().w()?;
     // cuBLAS is column-major, so it computes the transpose: `b` and `a` change places.
     // SAFETY: the scalars are the f32 of the compute type, and the other pointers are to device memory.
@@ -126,9 +139,10 @@ pub fn pin(device: &CudaDevice, bytes: usize) -> Result<&'static mut [u8]> {
     Ok(memory)
 }
 
-/// Queues a copy to the start of a storage that holds at least as many bytes. If `bytes` are pinned, the device reads
+/// Queues a copy to a storage that has room for it from the byte `start` on. If `bytes` are pinned, the device reads
 /// them when it gets there.
-pub fn copy_to_device(device: &CudaDevice, to: &Storage, bytes: &[u8]) -> Result<()> {
+pub fn copy_to_device(device: &CudaDevice, to: &Storage, start: usize, bytes: &[u8]) -> Result<()> {
     // SAFETY: the driver has read pageable memory when it returns, and pinned memory is never freed.
-    unsafe { driver::result::memcpy_htod_async(address(to)?, bytes, device.cuda_stream().cu_stream()) }.w()
+    unsafe { driver::result::memcpy_htod_async(address(to)? + start as u64, bytes, device.cuda_stream().cu_stream()) }
+        .w()
 }

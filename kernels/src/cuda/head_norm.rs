@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result};
 
-use super::launch::{Gpu, HEAD_NORM, Offset, THREADS};
+use super::launch::{Gpu, Offset, THREADS};
 use super::linear::add_parts;
 use super::{exclusive, expect_dtype};
 use crate::{Buffer, COMPOSED, HeadNorm, Sum};
@@ -26,7 +26,7 @@ fn launch(
     let mut arguments = gpu.arguments(&[&Offset(input, first), &Offset(values, first), &norm.weight, &norm.epsilon])?;
     arguments.extend(&[&values.rows(), &stride, &norm.heads(), &width, &parts])?;
     let kernel = arguments.form(values.dtype(), &[width, stride]).name(kernel);
-    arguments.launch(HEAD_NORM, &kernel, [blocks(values, norm), 1], THREADS)
+    arguments.launch(&kernel, [blocks(values, norm), 1], THREADS)
 }
 
 pub fn forward(gpu: &Gpu, values: Buffer, norm: &HeadNorm) -> Result<Buffer> {

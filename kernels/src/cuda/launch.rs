@@ -1,65 +1,38 @@
-//! The modules, their kernels' arguments, and the shapes of launches.
+//! Kernels' arguments, and the shapes of launches.
+
+use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::LaunchConfig;
 use candle_core::op::BackpropOp;
 use candle_core::{CudaDevice, DType, Device, Result, Tensor, bail};
 
+use super::modules::Modules;
+use super::timing::timed;
 use super::{driver, staging};
 use crate::{Buffer, Mask, Rows, Sum};
-
-/// A file of `kernels/cuda`.
-#[derive(Clone, Copy)]
-pub struct Module {
-    name: &'static str,
-    ptx: &'static str,
-    /// Any one of its kernels.
-    example: &'static str,
-}
-
-macro_rules! modules {
-    ($($constant:ident: $file:literal, $example:literal;)*) => {
-        $(pub const $constant: Module = Module {
-            name: concat!("girandole_", $file),
-            ptx: include_str!(concat!(env!("OUT_DIR"), "/", $file, ".ptx")),
-            example: $example,
-        };)*
-        static MODULES: &[Module] = &[$($constant),*];
-    };
-}
-
-modules! {
-    CROSS_ENTROPY: "cross_entropy", "cross_entropy_f32x1";
-    ELEMENTWISE: "elementwise", "add_f32x1";
-    FLASH_ATTENTION: "flash_attention", "flash_64";
-    HEAD_NORM: "head_norm", "head_norm_f32x1";
-    NORM: "norm", "rms_norm_4096_f32x1";
-    OPTIMIZER: "optimizer", "adamw";
-    SIMPLE_ATTENTION: "simple_attention", "attention_f32_16";
-    SUMS: "sums", "add_parts";
-}
 
 /// The elements that a thread of a wide kernel takes at once.
 const WIDE: usize = 8;
 const WARP: usize = 32;
 pub const THREADS: usize = 256;
+/// The elements that a block takes in the kernels of `cuda/pieces.cuh`.
+pub const PIECE: usize = 16 * THREADS;
 
 /// The GPU that a call's buffers are on.
-pub struct Gpu(pub CudaDevice);
+pub struct Gpu {
+    pub device: CudaDevice,
+    pub modules: Arc<Modules>,
+}
 
 impl Gpu {
     pub fn of(device: &Device) -> Result<Self> {
-        Ok(Self(device.as_cuda_device()?.clone()))
-    }
-
-    pub fn load_modules(&self) -> Result<()> {
-        MODULES
-            .iter()
-            .try_for_each(|module| self.0.get_or_load_custom_func(module.example, module.name, module.ptx).map(drop))
+        let device = device.as_cuda_device()?.clone();
+        Ok(Self { modules: Modules::of(&device)?, device })
     }
 
     /// A buffer for a kernel to fill.
     pub fn allocate(&self, dtype: DType, rows: usize, width: usize) -> Result<Buffer> {
-        Ok(Buffer::owning(driver::allocate(&self.0, dtype, rows * width)?, rows, width))
+        Ok(Buffer::owning(driver::allocate(&self.device, dtype, rows * width)?, rows, width))
     }
 
     pub fn allocate_like(&self, like: &Buffer) -> Result<Buffer> {
@@ -72,7 +45,7 @@ impl Gpu {
     }
 
     pub fn upload(&self, values: &[u32]) -> Result<Buffer> {
-        Ok(Buffer::owning(staging::upload(&self.0, values)?, 1, values.len()))
+        Ok(Buffer::owning(staging::upload(&self.device, values)?, 1, values.len()))
     }
 
     /// A sum's memory, and whether it is new, so that the kernel must write it and not add to it.
@@ -83,7 +56,7 @@ impl Gpu {
         if let Some(value) = &sum.value {
             return Ok((Buffer::of(value)?, false));
         }
-        let storage = driver::allocate(&self.0, DType::F32, sum.like.elem_count())?;
+        let storage = driver::allocate(&self.device, DType::F32, sum.like.elem_count())?;
         let value = Tensor::from_storage(storage, sum.like.shape(), BackpropOp::none(), false);
         Ok((Buffer::of(sum.value.insert(value))?, true))
     }
@@ -92,6 +65,33 @@ impl Gpu {
         let mut arguments = Arguments { gpu: self, words: Vec::new(), is_aligned: true, shared_bytes: 0 };
         arguments.extend(fields)?;
         Ok(arguments)
+    }
+
+    /// Launches a kernel of `cuda/pieces.cuh` on `entries`, at most `most` at a time. `count` gives an entry's elements,
+    /// and `extend` appends its fields after that count. `start` appends those before the entries, given the blocks of the
+    /// earlier launches.
+    pub fn launch_over_pieces<E>(
+        &self,
+        (kernel, most): (&str, usize),
+        entries: &[E],
+        start: impl Fn(&mut Arguments, usize) -> Result<()>,
+        count: impl Fn(&E) -> usize,
+        extend: impl Fn(&mut Arguments, &E) -> Result<()>,
+    ) -> Result<()> {
+        let mut earlier_blocks = 0;
+        for entries in entries.chunks(most) {
+            let (mut arguments, mut blocks) = (self.arguments(&[])?, 0usize);
+            start(&mut arguments, earlier_blocks)?;
+            arguments.extend(&[&entries.len()])?;
+            for entry in entries {
+                arguments.extend(&[&blocks, &count(entry)])?;
+                extend(&mut arguments, entry)?;
+                blocks += count(entry).div_ceil(PIECE);
+            }
+            arguments.launch(kernel, [blocks, 1], THREADS)?;
+            earlier_blocks += blocks;
+        }
+        Ok(())
     }
 }
 
@@ -142,7 +142,7 @@ impl Arguments<'_> {
         Form { dtype, run: if is_wide { WIDE } else { 1 } }
     }
 
-    pub fn launch(&self, module: Module, kernel: &str, [x, y]: [usize; 2], threads: usize) -> Result<()> {
+    pub fn launch(&self, kernel: &str, [x, y]: [usize; 2], threads: usize) -> Result<()> {
         if x > i32::MAX as usize || y > u16::MAX.into() {
             bail!("the kernel {kernel} would need {x} by {y} blocks, which no GPU has: use smaller microbatches");
         }
@@ -151,23 +151,16 @@ impl Arguments<'_> {
         }
         let (grid_dim, block_dim) = ((x as u32, y as u32, 1), (threads as u32, 1, 1));
         let shape = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: self.shared_bytes as u32 };
-        let function = self.gpu.0.get_or_load_custom_func(kernel, module.name, module.ptx)?;
-        driver::launch(&self.gpu.0, &function, shape, &self.words)
+        let Gpu { device, modules } = self.gpu;
+        timed(device, kernel, || driver::launch(device, modules.function(kernel)?, shape, &self.words))
     }
 
     /// For kernels with `blocks` along the grid's x, and a thread for each run of a row along its y. `widths` are that
     /// row's, and then any strides.
-    pub fn launch_over_rows(
-        &self,
-        module: Module,
-        kernel: &str,
-        dtype: DType,
-        blocks: usize,
-        widths: &[usize],
-    ) -> Result<()> {
+    pub fn launch_over_rows(&self, kernel: &str, dtype: DType, blocks: usize, widths: &[usize]) -> Result<()> {
         let form = self.form(dtype, widths);
         let runs = widths[0] / form.run;
-        self.launch(module, &form.name(kernel), [blocks, runs.div_ceil(THREADS)], block_size(runs, THREADS))
+        self.launch(&form.name(kernel), [blocks, runs.div_ceil(THREADS)], block_size(runs, THREADS))
     }
 }
 

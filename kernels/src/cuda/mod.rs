@@ -3,25 +3,31 @@
 //! Nothing here waits for the device, and nothing adds with atomics, so results repeat bit for bit.
 
 mod attention;
+mod copies;
 #[allow(unsafe_code)]
 mod driver;
+mod flash;
 mod head_norm;
 mod launch;
 mod linear;
+mod modules;
 mod norm;
 mod optimizer;
 mod staging;
+mod timing;
 
 use std::ops::Range;
 
 use candle_core::cuda::WrapErr;
-use candle_core::{CudaDevice, DType, Result, Tensor, bail};
+use candle_core::{CudaDevice, DType, Device, Result, Shape, Tensor, bail};
 
-use self::launch::{CROSS_ENTROPY, ELEMENTWISE, Gpu, Offset, SUMS, THREADS, block_size};
-pub(crate) use self::staging::{is_open, reset, upload};
+use self::launch::{Gpu, Offset, THREADS, block_size};
+use self::modules::Modules;
+pub(crate) use self::staging::{is_open, reset, upload, upload_pieces};
+pub(crate) use self::timing::time_launches;
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, HeadNorm, Kernels, Mask, NONE, Norm,
-    NormExtras, Rotation, Rows, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Draw, HeadNorm, Kernels, Mask, NONE, Norm,
+    NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
 };
 
 /// As in `cuda/elementwise.cu`.
@@ -36,7 +42,8 @@ pub(crate) fn open(device: &CudaDevice) -> Result<()> {
     if device.cuda_stream().context().compute_capability().w()?.0 < 8 {
         return Ok(());
     }
-    Gpu(device.clone()).load_modules()?;
+    Modules::of(device)?;
+    driver::sum_products_in_f32(device)?;
     staging::open(device)
 }
 
@@ -58,8 +65,18 @@ fn exclusive(mut buffer: Buffer) -> Result<Buffer> {
 fn total(gpu: &Gpu, terms: &Buffer, dtype: DType) -> Result<Tensor> {
     let (total, kernel) = (gpu.allocate(dtype, 1, 1)?, format!("total_{}", dtype.as_str()));
     let threads = block_size(terms.count().max(1), 1024);
-    gpu.arguments(&[terms, &total, &terms.count()])?.launch(SUMS, &kernel, [1, 1], threads)?;
+    gpu.arguments(&[terms, &total, &terms.count()])?.launch(&kernel, [1, 1], threads)?;
     total.into_tensor(())
+}
+
+/// Of the first `classes` columns.
+fn cross_entropy(gpu: &Gpu, logits: Buffer, classes: usize, targets: &[u32]) -> Result<(Tensor, Buffer)> {
+    let (targets, losses) = (gpu.upload(targets)?, gpu.allocate(DType::F64, logits.rows(), 1)?);
+    let arguments = gpu.arguments(&[&logits, &targets, &losses, &classes, &logits.width()])?;
+    let form = arguments.form(logits.dtype(), &[logits.width()]);
+    let threads = block_size(classes.div_ceil(4 * form.run), 1024);
+    arguments.launch(&form.name("cross_entropy"), [logits.rows(), 1], threads)?;
+    Ok((total(gpu, &losses, DType::F32)?, logits))
 }
 
 fn activation_kernel(activation: Activation) -> &'static str {
@@ -75,12 +92,12 @@ impl Kernels for Cuda {
         expect_dtype(a.dtype(), [b])?;
         let gpu = Gpu::of(&a.device())?;
         let (sum, width) = (gpu.reuse(&mut a)?, a.width());
-        gpu.arguments(&[&a, b, &sum, &width])?.launch_over_rows(ELEMENTWISE, "add", a.dtype(), a.rows(), &[width])?;
+        gpu.arguments(&[&a, b, &sum, &width])?.launch_over_rows("add", a.dtype(), a.rows(), &[width])?;
         Ok(sum)
     }
 
     fn linear(&self, input: &Buffer, maps: &[Affine]) -> Result<Buffer> {
-        linear::forward(&Gpu::of(&input.device())?, input, maps)
+        linear::forward(&Gpu::of(&input.device())?, input, maps, 1.0)
     }
 
     fn add_product(&self, output: Buffer, input: &Buffer, map: &Affine) -> Result<Buffer> {
@@ -88,7 +105,15 @@ impl Kernels for Cuda {
     }
 
     fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
-        linear::backward(&Gpu::of(&gradient.device())?, gradient, maps)
+        linear::backward(&Gpu::of(&gradient.device())?, gradient, maps, 1.0)
+    }
+
+    fn scaled_linear(&self, input: &Buffer, map: &Affine, scale: f64) -> Result<Buffer> {
+        linear::forward(&Gpu::of(&input.device())?, input, std::slice::from_ref(map), scale)
+    }
+
+    fn scaled_linear_backward(&self, gradient: &Buffer, map: &Affine, scale: f64) -> Result<Buffer> {
+        linear::backward(&Gpu::of(&gradient.device())?, gradient, std::slice::from_ref(map), scale)
     }
 
     fn add_weight_gradient(&self, input: &Buffer, gradient: &Buffer, map: &Affine, sum: &mut Sum) -> Result<()> {
@@ -97,6 +122,15 @@ impl Kernels for Cuda {
 
     fn add_column_sums(&self, values: &Buffer, columns: Range<usize>, sum: &mut Sum) -> Result<()> {
         linear::add_column_sums(&Gpu::of(&values.device())?, values, columns, sum)
+    }
+
+    fn stack(&self, stacks: &[Stack]) -> Result<Vec<Buffer>> {
+        let Some(first) = stacks.first() else { return Ok(Vec::new()) };
+        copies::stack(&Gpu::of(&first.blocks[0].values.device())?, stacks)
+    }
+
+    fn unstack(&self, blocks: &[Placed], sums: &mut [Sum]) -> Result<()> {
+        blocks.first().map_or(Ok(()), |first| copies::unstack(&Gpu::of(&first.values.device())?, blocks, sums))
     }
 
     fn norm(&self, input: Buffer, addend: Option<&Buffer>, norm: &Norm) -> Result<(Buffer, Buffer)> {
@@ -131,13 +165,7 @@ impl Kernels for Cuda {
         let (gpu, width) = (Gpu::of(&input.device())?, activation.outputs(input.width()));
         let output = gpu.allocate(input.dtype(), input.rows(), width)?;
         let arguments = gpu.arguments(&[input, &output, &width])?;
-        arguments.launch_over_rows(
-            ELEMENTWISE,
-            activation_kernel(activation),
-            input.dtype(),
-            input.rows(),
-            &[width],
-        )?;
+        arguments.launch_over_rows(activation_kernel(activation), input.dtype(), input.rows(), &[width])?;
         Ok(output)
     }
 
@@ -146,7 +174,7 @@ impl Kernels for Cuda {
         let (gpu, input, gradient) = (Gpu::of(&input.device())?, exclusive(input)?, exclusive(gradient)?);
         let (kernel, width) = (format!("{}_backward", activation_kernel(activation)), gradient.width());
         let arguments = gpu.arguments(&[&input, &gradient, &width])?;
-        arguments.launch_over_rows(ELEMENTWISE, &kernel, input.dtype(), input.rows(), &[width])?;
+        arguments.launch_over_rows(&kernel, input.dtype(), input.rows(), &[width])?;
         Ok((input, gradient))
     }
 
@@ -158,7 +186,7 @@ impl Kernels for Cuda {
         arguments.extend(&[&heads.div_ceil(runs), &direction])?;
         let form = arguments.form(values.dtype(), &[half, values.width()]);
         let blocks = (values.rows() * half / form.run).div_ceil(THREADS);
-        arguments.launch(ELEMENTWISE, &form.name("rotate"), [blocks, runs], THREADS)?;
+        arguments.launch(&form.name("rotate"), [blocks, runs], THREADS)?;
         Ok(values)
     }
 
@@ -166,13 +194,7 @@ impl Kernels for Cuda {
         let (gpu, tokens, width) = (Gpu::of(&values.device())?, values.rows(), values.width());
         let output = gpu.reuse(&mut values)?;
         let arguments = gpu.arguments(&[&values, &output, rows, &Some(mask), &tokens, &width])?;
-        arguments.launch_over_rows(
-            ELEMENTWISE,
-            "dropout",
-            values.dtype(),
-            tokens.div_ceil(ROWS_PER_THREAD),
-            &[width],
-        )?;
+        arguments.launch_over_rows("dropout", values.dtype(), tokens.div_ceil(ROWS_PER_THREAD), &[width])?;
         Ok(output)
     }
 
@@ -191,11 +213,22 @@ impl Kernels for Cuda {
         attention::backward(&Gpu::of(&input.device())?, input, attended, gradient, attention, rows)
     }
 
+    fn attention_with_cache(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+        cache: Buffer,
+        earlier: usize,
+    ) -> Result<(Buffer, Buffer)> {
+        attention::with_cache(&Gpu::of(&input.device())?, input, attention, rows, cache, earlier)
+    }
+
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {
         let (gpu, width) = (Gpu::of(&table.device())?, table.width());
         let (output, indices) = (gpu.allocate(table.dtype(), indices.len(), width)?, gpu.upload(indices)?);
         let arguments = gpu.arguments(&[table, &output, &indices, &width])?;
-        arguments.launch_over_rows(ELEMENTWISE, "gather", table.dtype(), output.rows(), &[width])?;
+        arguments.launch_over_rows("gather", table.dtype(), output.rows(), &[width])?;
         Ok(output)
     }
 
@@ -204,7 +237,7 @@ impl Kernels for Cuda {
         let (gpu, target, width) = (Gpu::of(&values.device())?, exclusive(target)?, values.width());
         let indices = gpu.upload(indices)?;
         let arguments = gpu.arguments(&[values, &target, &indices, &width])?;
-        arguments.launch_over_rows(ELEMENTWISE, "scatter", values.dtype(), values.rows(), &[width])?;
+        arguments.launch_over_rows("scatter", values.dtype(), values.rows(), &[width])?;
         Ok(target)
     }
 
@@ -222,17 +255,40 @@ impl Kernels for Cuda {
         expect_dtype(DType::F32, [&sum])?;
         let arguments =
             gpu.arguments(&[values, &sum, &lists, &Offset(&lists, count), &Offset(&lists, 2 * count + 1), &width])?;
-        arguments.launch_over_rows(SUMS, "add_to_rows", values.dtype(), count, &[width])
+        arguments.launch_over_rows("add_to_rows", values.dtype(), count, &[width])
     }
 
     fn cross_entropy(&self, logits: Buffer, targets: &[u32]) -> Result<(Tensor, Buffer)> {
-        let (gpu, logits) = (Gpu::of(&logits.device())?, exclusive(logits)?);
-        let (targets, losses) = (gpu.upload(targets)?, gpu.allocate(DType::F64, logits.rows(), 1)?);
-        let arguments = gpu.arguments(&[&logits, &targets, &losses, &logits.width()])?;
-        let form = arguments.form(logits.dtype(), &[logits.width()]);
-        let threads = block_size(logits.width().div_ceil(4 * form.run), 1024);
-        arguments.launch(CROSS_ENTROPY, &form.name("cross_entropy"), [logits.rows(), 1], threads)?;
-        Ok((total(&gpu, &losses, DType::F32)?, logits))
+        let (gpu, classes) = (Gpu::of(&logits.device())?, logits.width());
+        cross_entropy(&gpu, exclusive(logits)?, classes, targets)
+    }
+
+    fn linear_cross_entropy(&self, input: &Buffer, maps: &[Affine], targets: &[u32]) -> Result<(Tensor, Buffer)> {
+        let gpu = Gpu::of(&input.device())?;
+        cross_entropy(&gpu, linear::padded_forward(&gpu, input, maps, 1.0)?, linear::outputs(maps), targets)
+    }
+
+    fn sample(&self, logits: &Buffer, sampler: &Sampler) -> Result<Tensor> {
+        let (gpu, classes) = (Gpu::of(&logits.device())?, logits.width());
+        let (token, kernel) = (gpu.allocate(DType::U32, 1, 1)?, format!("sample_{}", logits.dtype().as_str()));
+        let arguments =
+            gpu.arguments(&[logits, &token, &classes, &sampler.key.bits(), &sampler.temperature, &sampler.reach()])?;
+        arguments.launch(&kernel, [1, 1], block_size(classes, 1024))?;
+        token.into_tensor(1)
+    }
+
+    fn draw(
+        &self,
+        Draw { key, law, offset, factor }: &Draw,
+        shape: &Shape,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let (gpu, count) = (Gpu::of(device)?, shape.elem_count());
+        let values = gpu.allocate(dtype, 1, count)?;
+        let arguments = gpu.arguments(&[&values, &count, &key.bits(), &(*law as u64), offset, factor])?;
+        arguments.launch(&format!("draw_{}", dtype.as_str()), [count.div_ceil(THREADS), 1], THREADS)?;
+        values.into_tensor(shape)
     }
 
     fn backend(&self) -> Backend {

@@ -3,7 +3,7 @@
 use candle_core::{DType, Result};
 
 use super::expect_dtype;
-use super::launch::{Argument, Arguments, Gpu, NORM, block_size};
+use super::launch::{Argument, Arguments, Gpu, block_size};
 use super::linear::add_parts;
 use crate::{Buffer, COMPOSED, Norm, NormExtras};
 
@@ -33,7 +33,7 @@ fn launch(arguments: &Arguments, norm: &Norm, capacity: usize, pass: &str, rows:
     let (kind, width) = (if norm.bias.is_some() { "layer" } else { "rms" }, norm.weight.width());
     let kernel = arguments.form(norm.weight.dtype(), &[width]).name(&format!("{kind}_norm_{capacity}{pass}"));
     let threads = block_size(width.div_ceil(capacity / MOST_THREADS), MOST_THREADS);
-    arguments.launch(NORM, &kernel, [rows.div_ceil(ROWS_PER_BLOCK), 1], threads)
+    arguments.launch(&kernel, [rows.div_ceil(ROWS_PER_BLOCK), 1], threads)
 }
 
 pub fn forward(gpu: &Gpu, mut input: Buffer, addend: Option<&Buffer>, norm: &Norm) -> Result<(Buffer, Buffer)> {

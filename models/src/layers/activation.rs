@@ -2,8 +2,7 @@
 
 use candle_core::{Result, bail};
 use girandole_kernels::Activation;
-
-use super::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
 
 /// GELU in its tanh approximation, which transformers calls `gelu_new`.
 pub struct Gelu;

@@ -1,12 +1,15 @@
 //! A frozen linear layer with low-rank adapters (LoRA): `y = x Wᵀ + b + scale · dropout(x) Aᵀ Bᵀ`.
 
+use std::cell::RefCell;
 use std::ops::Range;
+use std::rc::Rc;
 
 use candle_core::{Result, Tensor};
-use girandole_kernels::{Affine, Buffer, Kernels, Mask, Rows};
+use girandole_kernels::{Affine, Buffer, Kernels, Mask, Rows, Sum};
+use girandole_runtime::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes};
 use girandole_runtime::{Gradient, Saved};
 
-use super::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes};
+use super::stacking::{Unstacking, stack};
 use super::{Dropout, Linear};
 
 /// The adapter of one of a linear layer's maps.
@@ -26,33 +29,107 @@ pub(crate) struct LowRank {
 /// Adapters' gradients are never put off: they take little time, and waiting would hold the layer's input and its
 /// output's gradient.
 pub(crate) struct Adapted {
-    pub linear: Linear,
-    pub adapters: Vec<LowRank>,
+    linear: Linear,
+    branch: Rc<Branch>,
+    /// Its place among the branch's layers.
+    index: usize,
 }
 
-/// An adapter in one call.
-struct Bound {
-    kernels: &'static dyn Kernels,
-    down: Affine,
-    up: Affine,
-    down_sum: Option<Gradient>,
-    up_sum: Option<Gradient>,
-    scale: f64,
-    dropout: Option<(Mask, Rows)>,
+/// The adapters of linear layers that always run together, in their order. The first that has any binds those of all.
+struct Branch {
+    adapters: Vec<Vec<LowRank>>,
+    /// For the call under way.
+    bound: RefCell<Vec<Vec<Bound>>>,
+}
+
+/// An adapter, or a stack of them, in one call.
+pub(super) struct Bound {
+    pub kernels: &'static dyn Kernels,
+    pub down: Factor,
+    pub up: Factor,
+    pub scale: f64,
+    pub dropout: Option<(Mask, Rows)>,
+    /// So that they count as memory that is held for the backward pass.
+    pub _stacks: Vec<Saved>,
+}
+
+pub(super) struct Factor {
+    pub map: Affine,
+    /// `None` if it is not being trained.
+    pub target: Option<Target>,
+}
+
+/// Where a factor's gradient goes.
+pub(super) enum Target {
+    Own(Gradient),
+    /// First into an empty `sum`, in which each member's has a row and a column.
+    Stack {
+        sum: Sum,
+        places: Vec<(usize, usize, Gradient)>,
+        unstacking: Unstacking,
+    },
+}
+
+impl Adapted {
+    /// The layers of one branch, each with the adapters of its maps.
+    pub fn branch<const N: usize>(layers: [(Linear, Vec<LowRank>); N]) -> [Self; N] {
+        let mut adapters = Vec::new();
+        let linears = layers.map(|(linear, own)| {
+            adapters.push(own);
+            (linear, adapters.len() - 1)
+        });
+        let branch = Rc::new(Branch { adapters, bound: RefCell::default() });
+        linears.map(|(linear, index)| Self { linear, branch: branch.clone(), index })
+    }
+
+    fn adapters(&self) -> &[LowRank] {
+        &self.branch.adapters[self.index]
+    }
+
+    /// Also returns what is left to do after this layer's backward pass, if that is the branch's last.
+    fn bind(&self, call: &Call) -> Result<(Vec<Bound>, Option<Unstacking>)> {
+        let (Branch { adapters, bound }, mut unstacking) = (&*self.branch, None);
+        if adapters[..self.index].iter().all(Vec::is_empty) {
+            let of_layer = |own: &Vec<LowRank>| own.iter().map(|adapter| adapter.bind(call)).collect();
+            let mut all = adapters.iter().map(of_layer).collect::<Result<_>>()?;
+            if call.kernels.backend().stacks_adapters() {
+                all = stack(all, call, unstacking.insert(Unstacking::default()))?;
+            }
+            bound.replace(all);
+        }
+        Ok((std::mem::take(&mut bound.borrow_mut()[self.index]), unstacking))
+    }
 }
 
 impl LowRank {
     fn bind(&self, call: &Call) -> Result<Bound> {
-        let map = |weight, columns| Buffer::of(weight).map(|weight| Affine::of_weight(weight, false, columns));
+        let factor = |weight: &Tensor, columns| {
+            let target = call.context.gradient(weight).map(Target::Own);
+            Buffer::of(weight).map(|weight| Factor { map: Affine::of_weight(weight, false, columns), target })
+        };
         Ok(Bound {
             kernels: call.kernels,
-            down: map(&self.down, 0..self.down.dim(0)?)?,
-            up: map(&self.up, self.columns.clone())?,
-            down_sum: call.context.gradient(&self.down),
-            up_sum: call.context.gradient(&self.up),
+            down: factor(&self.down, 0..self.down.dim(0)?)?,
+            up: factor(&self.up, self.columns.clone())?,
             scale: self.scale,
             dropout: self.dropout.mask(call.context).map(|mask| (mask, call.rows.clone())),
+            _stacks: Vec::new(),
         })
+    }
+}
+
+impl Factor {
+    fn add_gradient(&mut self, kernels: &dyn Kernels, input: &Buffer, gradient: &Buffer) -> Result<()> {
+        let add = |sum: &mut Sum| kernels.add_weight_gradient(input, gradient, &self.map, sum);
+        match self.target.take() {
+            None => Ok(()),
+            Some(Target::Own(sum)) => sum.update(add),
+            Some(Target::Stack { mut sum, places, unstacking }) => {
+                add(&mut sum)?;
+                unstacking.push(&Buffer::of(sum.or_zeros()?)?, places);
+                Ok(())
+            }
+        }
     }
 }
 
@@ -64,50 +141,42 @@ impl Bound {
         }
     }
 
-    fn scaled(&self, values: Buffer) -> Result<Buffer> {
-        if self.scale == 1.0 { Ok(values) } else { Buffer::of(&(values.to_tensor()? * self.scale)?) }
-    }
-
     /// The vectors of the adapter's rank, between its two maps.
     fn inner(&self, input: &Buffer) -> Result<Buffer> {
-        self.scaled(self.kernels.linear(&self.dropped(input.clone())?, std::slice::from_ref(&self.down))?)
+        self.kernels.scaled_linear(&self.dropped(input.clone())?, &self.down.map, self.scale)
     }
 
     /// Takes the gradient of `B`, and returns that of `A`'s output.
-    fn backward_up(&self, inner: &Buffer, gradient: &Buffer) -> Result<Buffer> {
-        if let Some(sum) = &self.up_sum {
-            sum.update(|sum| self.kernels.add_weight_gradient(inner, gradient, &self.up, sum))?;
-        }
-        self.scaled(self.kernels.linear_backward(gradient, std::slice::from_ref(&self.up))?)
+    fn backward_up(&mut self, inner: &Buffer, gradient: &Buffer) -> Result<Buffer> {
+        self.up.add_gradient(self.kernels, inner, gradient)?;
+        self.kernels.scaled_linear_backward(gradient, &self.up.map, self.scale)
     }
 
     fn add_input_gradient(&self, total: Buffer, inner_gradient: &Buffer) -> Result<Buffer> {
-        let back = Affine::of_weight(self.down.weight.clone(), true, 0..total.width());
+        let back = Affine::of_weight(self.down.map.weight.clone(), true, 0..total.width());
         match self.dropout {
             None => self.kernels.add_product(total, inner_gradient, &back),
             Some(_) => self.kernels.add(total, &self.dropped(self.kernels.linear(inner_gradient, &[back])?)?),
         }
     }
 
-    fn add_down_gradient(&self, input: &Buffer, inner_gradient: &Buffer) -> Result<()> {
-        let Some(sum) = &self.down_sum else { return Ok(()) };
+    fn add_down_gradient(mut self, input: &Buffer, inner_gradient: &Buffer) -> Result<()> {
         let input = self.dropped(input.clone())?;
-        sum.update(|sum| self.kernels.add_weight_gradient(&input, inner_gradient, &self.down, sum))
+        self.down.add_gradient(self.kernels, &input, inner_gradient)
     }
 }
 
 impl Passes for Adapted {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
-        if self.adapters.is_empty() {
+        if self.adapters().is_empty() {
             return self.linear.forward(input, call);
         }
-        let (origin, input) = (input.origin.clone(), input.into_values(call)?);
-        let linear = self.linear.bind(&input, call)?;
+        let (kernels, origin, input) = (call.kernels, input.origin.clone(), input.into_values(call)?);
+        let (linear, (bound, unstacking)) = (self.linear.bind(&input, call)?, self.bind(call)?);
         let (mut output, mut adapters) = (linear.forward(&input)?, Vec::new());
-        for adapter in &self.adapters {
-            let adapter = adapter.bind(call)?;
+        for adapter in bound {
             let inner = adapter.inner(&input)?;
-            output = call.kernels.add_product(output, &inner, &adapter.up)?;
+            output = kernels.add_product(output, &inner, &adapter.up.map)?;
             adapters.push((adapter, call.context.save(inner)));
         }
         let saved = match origin {
@@ -117,13 +186,16 @@ impl Passes for Adapted {
         };
         let backward: Backward = Box::new(move |HiddenGradient { values: gradient, .. }, _| {
             let (mut values, mut inner_gradients) = (linear.input_gradient(&gradient)?, Vec::new());
-            for (adapter, inner) in adapters {
+            for (mut adapter, inner) in adapters {
                 let inner_gradient = adapter.backward_up(inner.buffer(), &gradient)?;
                 values = adapter.add_input_gradient(values, &inner_gradient)?;
                 inner_gradients.push((adapter, inner_gradient));
             }
             let finish = move |input: Saved| {
-                inner_gradients.iter().try_for_each(|(adapter, inner)| adapter.add_down_gradient(input.buffer(), inner))
+                for (adapter, inner_gradient) in inner_gradients {
+                    adapter.add_down_gradient(input.buffer(), &inner_gradient)?;
+                }
+                unstacking.map_or(Ok(()), |unstacking| unstacking.finish(kernels))
             };
             match saved {
                 Some(input) => finish(input).map(|()| values.into()),
@@ -134,6 +206,6 @@ impl Passes for Adapted {
     }
 
     fn is_trainable(&self) -> bool {
-        self.linear.is_trainable() || self.adapters.iter().any(|adapter| adapter.down.is_variable())
+        self.linear.is_trainable() || self.adapters().iter().any(|adapter| adapter.down.is_variable())
     }
 }

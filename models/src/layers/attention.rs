@@ -2,9 +2,9 @@
 
 use candle_core::{Result, bail};
 use girandole_kernels::{Attended, Attention};
+use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
 
 use super::Dropout;
-use super::operation::{Backward, Call, Hidden, Origin, Passes};
 
 /// Attention of each position over itself and those before it in its row. It has no weights of its own.
 ///

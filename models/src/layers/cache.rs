@@ -2,36 +2,25 @@
 
 use std::cell::RefCell;
 
-use candle_core::{D, DType, Result, Tensor, bail};
-use candle_nn::kv_cache::KvCache;
-use girandole_kernels::{Attention, Buffer};
+use candle_core::{Result, Tensor, bail};
+use girandole_kernels::{Buffer, Placed, Stack};
+use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
 
 use super::CausalAttention;
-use super::operation::{Backward, Call, Hidden, Origin, Passes};
 
-/// The cache grows by at least this many positions at a time.
+/// The cache grows by this many positions at a time.
 const GROWTH: usize = 256;
 
 /// Outside generation it is plain attention, and frees its cache.
 pub(crate) struct CachedAttention {
     attention: CausalAttention,
-    /// `[key heads, positions, head width]`, in at least f32.
-    cache: RefCell<Option<KvCache>>,
+    /// A row of keys and values for each position, in the run's dtype, and how many of those are filled.
+    cache: RefCell<Option<(Buffer, usize)>>,
 }
 
 impl CachedAttention {
     pub fn new(attention: CausalAttention) -> Self {
         Self { attention, cache: RefCell::default() }
-    }
-
-    /// The output of one token, from its queries as `[key heads, group, head width]`.
-    fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Result<Tensor> {
-        let (Attention { window, head_width, .. }, length) = (self.attention.shape, keys.dim(1)?);
-        let seen = window.map_or(length, |window| window.min(length));
-        let (keys, values) = (keys.narrow(1, length - seen, seen)?, values.narrow(1, length - seen, seen)?);
-        let scores = (queries / (head_width as f64).sqrt())?.matmul(&keys.t()?)?;
-        let powers = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
-        powers.matmul(&values)?.broadcast_div(&powers.sum_keepdim(D::Minus1)?)?.reshape((1, ()))
     }
 }
 
@@ -39,23 +28,20 @@ impl Passes for CachedAttention {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let earlier_cache = self.cache.take();
         let Some(earlier) = call.context.earlier_positions() else { return self.attention.forward(input, call) };
-        let (Attention { heads, key_heads, head_width, .. }, input) = (self.attention.shape, input.into_values(call)?);
-        let (tokens, dtype) = (input.rows(), input.dtype());
-        let mut cache = match earlier_cache {
-            _ if earlier == 0 && call.rows.count() == 1 => KvCache::new(1, tokens + GROWTH),
-            Some(cache) if cache.current_seq_len() == earlier && tokens == 1 => cache,
-            _ => bail!("generation takes one row, and after its prompt one token at a time"),
+        let (attention, input) = (&self.attention.shape, input.into_values(call)?);
+        let (length, width) = (earlier + input.rows(), attention.keys_and_values());
+        let cache = match earlier_cache {
+            _ if call.rows.count() != 1 => bail!("generation takes one row"),
+            _ if earlier == 0 => Buffer::of(&Tensor::zeros((length + GROWTH, width), input.dtype(), &input.device())?)?,
+            Some((cache, filled)) if filled == earlier && length <= cache.rows() => cache,
+            Some((values, filled)) if filled == earlier => {
+                let blocks = vec![Placed { values, row: 0, column: 0 }];
+                call.kernels.stack(&[Stack { rows: length + GROWTH, width, blocks }])?.remove(0)
+            }
+            _ => bail!("generation must go on where the row ended"),
         };
-        let wide = input.to_tensor()?.to_dtype(if dtype == DType::F64 { dtype } else { DType::F32 })?;
-        let all = wide.reshape((tokens, (), head_width))?.transpose(0, 1)?;
-        let of_keys = |first: usize| all.narrow(0, first, key_heads)?.contiguous();
-        let (keys, values) = cache.append(&of_keys(heads)?, &of_keys(heads + key_heads)?)?;
-        self.cache.replace(Some(cache));
-        if earlier == 0 {
-            return self.attention.forward(Hidden::new(input, Origin::Unsaved), call);
-        }
-        let queries = all.narrow(0, 0, heads)?.reshape((key_heads, (), head_width))?;
-        let output = Buffer::of(&self.attend(&queries, &keys, &values)?.to_dtype(dtype)?)?;
+        let (output, cache) = call.kernels.attention_with_cache(&input, attention, &call.rows, cache, earlier)?;
+        self.cache.replace(Some((cache, length)));
         Ok((Hidden::new(output, Origin::Unsaved), Box::new(|_, _| bail!("generation has no backward pass"))))
     }
 }

@@ -2,9 +2,8 @@
 
 use candle_core::{DType, Result, Shape, Storage, Tensor, bail};
 use girandole_kernels::{Buffer, NONE};
+use girandole_runtime::operation::Call;
 use girandole_runtime::{Context, Loss};
-
-use super::operation::Call;
 
 /// The label of a position that is not scored.
 pub const IGNORED: i64 = -100;

@@ -3,9 +3,8 @@
 
 use candle_core::{Result, bail};
 use girandole_kernels::Mask;
+use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
 use girandole_runtime::{Activations, Context, Key, Layer};
-
-use super::operation::{Backward, Call, Hidden, Origin, Passes};
 
 /// Zeroes each element with a probability while training, and scales up the others. It is also a `Layer`.
 #[derive(Clone, Copy)]

@@ -2,9 +2,10 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 use girandole_kernels::{Buffer, NONE};
+use girandole_runtime::operation::Call;
 use girandole_runtime::{Activations, Context, Layer};
 
-use super::operation::{Call, refuse_derived};
+use super::weights::refuse_derived;
 
 /// Looks up a vector for each token, and adds one for its position if there is a table of those.
 ///

@@ -2,10 +2,10 @@
 
 use candle_core::{Result, Tensor};
 use girandole_kernels::{Buffer, NONE};
+use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
 use girandole_runtime::{Activations, Context, Layer, Loss};
 
 use super::cross_entropy::{read_targets, scalar};
-use super::operation::{Backward, Call, Hidden, Origin, Passes};
 use super::sequence::{apply, chain};
 use super::{Linear, Norm};
 
@@ -30,7 +30,7 @@ impl Head {
             let is_whole = tokens.len() == targets.len();
             let input = if is_whole { hidden.clone() } else { kernels.gather(hidden, tokens)? };
             let targets: Vec<u32> = tokens.iter().map(|&token| targets[token as usize]).collect();
-            let (loss, slopes) = kernels.cross_entropy(linear.forward(&input)?, &targets)?;
+            let (loss, slopes) = linear.cross_entropy(&input, &targets)?;
             total = Some(total.map_or(Ok(loss.clone()), |total| total + loss)?);
             if call.context.needs_gradients() {
                 linear.add_weight_gradients(Some(&input), &slopes)?;

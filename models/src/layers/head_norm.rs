@@ -3,8 +3,9 @@
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use girandole_kernels::{Buffer, HeadNorm};
+use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
 
-use super::operation::{Backward, Call, Hidden, Origin, Passes, with_sum};
+use super::weights::with_sum;
 
 /// For attention's input. All query heads share one weight, and all key heads another.
 pub(crate) struct QueryKeyNorm {

@@ -5,9 +5,10 @@ use std::ops::Range;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use girandole_kernels::{Affine, Buffer, Kernels};
+use girandole_runtime::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes};
 use girandole_runtime::{Deferred, Gradient, Saved};
 
-use super::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes, refuse_derived};
+use super::weights::refuse_derived;
 
 /// `x Wᵀ + b`.
 pub struct Linear(Vec<Map>);
@@ -95,6 +96,11 @@ struct Sums {
 impl Bound {
     pub fn forward(&self, input: &Buffer) -> Result<Buffer> {
         self.kernels.linear(input, &self.maps)
+    }
+
+    /// The summed loss of the outputs as logits, and their gradient.
+    pub fn cross_entropy(&self, input: &Buffer, targets: &[u32]) -> Result<(Tensor, Buffer)> {
+        self.kernels.linear_cross_entropy(input, &self.maps, targets)
     }
 
     pub fn input_gradient(&self, gradient: &Buffer) -> Result<Buffer> {

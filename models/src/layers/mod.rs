@@ -30,9 +30,12 @@ mod head;
 mod head_norm;
 mod linear;
 mod norm;
-mod operation;
 mod rotary;
 mod sequence;
+mod stacking;
+mod weights;
+
+use girandole_runtime::operation::Passes;
 
 pub(crate) use self::activation::Activate;
 pub use self::activation::{Gelu, SwiGlu};
@@ -51,6 +54,6 @@ pub use self::sequence::Sequence;
 
 /// What a [`Sequence`] chains. It is implemented only by this module's types; wrap anything else around
 /// [`Sequence::apply`] in a `Layer` of your own.
-pub trait Operation: operation::Passes + 'static {}
+pub trait Operation: Passes + 'static {}
 
-impl<T: operation::Passes + 'static> Operation for T {}
+impl<T: Passes + 'static> Operation for T {}

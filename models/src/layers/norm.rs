@@ -3,9 +3,10 @@
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use girandole_kernels::{self as kernels, Buffer, COMPOSED, Kernels, NormExtras};
+use girandole_runtime::operation::{Backward, Call, Fork, Hidden, HiddenGradient, Join, Origin, Passes};
 use girandole_runtime::{Deferred, Gradient, Saved};
 
-use super::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes, with_sum};
+use super::weights::with_sum;
 
 /// Normalises each vector, then scales it by a learned `weight`.
 pub struct Norm {
@@ -28,7 +29,7 @@ impl Norm {
     }
 
     /// The output, and what the backward pass needs, which includes the input.
-    pub(super) fn normalise(&self, input: Hidden, call: &Call) -> Result<(Hidden, NormBackward)> {
+    fn normalise(&self, input: Hidden, call: &Call) -> Result<(Hidden, NormBackward)> {
         input.expect_width(self.weight.elem_count(), "a norm")?;
         let (input, addend) = input.into_terms();
         // Only the composed kernels take weights of another dtype.
@@ -47,10 +48,10 @@ impl Norm {
     }
 }
 
-pub(super) struct NormBackward {
+struct NormBackward {
     kernels: &'static dyn Kernels,
     norm: kernels::Norm,
-    pub input: Saved,
+    input: Saved,
     weight_sum: Option<Gradient>,
     bias_sum: Option<Gradient>,
 }
@@ -58,7 +59,7 @@ pub(super) struct NormBackward {
 impl NormBackward {
     /// The input's gradient, plus `addend`. The norm's own weight gradients are cheap, and putting them off would hold
     /// two more buffers.
-    pub fn run(self, gradient: HiddenGradient, addend: Option<&Buffer>, deferred: &Deferred) -> Result<HiddenGradient> {
+    fn run(self, gradient: HiddenGradient, addend: Option<&Buffer>, deferred: &Deferred) -> Result<HiddenGradient> {
         let HiddenGradient { values, waiting } = gradient;
         let (input_gradient, output) = with_sum(self.weight_sum.as_ref(), |weight_sum| {
             with_sum(self.bias_sum.as_ref(), |bias_sum| {
@@ -82,7 +83,15 @@ impl Passes for Norm {
         self.weight.is_variable() || self.bias.as_ref().is_some_and(Tensor::is_variable)
     }
 
-    fn as_norm(&self) -> Option<&Norm> {
+    fn as_fork(&self) -> Option<&dyn Fork> {
         Some(self)
+    }
+}
+
+impl Fork for Norm {
+    fn fork(&self, input: Hidden, call: &Call) -> Result<(Hidden, Buffer, Join)> {
+        let (output, backward) = self.normalise(input, call)?;
+        let skipped = backward.input.buffer().clone();
+        Ok((output, skipped, Box::new(|gradient, skipped, deferred| backward.run(gradient, Some(skipped), deferred))))
     }
 }

@@ -1,22 +1,44 @@
 //! Rotary position embedding. candle's fused one cuts the graph.
 
 use std::cell::RefCell;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use candle_core::{Device, Result, Tensor, bail};
 use girandole_kernels::{Buffer, Rotation, upload};
-
-use super::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
 
 /// The table has at least this many positions and grows by doubling, so that it is seldom made and uploaded again.
 const LEAST_POSITIONS: usize = 256;
+
+thread_local! {
+    /// A rank builds its layers on one thread. Those with the same frequencies share a table, which is large for long rows.
+    static IN_USE: RefCell<Vec<Weak<Angles>>> = RefCell::default();
+}
+
+struct Angles {
+    frequencies: Vec<f32>,
+    table: Mutex<Option<Buffer>>,
+}
+
+impl Angles {
+    fn shared(frequencies: Vec<f32>) -> Arc<Self> {
+        IN_USE.with_borrow_mut(|all| {
+            all.retain(|angles| angles.strong_count() > 0);
+            all.iter().filter_map(Weak::upgrade).find(|angles| angles.frequencies == frequencies).unwrap_or_else(|| {
+                let angles = Arc::new(Self { frequencies, table: Mutex::default() });
+                all.push(Arc::downgrade(&angles));
+                angles
+            })
+        })
+    }
+}
 
 /// Turns the leading heads of each vector by angles that grow with its position, and leaves the rest alone.
 ///
 /// Element `i` of a head is paired with element `i + half`, as in transformers' Llama.
 pub struct Rotary {
     heads: usize,
-    frequencies: Vec<f32>,
-    table: RefCell<Option<Buffer>>,
+    angles: Arc<Angles>,
 }
 
 impl Rotary {
@@ -25,7 +47,7 @@ impl Rotary {
         if heads == 0 || frequencies.is_empty() {
             bail!("a rotary embedding needs at least one head and one frequency");
         }
-        Ok(Self { heads, frequencies, table: RefCell::default() })
+        Ok(Self { heads, angles: Angles::shared(frequencies) })
     }
 
     pub(crate) fn table_positions(length: usize) -> usize {
@@ -34,13 +56,14 @@ impl Rotary {
 
     /// For each of at least `length` positions, the cosines and then the sines.
     fn table(&self, length: usize, device: &Device) -> Result<Buffer> {
-        let mut kept = self.table.borrow_mut();
-        if let Some(table) = kept.as_ref().filter(|table| table.rows() >= length) {
+        let mut kept = self.angles.table.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(table) = kept.as_ref().filter(|table| table.rows() >= length && table.device().same_device(device))
+        {
             return Ok(table.clone());
         }
         let positions = Self::table_positions(length);
         let of_position = |position: usize| {
-            let angles = self.frequencies.iter().map(move |frequency| position as f32 * frequency);
+            let angles = self.angles.frequencies.iter().map(move |frequency| position as f32 * frequency);
             angles.clone().map(f32::cos).chain(angles.map(f32::sin))
         };
         let table = Tensor::from_iter((0..positions).flat_map(of_position), &Device::Cpu)?.reshape((positions, ()))?;
@@ -50,7 +73,7 @@ impl Rotary {
 
 impl Passes for Rotary {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
-        let (heads, head_width, width) = (self.heads, 2 * self.frequencies.len(), input.width());
+        let (heads, head_width, width) = (self.heads, 2 * self.angles.frequencies.len(), input.width());
         if width < heads * head_width {
             bail!("a rotary embedding of {heads} heads of {head_width} got vectors of width {width}");
         }

@@ -2,14 +2,15 @@
 
 use candle_core::{Result, Tensor};
 use girandole_kernels::Buffer;
+use girandole_runtime::operation::{Backward, Call, Fork, Hidden, Node, Origin, Passes, in_reverse};
 use girandole_runtime::{Activations, Context, Layer};
 
-use super::operation::{Backward, Call, Hidden, Origin, Passes};
-use super::{Norm, Operation};
+use super::Operation;
 
 /// Operations run one after another, on a tensor of `[rows, .., width]`. It is a `Layer`, and can be nested.
 ///
-/// The whole chain is one node of candle's graph, and its operations reuse each other's buffers.
+/// The whole chain is one node of candle's graph, as are neighbouring layers of this type on one stage. Its operations
+/// reuse each other's buffers.
 #[derive(Default)]
 #[must_use]
 pub struct Sequence {
@@ -60,13 +61,12 @@ impl Sequence {
     }
 
     /// The norm adds up its input if that is a residual sum too, and adds the skipped gradient to its own.
-    fn forward_residual_from(&self, norm: &Norm, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
-        let (normalised, norm_backward) = norm.normalise(input, call)?;
-        let skipped = norm_backward.input.buffer().clone();
+    fn forward_residual_from(&self, norm: &dyn Fork, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        let (normalised, skipped, join) = norm.fork(input, call)?;
         let (output, backward) = chain(self.operations().skip(1), normalised, call)?;
         let backward: Backward = Box::new(move |gradient, deferred| {
             let skipped = gradient.values.clone();
-            norm_backward.run(backward(gradient, deferred)?, Some(&skipped), deferred)
+            join(backward(gradient, deferred)?, &skipped, deferred)
         });
         Ok((residual_sum(output, skipped, call)?, backward))
     }
@@ -79,21 +79,7 @@ fn residual_sum(output: Hidden, skipped: Buffer, call: &Call) -> Result<Hidden> 
 
 /// Runs an operation on a tensor, as one node of candle's graph.
 pub(super) fn apply(operation: &dyn Passes, input: &Tensor, composed: bool, context: &Context) -> Result<Tensor> {
-    let (call, values) = (Call::on(input, composed, context)?, Buffer::of(input)?);
-    let (output, backward) = operation.forward(Hidden::new(values.clone(), Origin::Unsaved), &call)?;
-    let output = output.into_values(&call)?;
-    if output.is_same(&values) {
-        return Ok(input.clone());
-    }
-    let (input_shape, shape) = (input.shape().clone(), [&input.dims()[..input.rank() - 1], &[output.width()]].concat());
-    context.attach(
-        input,
-        (output.into_storage()?, shape.into()),
-        operation.is_trainable(),
-        move |gradient, deferred| {
-            backward(Buffer::of(gradient)?.into(), deferred)?.values.into_tensor(input_shape).map(Some)
-        },
-    )
+    Node::new(input, composed)?.then(operation, context)?.finish(context)
 }
 
 /// Runs operations one after another.
@@ -108,21 +94,22 @@ pub(super) fn chain<'a>(
         (hidden, backward) = operation.forward(hidden, call)?;
         backwards.push(backward);
     }
-    let backward: Backward = Box::new(move |gradient, deferred| {
-        backwards.into_iter().try_rfold(gradient, |gradient, backward| backward(gradient, deferred))
-    });
-    Ok((hidden, backward))
+    Ok((hidden, in_reverse(backwards)))
 }
 
 impl Layer for Sequence {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
         Ok(self.apply(input.single()?, context)?.into())
     }
+
+    fn as_operation(&self) -> Option<&dyn Passes> {
+        (!self.composed).then_some(self)
+    }
 }
 
 impl Passes for Sequence {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
-        match self.operations.first().and_then(|first| first.as_norm()) {
+        match self.operations.first().and_then(|first| first.as_fork()) {
             _ if !self.residual => chain(self.operations(), input, call),
             Some(norm) => self.forward_residual_from(norm, input, call),
             None => self.forward_residual(input, call),

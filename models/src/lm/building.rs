@@ -45,12 +45,12 @@ impl Decoder {
         let (family, queries, keys) = (self.family, self.heads * self.head_width, self.key_heads * self.head_width);
         let widths =
             if family.attention_inputs.len() == 1 { &[queries + 2 * keys][..] } else { &[queries, keys, keys] };
-        let mut branch = Sequence::residual().then(self.norm(vb.pp(family.attention_norm))?).then(self.input_maps(
-            vb,
-            family.attention_inputs,
-            widths,
-            self.attention_bias,
-        )?);
+        let norm = self.norm(vb.pp(family.attention_norm))?;
+        let [inputs, output] = Adapted::branch([
+            self.input_maps(vb, family.attention_inputs, widths, self.attention_bias)?,
+            self.output_map(vb.pp(family.attention_output), queries, self.attention_output_bias)?,
+        ]);
+        let mut branch = Sequence::residual().then(norm).then(inputs);
         if let Some([of_queries, of_keys]) = family.head_norms {
             let runs = [(vb.pp(of_queries), self.heads), (vb.pp(of_keys), self.key_heads)];
             branch = branch.then(QueryKeyNorm::new(runs, self.head_width, self.epsilon)?);
@@ -62,17 +62,22 @@ impl Decoder {
         let attention = window.map_or(Ok(attention), |positions| attention.window(positions))?;
         Ok(branch
             .then(CachedAttention::new(attention.dropout(Dropout::new(self.dropouts.attention, "probabilities")?)))
-            .then(self.output_map(vb.pp(family.attention_output), queries, self.attention_output_bias)?)
+            .then(output)
             .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "attention")?))
     }
 
     fn feed_forward(&self, vb: &VarBuilder) -> Result<Sequence> {
         let (family, bias) = (self.family, self.feed_forward_bias);
+        let norm = self.norm(vb.pp(family.feed_forward_norm))?;
+        let [inputs, output] = Adapted::branch([
+            self.input_maps(vb, family.feed_forward_inputs, &[self.inner; 2], bias)?,
+            self.output_map(vb.pp(family.feed_forward_output), self.inner, bias)?,
+        ]);
         Ok(Sequence::residual()
-            .then(self.norm(vb.pp(family.feed_forward_norm))?)
-            .then(self.input_maps(vb, family.feed_forward_inputs, &[self.inner; 2], bias)?)
+            .then(norm)
+            .then(inputs)
             .then(Activate(self.activation))
-            .then(self.output_map(vb.pp(family.feed_forward_output), self.inner, bias)?)
+            .then(output)
             .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "feed-forward")?))
     }
 
@@ -85,20 +90,26 @@ impl Decoder {
     }
 
     /// Maps from the residual stream to these widths, joined.
-    fn input_maps(&self, vb: &VarBuilder, names: &[&str], widths: &[usize], bias: bool) -> Result<Adapted> {
+    fn input_maps(
+        &self,
+        vb: &VarBuilder,
+        names: &[&str],
+        widths: &[usize],
+        bias: bool,
+    ) -> Result<(Linear, Vec<LowRank>)> {
         let map = |index: usize| self.linear(vb.pp(names[index]), (self.width, widths[index]), bias, self.spread);
         let linear = (1..names.len()).try_fold(map(0)?, |joined, index| map(index).map(|next| joined.join(next)))?;
         let adapter = |index: usize| {
             let first = widths[..index].iter().sum();
             self.adapter(vb.pp(names[index]), self.width, first..first + widths[index]).transpose()
         };
-        Ok(Adapted { linear, adapters: (0..names.len()).filter_map(adapter).collect::<Result<_>>()? })
+        Ok((linear, (0..names.len()).filter_map(adapter).collect::<Result<_>>()?))
     }
 
     /// A map back to the residual stream.
-    fn output_map(&self, vb: VarBuilder, inputs: usize, bias: bool) -> Result<Adapted> {
+    fn output_map(&self, vb: VarBuilder, inputs: usize, bias: bool) -> Result<(Linear, Vec<LowRank>)> {
         let linear = self.linear(vb.clone(), (inputs, self.width), bias, self.residual_spread)?;
-        Ok(Adapted { linear, adapters: self.adapter(vb, inputs, 0..self.width)?.into_iter().collect() })
+        Ok((linear, self.adapter(vb, inputs, 0..self.width)?.into_iter().collect()))
     }
 
     /// New weights are drawn as PEFT draws them.

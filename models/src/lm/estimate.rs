@@ -8,8 +8,7 @@ use girandole_schedules::memory::LayerMemory;
 use girandole_schedules::{Cost, Profile};
 
 use super::LanguageModel;
-use super::decoder::{Decoder, Positions};
-use super::lora::is_adapters;
+use super::decoder::{Decoder, Family, Positions};
 use crate::layers::Rotary;
 
 pub(super) struct OfConfig<'a>(pub &'a LanguageModel);
@@ -18,7 +17,10 @@ pub(super) struct OfConfig<'a>(pub &'a LanguageModel);
 #[derive(Clone, Default)]
 struct Adapters {
     weights: usize,
+    /// With their padding.
     ranks: usize,
+    /// The elements of the stacks of each branch, where the backend makes any.
+    stacks: [usize; 2],
 }
 
 impl OfConfig<'_> {
@@ -28,14 +30,31 @@ impl OfConfig<'_> {
     }
 
     /// Those of each block.
-    fn adapters(&self) -> Vec<Adapters> {
-        let mut blocks = vec![Adapters::default(); self.0.decoder.blocks];
-        for (name, shape) in self.0.shapes.iter().filter(|(name, _)| is_adapters(name)) {
-            let block = &mut blocks[self.0.uses[name].layers[0] - 1];
-            block.weights += shape.iter().product::<usize>();
-            block.ranks += if name.ends_with("A.weight") { shape[0] } else { 0 };
-        }
-        blocks
+    fn adapters(&self, backend: Backend) -> Vec<Adapters> {
+        let (decoder, shapes) = (&self.0.decoder, &self.0.shapes);
+        let Family { blocks, attention_inputs, attention_output, feed_forward_inputs, feed_forward_output, .. } =
+            *decoder.family;
+        let layers = [attention_inputs, &[attention_output], feed_forward_inputs, &[feed_forward_output]];
+        let of_block = |block: usize| {
+            let mut sums = Adapters::default();
+            for (index, maps) in layers.iter().enumerate() {
+                let shape = |map, factor| shapes.get(&format!("{blocks}.{block}.{map}.lora_{factor}.weight"));
+                let (mut joined_ranks, mut joined_outputs) = (0, 0);
+                for (down, up) in maps.iter().filter_map(|map| shape(map, "A").zip(shape(map, "B"))) {
+                    let (rank, inputs, outputs) = (backend.padded(down[0]), down[1], up[0]);
+                    sums.weights += down[0] * (inputs + outputs);
+                    sums.ranks += rank;
+                    // With no dropout, the zeros between a stack's blocks take room too.
+                    let zeros =
+                        if decoder.dropouts.adapter > 0.0 { 0 } else { rank * joined_outputs + joined_ranks * outputs };
+                    sums.stacks[index / 2] +=
+                        usize::from(backend.stacks_adapters()) * (rank * (inputs + outputs) + zeros);
+                    (joined_ranks, joined_outputs) = (joined_ranks + rank, joined_outputs + outputs);
+                }
+            }
+            sums
+        };
+        (0..decoder.blocks).map(of_block).collect()
     }
 }
 
@@ -52,7 +71,7 @@ impl Estimate for OfConfig<'_> {
 
     fn memory(&self, size: MicrobatchSize, target: Target) -> Vec<LayerMemory> {
         let sizes = self.sizes(size, target);
-        let blocks = self.adapters().into_iter().map(|adapters| sizes.block(adapters.ranks)).collect();
+        let blocks = self.adapters(sizes.target.backend).into_iter().map(|adapters| sizes.block(&adapters)).collect();
         [vec![sizes.embedding()], blocks, vec![sizes.head()]].concat()
     }
 
@@ -72,14 +91,17 @@ impl Estimate for OfConfig<'_> {
             Cost::new(block + adapters + 2.0 * scores, block + 2.0 * adapters + back * scores, trained * block)
         };
         let lookup = 2e-8 * decoder.width as f64 * size.tokens;
-        let blocks = decoder.windows.iter().zip(self.adapters()).map(in_block).collect();
+        let blocks = decoder.windows.iter().zip(self.adapters(target.backend)).map(in_block).collect();
         let (first, last) = (Cost::new(lookup, 0.0, trained * lookup), Cost::new((2.0 + trained) * head, lookup, 0.0));
         let costs = [vec![first], blocks, vec![last]].concat();
         Profile::new(costs, 1e-9 * per_byte * self.sizes(size, target).hidden()).bare_last_forward(head)
     }
 
     fn scratch(&self, size: MicrobatchSize, target: Target) -> f64 {
+        let Decoder { positions, head_width, .. } = &self.0.decoder;
+        let angles = Rotary::table_positions(size.longest as usize) * head_width;
         self.sizes(size, target).scratch(0)
+            + if let Positions::Rotary(_) = positions { 4.0 * angles as f64 } else { 0.0 }
     }
 }
 
@@ -136,14 +158,14 @@ impl Sizes<'_> {
         }
     }
 
-    fn block(&self, adapter_ranks: usize) -> LayerMemory {
+    fn block(&self, adapters: &Adapters) -> LayerMemory {
         let (&Decoder { heads, key_heads, head_width, .. }, backend) = (self.decoder, self.target.backend);
         let (MicrobatchSize { tokens, longest, .. }, hidden) = (self.size, self.hidden());
         let mask =
             (self.decoder.dropouts.attention > 0.0).then(|| Mask::new(Key::new(0), self.decoder.dropouts.attention));
         let attention = Attention { heads, key_heads, head_width, window: None, mask };
         let (attention_in, attention_out) = (self.vectors(attention.inputs()), self.vectors(attention.outputs()));
-        let [attending, attending_back] = backend.attention_workspace(&attention, tokens, longest);
+        let [attending, attending_back] = backend.attention_workspace(&attention, self.target.dtype, tokens, longest);
         let activation_out = self.vectors(self.decoder.inner);
         let activation_in = activation_out * self.decoder.family.feed_forward_inputs.len() as f64;
         let activating = |copies| backend.temporaries(copies, tokens * self.decoder.inner as f64);
@@ -152,18 +174,20 @@ impl Sizes<'_> {
         let before_head_norms = if self.decoder.family.head_norms.is_some() { attention_in } else { 0.0 };
         let saved =
             before_head_norms + attention_in + attention_out + 4.0 * heads as f64 * tokens + hidden + activation_in;
-        let saved = saved + self.vectors(adapter_ranks);
+        let stacks = adapters.stacks.map(|elements| elements as f64);
+        let saved =
+            saved + self.vectors(adapters.ranks) + (stacks[0] + stacks[1]) * self.target.dtype.size_in_bytes() as f64;
         // An adapter's dropout works on a copy of its input.
         let dropped_copy = if self.decoder.dropouts.adapter > 0.0 { activation_out } else { 0.0 };
         let saved_for_weights = 4.0 * hidden + attention_in + attention_out + activation_in + activation_out;
-        let in_activation = activation_out + dropped_copy + dropped + activating(11.0);
+        // The gradients of the second branch's stacks are in f32. Those of the first come when much has been freed.
+        let in_activation = activation_out + dropped_copy + dropped + activating(11.0) + 4.0 * stacks[1];
         let in_norm = 2.0 * hidden + self.norm_workspace();
         let in_attention = attention_out + attention_in + attending_back;
         // candle adds the input's gradient to zeros.
         let at_end = 3.0 * hidden - saved;
         let in_weights = activation_out + self.weight_gradient_workspace(self.decoder.inner);
         let most = |moments: &[f64]| moments.iter().copied().fold(0.0, f64::max);
-        let is_rotary = matches!(self.decoder.positions, Positions::Rotary(_));
         let memory = LayerMemory {
             output: hidden,
             graph: hidden,
@@ -180,7 +204,7 @@ impl Sizes<'_> {
                 activation_out + hidden + 2.0 * dropped + in_attention,
                 saved_for_weights - hidden + at_end,
             ]),
-            tables: if is_rotary { 4.0 * (Rotary::table_positions(longest as usize) * head_width) as f64 } else { 0.0 },
+            shares_node: true,
             ..LayerMemory::default()
         };
         match self.decoder.adapters.is_empty() {
@@ -194,7 +218,8 @@ impl Sizes<'_> {
         let (hidden, element) = (self.hidden(), self.target.dtype.size_in_bytes());
         let rows = backend.logit_rows(self.size.tokens as usize, vocabulary * element) as f64;
         // A block's logits and, if there are several blocks, its inputs and their gradient.
-        let block = rows * ((vocabulary + if rows < self.size.tokens { 2 * width } else { 0 }) * element) as f64;
+        let block = rows
+            * ((backend.padded(vocabulary) + if rows < self.size.tokens { 2 * width } else { 0 }) * element) as f64;
         let temporaries =
             backend.temporaries(5.0, rows * vocabulary as f64).max(self.weight_gradient_workspace(vocabulary));
         let workspace = 2.0 * hidden + self.norm_workspace();

@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
-use girandole_runtime::{Activations, Checkpoint, Context, Estimate, Layer, Loss, Model, Role};
+use girandole_runtime::{Activations, Checkpoint, Context, Estimate, Layer, Loss, Model, Role, TensorFile};
 use serde_json::json;
 
 use self::config::Config;
@@ -253,6 +253,10 @@ impl Model for LanguageModel {
             Some(adapter) if is_adapters(name) => adapter.read(name),
             _ => self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name)),
         }
+    }
+
+    fn weight_file(&self, name: &str) -> Option<(&TensorFile, &str)> {
+        self.weights.as_ref()?.place(name)
     }
 
     fn role(&self, name: &str) -> Role {

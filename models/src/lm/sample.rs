@@ -2,7 +2,8 @@
 
 use std::ops::{ControlFlow, Range};
 
-use candle_core::{DType, Device, IndexOp, Tensor};
+use candle_core::{Device, IndexOp, Tensor};
+use girandole_kernels::{Buffer, NONE, Sampler, fastest};
 use girandole_runtime::{Activations, Batch, Key, Pipeline};
 
 use super::LanguageModel;
@@ -50,19 +51,6 @@ impl Sampling {
     pub fn stop_at_end(self, stop_at_end: bool) -> Self {
         Self { stop_at_end, ..self }
     }
-
-    /// The largest of the logits plus Gumbel noise is a draw from their softmax. Of equals it takes the first.
-    fn draw(&self, logits: &[f32], index: usize) -> u32 {
-        let key = Key::new(self.seed).with_text("sample").with(index as u64);
-        let least = f64::from(logits.iter().copied().fold(f32::MIN, f32::max)) + self.temperature * self.min_p.ln();
-        let noisy = |token: usize| match f64::from(logits[token]) {
-            logit if self.temperature == 0.0 => logit,
-            logit if logit < least => f64::NEG_INFINITY,
-            logit => logit - self.temperature * (-key.with(token as u64).uniform().ln()).ln(),
-        };
-        let best = (0..logits.len()).rev().map(|token| (noisy(token), token)).max_by(|a, b| a.0.total_cmp(&b.0));
-        best.map_or(0, |(_, token)| token as u32)
-    }
 }
 
 /// One row's tokens from some position on.
@@ -107,7 +95,7 @@ impl LanguageModel {
         sampling: Sampling,
         mut each: impl FnMut(u32) -> ControlFlow<()>,
     ) -> Result<Vec<u32>> {
-        let Sampling { count, window, temperature, min_p, .. } = sampling;
+        let Sampling { count, window, temperature, seed, min_p, .. } = sampling;
         if prompt.is_empty() || window == 0 || temperature.is_nan() || temperature < 0.0 {
             return Err(Error::Invalid("sampling needs a prompt, a window, and a temperature of 0 or more".into()));
         }
@@ -125,17 +113,18 @@ impl LanguageModel {
             let (seen, continues) = (&tokens[tokens.len().saturating_sub(window)..], pipeline.continues_rows());
             let earlier = if continues && index > 0 && tokens.len() <= window { seen.len() - 1 } else { 0 };
             let batch = Continuation { tokens: &seen[earlier..], earlier_positions: continues.then_some(earlier) };
-            let last = |output: Activations| {
+            let sampler = Sampler { key: Key::new(seed).with_text("sample").with(index as u64), temperature, min_p };
+            let draw = |output: Activations| {
                 let logits = output.single()?;
-                Ok(logits.i((0, logits.dim(1)? - 1))?.to_dtype(DType::F32)?.into())
+                let last = Buffer::of(&logits.i((0, logits.dim(1)? - 1))?)?;
+                Ok(fastest(logits.device(), logits.dtype()).sample(&last, &sampler)?.into())
             };
-            let logits = pipeline.predict_with(&batch, last)?[0].single()?.to_vec1::<f32>()?;
-            if logits.iter().any(|logit| logit.is_nan() || *logit == f32::INFINITY) {
+            let token = pipeline.predict_with(&batch, draw)?[0].single()?.to_vec1::<u32>()?[0];
+            if token == NONE {
                 return Err(Error::Invalid(
                     "the logits are not finite: the weights are damaged, or have diverged".into(),
                 ));
             }
-            let token = sampling.draw(&logits, index);
             tokens.push(token);
             is_done = each(token).is_break() || ends.contains(&token);
         }

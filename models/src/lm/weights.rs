@@ -90,9 +90,13 @@ impl Weights {
         Ok(Some(Self { files, places }))
     }
 
+    /// A tensor's file, and its name there.
+    pub fn place(&self, name: &str) -> Option<(&TensorFile, &str)> {
+        self.places.get(name).map(|(file, stored)| (&self.files[*file], stored.as_str()))
+    }
+
     pub fn read(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
-        let read = |(file, stored): &(usize, String)| self.files[*file].read(stored).map_err(candle_core::Error::wrap);
-        self.places.get(name).map(read).transpose()
+        self.place(name).map(|(file, stored)| file.read(stored).map_err(candle_core::Error::wrap)).transpose()
     }
 }
 

@@ -6,7 +6,7 @@ use girandole_comm::Message;
 
 use super::subject::{Gradients, Sample, Subject, norm, projection, total};
 use super::{suspects, wrong_gradient};
-use crate::random::draw;
+use crate::random::Drawn;
 use crate::{Error, Key, Result};
 
 /// Long steps suffer from curvature and kinks, and short ones from rounding, so one that agrees is enough.
@@ -146,7 +146,9 @@ impl Tail<'_> {
         let allowed = TOLERANCE * norm(gradient)? + ROUNDING * self.gradients.loss.abs();
         let mut is_right = allowed.is_finite();
         let random = (1..=RANDOM_DIRECTIONS).map(|seed| {
-            let drawn = draw(Key::new(seed).with_text(name), Init::Randn { mean: 0.0, stdev: 1.0 }, gradient.shape())?;
+            let drawn =
+                Drawn::new(Key::new(seed).with_text(name), Init::Randn { mean: 0.0, stdev: 1.0 }, gradient.shape())
+                    .on_host()?;
             Ok((drawn.to_dtype(gradient.dtype())?.to_device(gradient.device())?, random_length))
         });
         for next in std::iter::once(candle_core::Result::Ok((gradient.clone(), 1.0))).chain(random) {

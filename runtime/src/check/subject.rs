@@ -11,7 +11,7 @@ use crate::context::PassSettings;
 use crate::error::{some_of, within};
 use crate::microbatch::{Selection, unpadded_lengths};
 use crate::parameters::{Buffers, Source};
-use crate::random::draw;
+use crate::random::Drawn;
 use crate::shard::{Pass, PassInput, Shard, boundary};
 use crate::{Activations, Batch, Error, Key, Model, Result};
 
@@ -194,7 +194,9 @@ pub(super) fn sum_of_losses(pass: &Pass) -> Result<f64> {
 /// A fixed random tensor for each floating-point output.
 fn directions(pass: &Pass) -> Result<Vec<Option<Tensor>>> {
     let like = |(index, output): (usize, &Tensor)| {
-        let drawn = || draw(Key::new(0).with(index as u64), Init::Randn { mean: 0.0, stdev: 1.0 }, output.shape());
+        let drawn = || {
+            Drawn::new(Key::new(0).with(index as u64), Init::Randn { mean: 0.0, stdev: 1.0 }, output.shape()).on_host()
+        };
         output.dtype().is_float().then(|| drawn()?.to_dtype(output.dtype())?.to_device(output.device())).transpose()
     };
     Ok(pass.output.iter().enumerate().map(like).collect::<candle_core::Result<_>>()?)

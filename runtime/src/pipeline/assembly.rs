@@ -27,12 +27,16 @@ impl<'m> PipelineBuilder<'m> {
         self.agree(coordinates)?;
 
         let (choices, capacity) = (self.choices.clone(), Capacity::gather(&comm)?);
-        let (seed, Choices { dtype, composed, .. }) = (self.settings.seed, choices);
+        let (seed, Choices { dtype, composed, .. }) = (self.settings.seed, choices.clone());
         device::prepare(comm.device(), dtype, composed)?;
         let (device, own_capacity) = (comm.device(), capacity.of_rank(comm.rank()));
         let source = Source { model, checkpoint, seed, dtype, device, composed, capacity: own_capacity };
         let (sample, largest) = (self.sample, self.largest);
-        let planning = Planning { comm: &comm, coordinates, choices: &self.choices, source, sample, largest };
+        let planning = Planning { comm: &comm, coordinates, choices: &choices, source, sample, largest };
+        let smallest = (0..comm.world_size()).map(|rank| capacity.of_rank(rank)).fold(u64::MAX, u64::min);
+        let sizing = model.estimate().filter(|_| device.is_cuda()).map(|estimate| planning.sizing(estimate));
+        self.choices.microbatch_tokens = sizing.and_then(|sizing| sizing.microbatch_tokens(smallest));
+        let planning = Planning { choices: &self.choices, ..planning };
         let Planned { mut layout, forecast, fitter, note, is_checked } = planning.plan(&capacity)?;
 
         let stages = layout.placement().stages_of(coordinates.rank);

@@ -23,6 +23,8 @@ pub struct Choices {
     /// Whether that includes the masters of bf16 weights.
     pub shares_masters: bool,
     pub memory: Option<u64>,
+    /// What `Auto` fills a microbatch up to in a pipeline of one rank. Planning sets it for a GPU.
+    pub microbatch_tokens: Option<usize>,
 }
 
 impl Default for Choices {
@@ -40,6 +42,7 @@ impl Default for Choices {
             shares_optimizer: true,
             shares_masters: false,
             memory: None,
+            microbatch_tokens: None,
         }
     }
 }
@@ -59,6 +62,7 @@ impl Choices {
 
     pub(crate) fn splitter(&self, coordinates: Coordinates) -> Splitter {
         Splitter::new(self.microbatches.clone(), &self.schedule(), self.max_held.is_some(), coordinates)
+            .filling(self.microbatch_tokens)
     }
 
     /// The same, with all left open that a budget can choose.

@@ -145,7 +145,10 @@ pub fn preview(
         true => Backend::Cuda,
         false => Backend::Cpu,
     };
-    let sizing = Sizing::new(model, estimate, choices.clone(), depth, Target { is_gpu, dtype: choices.dtype, backend });
+    let mut sizing =
+        Sizing::new(model, estimate, choices.clone(), depth, Target { is_gpu, dtype: choices.dtype, backend });
+    sizing.choices.microbatch_tokens = sizing.microbatch_tokens(u64::MAX);
+    let choices = &sizing.choices;
     let (batch, planner) = (EqualRows { rows, length }, choices.planner(depth, model.layer_count()));
     planner.check()?;
     let (layout, load, forecast) = if let Some(bytes) = choices.memory {

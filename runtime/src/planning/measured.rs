@@ -17,6 +17,11 @@ const FIXED_TIME: f64 = 0.1;
 /// The temporaries of candle's backward pass cannot be seen. It is taken to make this many copies of a layer's largest
 /// tensor, as it does for GELU, its costliest common operation.
 const BACKWARD_COPIES: f64 = 18.0;
+/// The same for a loss, whose costliest common operation is a softmax.
+const LOSS_COPIES: f64 = 8.0;
+
+/// A node of Girandole's makes its input's gradient, which candle then adds to zeros.
+const NODE_COPIES: f64 = 3.0;
 
 /// What one microbatch of a model took. Memory is taken to be in proportion to a microbatch's size.
 pub(crate) struct Measured {
@@ -87,6 +92,8 @@ impl Estimate for Measured {
             LayerMemory {
                 output: memory.output * scale,
                 graph: memory.graph * scale,
+                // How far the next rank runs ahead varies from run to run, and this forecast is to err on the high side.
+                early_gradient: memory.output * scale,
                 saved: memory.saved * scale,
                 saved_for_weights: memory.saved_for_weights * scale,
                 forward_workspace: memory.forward_workspace * scale,
@@ -108,14 +115,14 @@ pub(super) fn bytes(tensor: &Tensor) -> f64 {
 }
 
 /// Views of one tensor have the same.
-fn address(tensor: &Tensor) -> *const Storage {
+pub(super) fn address(tensor: &Tensor) -> *const Storage {
     &raw const *tensor.storage_and_layout().0
 }
 
 impl MeasuredLayer {
-    /// From a pass of the layer alone. `of_batch` are the batch's tensors that it took, and `saved` what Girandole's own
+    /// From a pass of the layer alone. `of_batch` are the bytes that its share of the batch adds, and `saved` what Girandole's own
     /// operations saved beside its input. It cannot see constants in the graph, or what the closure of `Context::attach` holds.
-    pub fn of(pass: &Pass, of_batch: &[Tensor], parameters: &Parameters, saved: f64) -> Self {
+    pub fn of(pass: &Pass, is_operation: bool, of_batch: f64, parameters: &Parameters, saved: f64) -> Self {
         // Sources come before their views in this order, and variables are the weights and the input.
         let mut storages = HashMap::new();
         let mut weights = HashMap::new();
@@ -125,15 +132,22 @@ impl MeasuredLayer {
         }
         let largest = storages.values().copied().fold(0.0, f64::max);
         let is_one_node = saved > 0.0 && storages.values().filter(|&&bytes| bytes > 0.0).count() == 1;
-        let workspace = (if is_one_node { 3.0 } else { BACKWARD_COPIES }) * largest + saved / 3.0;
+        let of_node = NODE_COPIES * largest + saved / 2.0;
+        let workspace = match &pass.loss {
+            _ if is_one_node => of_node,
+            // The loss's backward pass has ended when the layer's starts.
+            Some(_) if is_operation => of_node.max(LOSS_COPIES * largest),
+            _ => BACKWARD_COPIES * largest + saved / 3.0,
+        };
         let memory = LayerMemory {
             output: pass.output.iter().map(bytes).sum(),
-            graph: storages.values().sum::<f64>() + of_batch.iter().map(bytes).sum::<f64>(),
+            graph: storages.values().sum::<f64>() + of_batch,
             saved,
             graph_gradients: weights.values().sum(),
             forward_workspace: saved / 3.0,
             backward_workspace: workspace,
             split_workspace: workspace,
+            shares_node: is_operation && pass.loss.is_none(),
             has_early_gradients: parameters.optimized().any(|(_, parameter)| !parameter.gradient.is_empty()),
             ..LayerMemory::default()
         };
@@ -142,7 +156,9 @@ impl MeasuredLayer {
 
     /// Notes what the input gradient left for the weight gradient.
     pub fn note_split(&mut self, saved_for_weights: f64) {
-        self.memory.saved_for_weights = saved_for_weights;
-        self.memory.split_workspace += (saved_for_weights - self.memory.saved).max(0.0);
+        let memory = &mut self.memory;
+        // The input and the output's gradient were there before, and the workspace allows for half of what was saved.
+        memory.split_workspace += (saved_for_weights - 1.5 * memory.saved - 2.0 * memory.output).max(0.0);
+        memory.saved_for_weights = saved_for_weights;
     }
 }

@@ -89,7 +89,9 @@ impl<'m> Planning<'_, 'm> {
             let search = || Ok(planner.layout(Some(&measured.times.profile()), &sizes)?.hand_over());
             planner.take_over(&on_first_rank(self.comm, search)?)?
         } else {
-            let mut layout = planner.layout(None, &[])?;
+            // The costs order the transfers. Under NCCL, one that comes later than planned holds up those after it.
+            let profile = sizing.as_ref().map(|sizing| sizing.profile_of_row(self.largest.map(|rows| rows.length)));
+            let mut layout = planner.layout(profile.as_ref(), &[])?;
             layout.note_batch(&typical.map_or_else(|| self.choices.microbatches.cover(0), |split| Ok(split.sizes))?);
             layout
         };

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use candle_core::Tensor;
 use girandole_comm::{Communicator, Message};
 use girandole_schedules::Rank;
 use serde::{Deserialize, Serialize};
 
 use super::TensorUse;
-use super::measured::{Measured, MeasuredLayer, Times, bytes};
+use super::measured::{Measured, MeasuredLayer, Times, address, bytes};
 use super::sizing::Lengths;
 use crate::batch::share;
 use crate::context::PassSettings;
@@ -51,8 +52,13 @@ pub(crate) fn measure(
     for layer in share(layer_count, coordinates.depth, rank) {
         comm.set_activity(format!("the profile of layer {layer}"));
         let labels = (layer + 1 == layer_count).then(|| selection.labels(batch)).transpose()?;
+        let of_inputs = (layer == 0).then(|| added_bytes(comm, || selection.inputs(batch))).transpose()?;
+        let of_labels = labels.as_ref().map(|_| added_bytes(comm, || selection.labels(batch))).transpose()?;
+        let of_batch = of_inputs.into_iter().chain(of_labels).sum();
         let blame = |error| comm.abort(&format!("in the profile: {}", explain(&error, Allocating::Activations)));
-        layers.push(measure_layer(comm, source, layer, &mut input, labels.as_ref(), selection).map_err(blame)?);
+        layers.push(
+            measure_layer(comm, source, layer, &mut input, (labels.as_ref(), of_batch), selection).map_err(blame)?,
+        );
     }
     if rank + 1 < coordinates.depth {
         let next = coordinates.peer(Rank(rank + 1));
@@ -97,21 +103,28 @@ fn copy(message: &Message) -> Message {
     Message::new(message.tensors.clone()).with_note(message.note.clone())
 }
 
+/// The bytes that a microbatch's inputs or labels add to a rank. On the CPU, a view of the batch adds none.
+fn added_bytes(comm: &Communicator, take: impl Fn() -> candle_core::Result<Activations>) -> Result<f64> {
+    let (once, again) = (take()?, take()?);
+    let is_new = |(one, other): &(&Tensor, &Tensor)| !comm.device().is_cpu() || address(one) != address(other);
+    Ok(once.iter().zip(again.iter()).filter(is_new).map(|(tensor, _)| bytes(tensor)).sum())
+}
+
 /// Replaces `input` by the output.
 fn measure_layer(
     comm: &Communicator,
     source: Source,
     layer: usize,
     input: &mut Message,
-    labels: Option<&Activations>,
+    (labels, of_batch): (Option<&Activations>, f64),
     selection: &Selection,
 ) -> Result<Layer> {
     let shard = Shard::build(source.model, layer..layer + 1, source)?;
     let (settings, saved) = (PassSettings::training(source.seed, 0), || shard.saved_bytes.now() as f64);
     let forward = |settings| shard.forward(layer..layer + 1, PassInput { message: input, labels, selection }, settings);
-    let of_batch =
-        input.tensors.iter().flatten().filter(|_| layer == 0).chain(labels.into_iter().flat_map(|all| all.iter()));
-    let of_batch: Vec<_> = of_batch.cloned().collect();
+    // The input counts as the output of the layer before, or as the batch's.
+    let of_input: f64 = input.tensors.iter().flatten().map(bytes).sum();
+    let beside_input = || if saved() > of_input { saved() - of_input } else { saved() };
     let (mut seconds, mut output, mut measured) = ([f64::INFINITY; 4], copy(input), MeasuredLayer::default());
     // The first run is the slowest anyway, so it is the one whose memory is read.
     for is_first in (0..RUNS).map(|run| run == 0) {
@@ -119,9 +132,8 @@ fn measure_layer(
         let pass = forward(settings)?;
         let forward_end = comm.mark()?;
         if is_first {
-            let of_input: f64 = input.tensors.iter().flatten().filter(|_| layer > 0).map(bytes).sum();
-            let beside_input = if saved() > of_input { saved() - of_input } else { saved() };
-            measured = MeasuredLayer::of(&pass, &of_batch, &shard.parameters, beside_input);
+            let is_operation = shard.layer(layer).is_some_and(|own| own.as_operation().is_some());
+            measured = MeasuredLayer::of(&pass, is_operation, of_batch, &shard.parameters, beside_input());
         }
         output = pass.message();
         // Any values of the right shape do as gradients.

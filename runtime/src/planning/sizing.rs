@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use candle_core::bail;
-use girandole_schedules::memory::{Load, ModelMemory, TensorMemory};
+use girandole_schedules::Profile;
+use girandole_schedules::memory::{LayerMemory, Load, ModelMemory, TensorMemory};
 
 use super::{Choices, Estimate, MicrobatchSize, Target, TensorUse};
 use crate::coordinates::Coordinates;
@@ -15,6 +16,10 @@ use crate::{Activations, Batch, Model, Result};
 
 /// The most that the copies of a bucket take while it is summed in CPU memory.
 const CPU_SUM_BYTES: f64 = (3 << 20) as f64;
+
+/// On a GPU, each microbatch costs the host its launches and the device a pass over the weights. With the first of these
+/// counts of tokens, both are small beside its products.
+const GPU_MICROBATCH_TOKENS: [usize; 3] = [4096, 2048, 1024];
 
 /// A batch that has only a size.
 #[derive(Clone, Copy, Debug)]
@@ -99,6 +104,24 @@ impl<'m> Sizing<'m> {
     /// How the first replica cuts batches in a pipeline of this depth.
     pub fn splitter(choices: &Choices, depth: usize) -> Splitter {
         choices.splitter(Coordinates::first(depth, choices))
+    }
+
+    /// For [`Choices::microbatch_tokens`], on GPUs of this size. A microbatch may take half of what the weights and their
+    /// state leave.
+    pub fn microbatch_tokens(&self, capacity: u64) -> Option<usize> {
+        let fixed: f64 = self.memory.tensors.iter().map(|own| own.weights + own.gradients + own.optimizer).sum();
+        let fits = |&tokens: &usize| {
+            let layers = self.estimate.memory(MicrobatchSize::of([tokens].into_iter(), false), self.target);
+            let workspace = |layer: &LayerMemory| layer.forward_workspace.max(layer.split_workspace);
+            let saved: f64 = layers.iter().map(|layer| layer.graph + layer.saved).sum();
+            fixed + 2.0 * (saved + layers.iter().map(workspace).fold(0.0, f64::max)) <= capacity as f64
+        };
+        GPU_MICROBATCH_TOKENS.into_iter().find(fits).filter(|_| self.target.is_gpu && self.choices.memory.is_none())
+    }
+
+    /// The costs of a microbatch of one row, of this length or of a common one.
+    pub fn profile_of_row(&self, length: Option<usize>) -> Profile {
+        self.estimate.profile(MicrobatchSize::of([length.unwrap_or(2048)].into_iter(), false), self.target)
     }
 
     /// `split` has at least one microbatch.

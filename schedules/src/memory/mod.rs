@@ -60,10 +60,15 @@ pub struct LayerMemory {
     pub backward_workspace: f64,
     /// The same for an input gradient.
     pub split_workspace: f64,
+    /// If it ends a stage, what is kept free from the forward pass on, in case the output's gradient comes early.
+    pub early_gradient: f64,
     /// What the layer keeps between microbatches.
     pub tables: f64,
     /// Whether it takes its weight gradients in the forward pass.
     pub has_early_gradients: bool,
+    /// Whether it is one node of the graph with a neighbour of this kind. The output between two such layers is freed by
+    /// the second one's backward pass.
+    pub shares_node: bool,
 }
 
 /// Tensors that the same layers use.

@@ -54,8 +54,9 @@ pub(super) struct Stage<'a> {
 impl Stage<'_> {
     /// The forward, the whole backward, the input gradient and the weight gradient.
     pub fn passes(&self) -> [Pass; 4] {
-        let forward = self.forward();
+        let mut forward = self.forward();
         let [backward, input_grad] = [false, true].map(|is_split| self.backward(forward.held, is_split));
+        forward.held += self.layers[self.range.end - 1].early_gradient;
         let mut weight_grad = Pass { gradients: backward.gradients, ..Pass::default() };
         weight_grad.reach(input_grad.held, 0.0);
         [forward, backward, input_grad, weight_grad]
@@ -75,6 +76,12 @@ impl Stage<'_> {
     fn held_input(&self, layer: usize) -> f64 {
         let follows_graph = layer > self.range.start && !self.recomputed[layer - 1];
         if follows_graph && self.recomputed[layer] { 0.0 } else { self.input_copy(layer) }
+    }
+
+    /// The bytes of a layer's input, if that lies within a node of the graph.
+    fn inner_input(&self, layer: usize) -> f64 {
+        let is_inner = !self.starts_graph(layer) && self.layers[layer - 1..=layer].iter().all(|own| own.shares_node);
+        if is_inner { self.layers[layer - 1].output } else { 0.0 }
     }
 
     fn has_early_gradients(&self, layer: usize) -> bool {
@@ -116,8 +123,9 @@ impl Stage<'_> {
             } else {
                 let workspace = if is_split { memory.split_workspace } else { memory.backward_workspace };
                 pass.reach(pass.held, gradients + workspace);
-                pass.held += if is_split { memory.saved_for_weights } else { 0.0 } - memory.saved;
-                graph += memory.graph;
+                pass.held +=
+                    if is_split { memory.saved_for_weights } else { 0.0 } - memory.saved - self.inner_input(layer);
+                graph += memory.graph - self.inner_input(layer);
             }
             if self.starts_graph(layer) {
                 pass.held -= graph + self.held_input(layer);

@@ -37,7 +37,7 @@ fn results_repeat_bit_for_bit() {
     let device = prepared();
     let bits = || {
         let results = run(fastest(&device, DType::BF16), &device, DType::BF16, &Case::small()).unwrap();
-        results.iter().flat_map(|(_, result)| result.to_vec1::<f32>().unwrap()).map(f32::to_bits).collect::<Vec<_>>()
+        results.iter().flat_map(|result| result.values.to_vec1::<f32>().unwrap()).map(f32::to_bits).collect::<Vec<_>>()
     };
     assert!(bits() == bits());
 }
@@ -95,4 +95,50 @@ fn the_optimizer_takes_more_tensors_than_fit_one_launch() -> candle_core::Result
         super::assert_close("many tensors", found, expected, 1e-5);
     }
     Ok(())
+}
+
+/// cuBLAS may add the parts of a long sum in the format of the result, unless it is told not to.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_long_product_in_bf16_is_summed_in_f32() -> candle_core::Result<()> {
+    use candle_core::Tensor;
+    use girandole_kernels::{Affine, Buffer};
+
+    const TERMS: usize = 8192;
+    let device = prepared();
+    // The first half adds up to 4,097, which bf16 cannot hold, and the second to -4,096.
+    let term = |at: usize| if at == 0 { 2f32 } else { [1.0, -1.0][2 * at / TERMS] };
+    let rows = |row: Tensor| Buffer::of(&row.repeat((8, 1))?.to_dtype(DType::BF16)?.to_device(&device)?);
+    let input = rows(Tensor::from_iter((0..TERMS).map(term), &Device::Cpu)?)?;
+    let map = Affine::of_weight(rows(Tensor::ones(TERMS, DType::F32, &Device::Cpu)?)?, false, 0..8);
+    let sums = fastest(&device, DType::BF16).linear(&input, &[map])?;
+    assert_eq!(super::widen(&sums.to_tensor()?).to_vec2::<f64>()?, [[1.0; 8]; 8]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn no_token_is_drawn_from_logits_that_are_not_finite() -> candle_core::Result<()> {
+    use girandole_kernels::{Buffer, Key, NONE, Sampler};
+
+    let device = prepared();
+    for (odd, expected) in [(f32::NAN, NONE), (f32::INFINITY, NONE), (f32::NEG_INFINITY, 1500)] {
+        let mut logits = vec![0f32; 2000];
+        (logits[1500], logits[1999]) = (50.0, odd);
+        let logits = Buffer::of(&candle_core::Tensor::new(logits, &device)?)?;
+        let sampler = Sampler { key: Key::new(0), temperature: 1.0, min_p: 0.0 };
+        assert_eq!(fastest(&device, DType::F32).sample(&logits, &sampler)?.to_vec1::<u32>()?, [expected]);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_tiles_of_cards_with_less_or_more_shared_memory_agree_too() {
+    // A real GPU has only its own.
+    for capability in ["89", "90"].into_iter().filter(|_| crate::driver::is_simulated()) {
+        if crate::driver::is_on_host_with(&[("SIMULATED_COMPUTE_CAP", capability)]) {
+            assert_kernels_agree(&prepared(), DType::BF16, 8);
+        }
+    }
 }

@@ -1,10 +1,12 @@
 //! What an operation implements, and what passes between operations in each direction.
+//!
+//! It is for Girandole's own layers, and any version may change it.
+#![allow(missing_docs)]
 
 use candle_core::{DType, Result, Tensor, bail};
-use girandole_kernels::{Buffer, COMPOSED, Kernels, Rows, Sum};
-use girandole_runtime::{Context, Deferred, Gradient, Saved};
+use girandole_kernels::{Buffer, COMPOSED, Kernels, Rows};
 
-use super::Norm;
+use crate::{Context, Deferred, Saved};
 
 /// An operation, written once for all devices: it calls kernels, and says what to save.
 pub trait Passes {
@@ -16,10 +18,19 @@ pub trait Passes {
     }
 
     /// A norm can do the additions of a residual connection that starts at it.
-    fn as_norm(&self) -> Option<&Norm> {
+    fn as_fork(&self) -> Option<&dyn Fork> {
         None
     }
 }
+
+/// The first operation of a residual branch.
+pub trait Fork {
+    /// The branch's input, the values that skip the branch, and the backward pass.
+    fn fork(&self, input: Hidden, call: &Call) -> Result<(Hidden, Buffer, Join)>;
+}
+
+/// Turns the gradients of a branch's input and of the values that skipped it into that of their source.
+pub type Join = Box<dyn FnOnce(HiddenGradient, &Buffer, &Deferred) -> Result<HiddenGradient> + Send>;
 
 /// Turns the output's gradient into the input's. Of the activations, it holds only [`Saved`] ones.
 pub type Backward = Box<dyn FnOnce(HiddenGradient, &Deferred) -> Result<HiddenGradient> + Send>;
@@ -128,18 +139,61 @@ impl From<Buffer> for HiddenGradient {
 /// Queues a weight gradient, given its operation's input.
 pub type WeightGradient = Box<dyn FnOnce(Saved, &Deferred) -> Result<()>>;
 
-/// Calls `change` with the parameter's sum, if it is being trained.
-pub fn with_sum<T>(gradient: Option<&Gradient>, change: impl FnOnce(Option<&mut Sum>) -> Result<T>) -> Result<T> {
-    match gradient {
-        Some(gradient) => gradient.update(|sum| change(Some(sum))),
-        None => change(None),
-    }
+/// Runs backward passes from the last to the first.
+pub fn in_reverse(backwards: Vec<Backward>) -> Backward {
+    Box::new(move |gradient, deferred| {
+        backwards.into_iter().try_rfold(gradient, |gradient, backward| backward(gradient, deferred))
+    })
 }
 
-/// Gradients are found by a parameter's identity, so a view or a function of one would silently get none.
-pub fn refuse_derived<'a>(weights: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-    match weights.into_iter().find(|weight| weight.track_op() && !weight.is_variable()) {
-        Some(weight) => bail!("the weight {weight:?} is computed from a parameter: give it as the VarBuilder gave it"),
-        None => Ok(()),
+/// Operations on a tensor, of one layer or of several, as one node of candle's graph. Between two nodes candle would
+/// add each gradient to zeros, and a residual sum could not be left to the next norm.
+pub struct Node<'a> {
+    input: &'a Tensor,
+    values: Buffer,
+    hidden: Hidden,
+    /// From the first operation that a gradient must reach.
+    backwards: Vec<Backward>,
+    composed: bool,
+}
+
+impl<'a> Node<'a> {
+    pub fn new(input: &'a Tensor, composed: bool) -> Result<Self> {
+        let values = Buffer::of(input)?;
+        Ok(Self {
+            input,
+            hidden: Hidden::new(values.clone(), Origin::Unsaved),
+            values,
+            backwards: Vec::new(),
+            composed,
+        })
+    }
+
+    /// Runs one more operation.
+    pub fn then(mut self, operation: &dyn Passes, context: &Context) -> Result<Self> {
+        let (output, backward) = operation.forward(self.hidden, &Call::on(self.input, self.composed, context)?)?;
+        if context.is_training() && (self.input.track_op() || operation.is_trainable() || !self.backwards.is_empty()) {
+            self.backwards.push(backward);
+        }
+        // The next operation cannot count on this one's backward pass.
+        Ok(Self { hidden: Hidden { origin: Origin::Unsaved, ..output }, ..self })
+    }
+
+    /// The shape of the output so far.
+    pub fn dims(&self) -> Vec<usize> {
+        [&self.input.dims()[..self.input.rank() - 1], &[self.hidden.width()]].concat()
+    }
+
+    pub fn finish(self, context: &Context) -> Result<Tensor> {
+        let (shape, Self { input, values, hidden, backwards, composed }) = (self.dims().into(), self);
+        let output = hidden.into_values(&Call::on(input, composed, context)?)?;
+        if output.is_same(&values) {
+            return Ok(input.clone());
+        }
+        let (input_shape, has_weights) = (input.track_op().then(|| input.shape().clone()), !backwards.is_empty());
+        context.attach(input, (output.into_storage()?, shape), has_weights, move |gradient, deferred| {
+            let found = in_reverse(backwards)(Buffer::of(gradient)?.into(), deferred)?.values;
+            input_shape.map(|shape| found.into_tensor(shape)).transpose()
+        })
     }
 }

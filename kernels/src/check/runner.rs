@@ -1,68 +1,31 @@
-//! Compares a device's kernels with the composed ones on the CPU. Tests do so on many cases, and a GPU on a small one
-//! before it trains.
+//! Runs every kernel of a backend on seeded inputs.
 
-use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var};
+use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 
+use super::{Case, Found};
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, COMPOSED, HeadNorm, Kernels, Key, Mask, NONE, Norm,
-    NormExtras, Rotation, Rows, Sum, fastest,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, COMPOSED, Draw, HeadNorm, Kernels, Key,
+    Law, Mask, NONE, Norm, NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
 };
 
-/// The sizes of the kernels' inputs.
-#[derive(Clone, Debug)]
-pub struct Case {
-    /// The tokens of each row. At least one row is not empty.
-    pub lengths: Vec<usize>,
-    /// The width of the vectors outside attention.
-    pub width: usize,
-    /// The attention kernels to run. Their heads have even widths, since they are also rotated.
-    pub attentions: Vec<Attention>,
-    /// Of the values.
-    pub seed: u64,
-}
+/// A row of a norm this wide takes several warps, and so does one of this many classes. The second is no multiple of 8.
+const SEVERAL_WARPS: [usize; 2] = [520, 1101];
 
-impl Case {
-    /// Reaches the kernels that most models use, with rows that cross a tile, in a few million operations.
-    pub fn small() -> Self {
-        let mask = Some(Mask::new(Key::new(0), 0.25));
-        let attention = |head_width, window, mask| Attention { heads: 2, key_heads: 1, head_width, window, mask };
-        let attentions = vec![attention(64, None, None), attention(128, None, None), attention(64, Some(20), mask)];
-        Self { lengths: vec![66, 3], width: 40, attentions, seed: 0 }
-    }
-}
-
-/// Fails with the name of the first kernel whose result differs by more than its dtype's rounding.
-pub fn compare(device: &Device, dtype: DType, case: &Case) -> Result<()> {
-    let found = run(fastest(device, dtype), device, dtype, case)?;
-    let expected = run(COMPOSED, &Device::Cpu, dtype, case)?;
-    let join =
-        |results: &[(String, Tensor)]| Tensor::cat(&results.iter().map(|result| &result.1).collect::<Vec<_>>(), 0);
-    // Subtracted on the device, so that it is read once.
-    let differences = (join(&found)? - join(&expected)?.to_device(device)?)?.to_vec1::<f32>()?;
-    let (tolerance, mut rest) = (if dtype == DType::BF16 { 2e-2 } else { 1e-4 }, &differences[..]);
-    for (name, expected) in expected {
-        let own = rest.split_off(..expected.elem_count()).expect("the sizes were subtracted");
-        let allowed = tolerance * expected.to_vec1::<f32>()?.iter().fold(0.1, |largest, x| x.abs().max(largest));
-        if let Some(gap) = own.iter().find(|gap| gap.is_nan() || gap.abs() > allowed) {
-            let reason =
-                format!("the {dtype:?} kernel for {name} is off by {gap:e}, where rounding explains {allowed:.1e}");
-            return Err(Error::Msg(reason));
-        }
-    }
-    Ok(())
-}
-
-/// Every result of every kernel, by name, flattened and in f32.
-pub fn run(kernels: &dyn Kernels, device: &Device, dtype: DType, case: &Case) -> Result<Vec<(String, Tensor)>> {
+/// Every result of every kernel.
+pub fn run(kernels: &dyn Kernels, device: &Device, dtype: DType, case: &Case) -> Result<Vec<Found>> {
     let rows = Rows::new(case.lengths.iter().enumerate().map(|(row, &length)| (5 + 2 * row, length)));
     let key = Key::new(case.seed);
     let mut runner =
         Runner { kernels, device, dtype, width: case.width, tokens: rows.tokens(), rows, key, results: Vec::new() };
     runner.linear()?;
-    runner.norms()?;
+    runner.stacks()?;
+    runner.norms(runner.tokens, runner.width)?;
+    runner.norms(2, SEVERAL_WARPS[0])?;
     runner.elementwise()?;
     case.attentions.iter().try_for_each(|attention| runner.attention(attention))?;
     runner.lookups()?;
+    runner.logits()?;
+    runner.draws()?;
     runner.optimizer()?;
     Ok(runner.results)
 }
@@ -75,16 +38,20 @@ struct Runner<'a> {
     tokens: usize,
     rows: Rows,
     key: Key,
-    results: Vec<(String, Tensor)>,
+    results: Vec<Found>,
 }
 
 impl Runner<'_> {
     /// New values from -2 to 2.
-    fn tensor(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+    fn on_host(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         self.key = self.key.with_text("next");
         let (shape, key) = (shape.into(), self.key);
         let values = (0..shape.elem_count() as u64).map(|index| 4.0 * key.with(index).uniform() as f32 - 2.0);
-        Tensor::from_iter(values, &Device::Cpu)?.reshape(shape)?.to_dtype(dtype)?.to_device(self.device)
+        Tensor::from_iter(values, &Device::Cpu)?.reshape(shape)?.to_dtype(dtype)
+    }
+
+    fn tensor(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        self.on_host(shape, dtype)?.to_device(self.device)
     }
 
     fn buffer(&mut self, rows: usize, width: usize) -> Result<Buffer> {
@@ -98,12 +65,18 @@ impl Runner<'_> {
     }
 
     fn keep_tensor(&mut self, name: &str, result: &Tensor) -> Result<()> {
-        self.results.push((name.into(), result.detach().flatten_all()?.to_dtype(DType::F32)?));
+        let (values, vector) =
+            (result.detach().flatten_all()?.to_dtype(DType::F32)?, *result.dims().last().unwrap_or(&1));
+        self.results.push(Found { name: name.into(), values, vector });
         Ok(())
     }
 
     fn keep(&mut self, name: &str, result: &Buffer) -> Result<()> {
         self.keep_tensor(name, &result.to_tensor()?)
+    }
+
+    fn keep_heads(&mut self, name: &str, result: &Buffer, attention: &Attention) -> Result<()> {
+        self.keep_tensor(name, &result.to_tensor()?.reshape(((), attention.head_width))?)
     }
 
     fn linear(&mut self) -> Result<()> {
@@ -116,6 +89,9 @@ impl Runner<'_> {
         self.keep("a linear layer's input gradient", &self.kernels.linear_backward(&dy, &maps)?)?;
         self.keep("one map's input gradient", &self.kernels.linear_backward(&dy, &maps[1..])?)?;
         self.keep("an added product", &self.kernels.add_product(dy.clone(), &x, &maps[1])?)?;
+        let alone = Affine { columns: 0..width, ..maps[1].clone() };
+        self.keep("a scaled linear layer", &self.kernels.scaled_linear(&x, &alone, 0.375)?)?;
+        self.keep("a scaled input gradient", &self.kernels.scaled_linear_backward(&dy, &maps[1], -1.5)?)?;
         for map in &maps {
             let mut sum = self.sum((map.weight.rows(), map.weight.width()), map.inputs_first)?;
             self.kernels.add_weight_gradient(&x, &dy, map, &mut sum)?;
@@ -127,8 +103,25 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn norms(&mut self) -> Result<()> {
-        let (tokens, width) = (self.tokens, self.width);
+    fn stacks(&mut self) -> Result<()> {
+        let (width, mut blocks) = (self.width, Vec::new());
+        for (rows, row, column) in [(3, 0, 0), (5, 8, 2)] {
+            blocks.push(Placed { values: self.buffer(rows, width)?, row, column });
+        }
+        let stacks = [
+            Stack { rows: 14, width: width + 3, blocks: blocks.clone() },
+            Stack { rows: 3, width, blocks: blocks[..1].into() },
+        ];
+        self.kernels.stack(&stacks)?.iter().try_for_each(|stack| self.keep("a stack of adapters", stack))?;
+
+        let gradient = Buffer::of(&self.tensor((14, width + 3), DType::F32)?)?;
+        blocks.iter_mut().for_each(|block| block.values = gradient.clone());
+        let mut sums = [self.sum((3, width), true)?, self.sum((5, width), false)?];
+        self.kernels.unstack(&blocks, &mut sums)?;
+        sums.iter_mut().try_for_each(|sum| self.keep_tensor("the gradient of a stack of adapters", sum.or_zeros()?))
+    }
+
+    fn norms(&mut self, tokens: usize, width: usize) -> Result<()> {
         for (name, is_layer_norm) in [("RMS norm", false), ("layer norm", true)] {
             let bias = is_layer_norm.then(|| self.buffer(1, width)).transpose()?;
             let norm = Norm { weight: self.buffer(1, width)?, bias, epsilon: 0.1 };
@@ -170,7 +163,8 @@ impl Runner<'_> {
     }
 
     fn attention(&mut self, attention: &Attention) -> Result<()> {
-        let (x, dy) = (self.buffer(self.tokens, attention.inputs())?, self.buffer(self.tokens, attention.outputs())?);
+        let on_host = self.on_host((self.tokens, attention.inputs()), self.dtype)?;
+        let (x, dy) = (Buffer::of(&on_host.to_device(self.device)?)?, self.buffer(self.tokens, attention.outputs())?);
         let table = Buffer::of(&self.tensor((self.rows.longest(), attention.head_width), DType::F32)?)?;
         let rotation = Rotation {
             heads: attention.heads + attention.key_heads,
@@ -194,9 +188,25 @@ impl Runner<'_> {
 
         let name = format!("attention with heads of {}", attention.head_width);
         let attended = self.kernels.attention(&x, attention, &self.rows)?;
-        [&attended.output, &attended.log_sums].into_iter().try_for_each(|result| self.keep(&name, result))?;
+        self.keep_heads(&name, &attended.output, attention)?;
+        self.keep(&name, &attended.log_sums)?;
+        // Every backend goes back from the same output, since a rounding of it can outweigh a small gradient.
+        let moved = |buffer: &Buffer, device| Buffer::of(&buffer.to_tensor()?.to_device(device)?);
+        let Attended { output, log_sums } = COMPOSED.attention(&Buffer::of(&on_host)?, attention, &self.rows)?;
+        let attended = Attended { output: moved(&output, self.device)?, log_sums: moved(&log_sums, self.device)? };
         let dx = self.kernels.attention_backward(&x, &attended, &dy, attention, &self.rows)?;
-        self.keep(&format!("the gradient of {name}"), &dx)
+        self.keep_heads(&format!("the gradient of {name}"), &dx, attention)?;
+        if attention.mask.is_some() { Ok(()) } else { self.generation(&format!("{name} and a cache"), attention) }
+    }
+
+    /// One token or a few, after a row as long as the longest.
+    fn generation(&mut self, name: &str, attention: &Attention) -> Result<()> {
+        let (earlier, tokens) = (self.rows.longest(), 1 + 2 * (self.key.bits() % 2) as usize);
+        let (x, cache) =
+            (self.buffer(tokens, attention.inputs())?, self.buffer(earlier + 4, attention.keys_and_values())?);
+        let (output, cache) =
+            self.kernels.attention_with_cache(&x, attention, &Rows::new([(0, tokens)]), cache, earlier)?;
+        [output, cache].iter().try_for_each(|result| self.keep_heads(name, result, attention))
     }
 
     fn lookups(&mut self) -> Result<()> {
@@ -218,6 +228,40 @@ impl Runner<'_> {
         let (loss, gradient) = self.kernels.cross_entropy(values, &some(width))?;
         self.keep_tensor("cross-entropy", &loss)?;
         self.keep("the gradient of cross-entropy", &gradient)
+    }
+
+    /// A head with rows of logits that a GPU pads, and tokens drawn from such a row.
+    fn logits(&mut self) -> Result<()> {
+        let classes = SEVERAL_WARPS[1];
+        // Halves and wholes, so that the logits need no rounding.
+        let mut coarse = |rows| Buffer::of(&((self.tensor((rows, 8), self.dtype)? * 0.75)?.round()? * 0.5)?);
+        let (x, maps) = (coarse(3)?, [Affine::of_weight(coarse(classes)?, false, 0..classes)]);
+        let (loss, slopes) = self.kernels.linear_cross_entropy(&x, &maps, &[classes as u32 - 1, NONE, 5])?;
+        self.keep_tensor("a head's loss", &loss)?;
+        self.keep_tensor(
+            "a head's gradient",
+            &(slopes.to_tensor()?.narrow(1, 0, classes)?.to_dtype(DType::F32)? * 1e3)?,
+        )?;
+        self.keep("a head's input gradient", &self.kernels.linear_backward(&slopes, &maps)?)?;
+        let mut sum = self.sum((classes, 8), true)?;
+        self.kernels.add_weight_gradient(&x, &slopes, &maps[0], &mut sum)?;
+        self.keep_tensor("a head's weight gradient", sum.or_zeros()?)?;
+
+        let logits = Buffer::of(&self.kernels.linear(&x, &maps)?.to_tensor()?.narrow(0, 0, 1)?)?;
+        let all = Tensor::arange(0, classes as u32, self.device)?;
+        for (temperature, min_p) in [(0.0, 0.0), (0.7, 0.0), (1.5, 0.6)] {
+            let token = self.kernels.sample(&logits, &Sampler { key: self.key, temperature, min_p })?;
+            self.keep_tensor("drawing a token", &all.broadcast_eq(&token)?)?;
+        }
+        Ok(())
+    }
+
+    fn draws(&mut self) -> Result<()> {
+        for law in [Law::Uniform, Law::Symmetric, Law::Normal] {
+            let draw = Draw { key: self.key, law, offset: 0.25, factor: 1.5 };
+            self.keep_tensor("drawing weights", &self.kernels.draw(&draw, &259.into(), self.dtype, self.device)?)?;
+        }
+        Ok(())
     }
 
     fn optimizer(&mut self) -> Result<()> {
