@@ -4,7 +4,6 @@
     pip install peft torch transformers
     python benches/compare.py                  # every case, on 2 CPU cores
     python benches/compare.py bench overhead   # some
-    python benches/compare.py --device cuda    # kernels and whole steps, on this host's GPUs
 
 Both sides train the same model on random tokens with AdamW, with no dropout and no clipping. A run's figure is its
 median step, after one or two steps that are not timed.
@@ -16,7 +15,6 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import compare_gpus
 import make_ragged
 from running import build, run_ours, run_script, write_inputs
 
@@ -173,21 +171,15 @@ def compare(programs: Path, name: str, runs: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"on the CPU, any of {', '.join(CASES)}")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--runs", type=int, help="of each entry, in alternation (default: 5, or 3 on GPUs)")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--runs", type=int, default=5, help="of each entry, in alternation (default: 5)")
     parser.add_argument("--programs", type=Path, help="a folder with the built examples, in place of building them")
     args = parser.parse_args()
-    known = set(CASES if args.device == "cpu" else compare_gpus.CASES)
-    if (args.runs is not None and args.runs < 1) or not set(args.cases) <= known:
-        parser.error(f"give at least one run, and cases from {', '.join(sorted(known))}")
-    if args.device == "cuda":
-        programs = args.programs or build(["pipeline_gpt", "time_kernels"], "cuda")
-        compare_gpus.compare(programs, args.cases or compare_gpus.CASES, args.runs or 3)
-        return
+    if args.runs < 1 or not set(args.cases) <= set(CASES):
+        parser.error(f"give at least one run, and cases from {', '.join(sorted(CASES))}")
     programs = args.programs or build(["pipeline_gpt"])
     for name in args.cases or CASES:
-        compare(programs, name, args.runs or 5)
+        compare(programs, name, args.runs)
 
 
 if __name__ == "__main__":

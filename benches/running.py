@@ -18,9 +18,9 @@ def output_of(command: list[str]) -> str:
     return done.stdout
 
 
-def build(examples: list[str], features: str = "") -> Path:
+def build(examples: list[str]) -> Path:
     """Builds the command and examples for release, and returns the examples' folder."""
-    cargo = ["cargo", "build", "--release", "--bins", "--features", features, "--message-format", "json"]
+    cargo = ["cargo", "build", "--release", "--bins", "--message-format", "json"]
     cargo += [f"--example={example}" for example in examples]
     messages = output_of([*cargo, "--manifest-path", str(HERE.parent / "Cargo.toml")]).splitlines()
     folders = (Path(path).parent for message in messages if (path := json.loads(message).get("executable")))

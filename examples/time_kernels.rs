@@ -1,85 +1,202 @@
-//! Prints the milliseconds of each kernel's forward and backward pass in bf16, at Llama-3.2-1B's sizes, as JSON.
-//! `benches/compare.py --device cuda` puts them beside PyTorch's. The one argument is `cuda` or `cpu`.
+//! Runs one kernel's passes in bf16, and prints the milliseconds of each launch as JSON. `tests/gpu/kernels.py` has the
+//! cases, and puts times and values beside PyTorch's.
+//!
+//! ```text
+//! time_kernels cuda|cpu '{"kernel": "norm", "tokens": 4096, "width": 2048}' [FILE.safetensors]
+//! ```
+//!
+//! The file gets the inputs and the results.
 
-use std::time::Instant;
+use std::collections::HashMap;
 
-use girandole::candle_core::{DType, Device, Result, Tensor, Var};
+use girandole::candle_core::{DType, Device, Result, Tensor, Var, bail, safetensors};
 use girandole::{LaunchOptions, Transport};
 use girandole_kernels::{
-    Activation, AdamWRule, AdamWUpdate, Attention, Buffer, Norm, NormExtras, Rotation, Rows, Sum, fastest, prepare,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, Draw, Kernels, Key, Law, Norm, NormExtras, Rotation,
+    Rows, Sum, fastest, prepare, time_launches,
 };
+use serde_json::Value;
 
-const TOKENS: usize = 4096;
-const WIDTH: usize = 2048;
-const INNER: usize = 8192;
-const VOCABULARY: usize = 128_256;
-const REPEATS: usize = 20;
-
-struct Timer {
+struct Bench {
+    case: Value,
     device: Device,
-    figures: serde_json::Map<String, serde_json::Value>,
-}
-
-impl Timer {
-    /// `run` turns each state into the next, so that it can pass on buffers that kernels overwrite.
-    fn time<S>(&mut self, name: &str, state: S, mut run: impl FnMut(S) -> Result<S>) -> Result<()> {
-        let state = (0..3).try_fold(state, |state, _| run(state))?;
-        self.device.synchronize()?;
-        let start = Instant::now();
-        (0..REPEATS).try_fold(state, |state, _| run(state))?;
-        self.device.synchronize()?;
-        self.figures.insert(name.into(), (start.elapsed().as_secs_f64() * 1e3 / REPEATS as f64).into());
-        Ok(())
-    }
+    kernels: &'static dyn Kernels,
+    tensors: HashMap<&'static str, Tensor>,
 }
 
 /// It runs as a rank does, so that the device is set up as for training.
-fn main() -> girandole::comm::Result<()> {
-    let on_gpu = std::env::args().nth(1).is_none_or(|device| device != "cpu");
-    let options = LaunchOptions::new(1).transport(if on_gpu { Transport::Nccl } else { Transport::Threads });
-    girandole::launch(&options.in_process(true), |comm| Ok(time_all(comm.device())?)).map(drop)
+fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [device, case, file @ ..] = &arguments[..] else { return Err("give a device and a case".into()) };
+    let options = LaunchOptions::new(1).transport(if device == "cpu" { Transport::Threads } else { Transport::Nccl });
+    girandole::launch(&options.in_process(true), |comm| {
+        let mut bench = Bench::new(serde_json::from_str(case)?, comm.device())?;
+        bench.run()?;
+        file.iter().try_for_each(|file| safetensors::save(&bench.tensors, file))?;
+        println!("{}", bench.time()?);
+        Ok(())
+    })?;
+    Ok(())
 }
 
-fn time_all(device: &Device) -> Result<()> {
-    prepare(device)?;
-    let (kernels, rows) = (fastest(device, DType::BF16), Rows::new([(0, TOKENS)]));
-    let random = |rows, width| Tensor::randn(0f32, 1.0, (rows, width), device);
-    let new = |rows, width| Buffer::of(&random(rows, width)?.to_dtype(DType::BF16)?);
-    let mut timer = Timer { device: device.clone(), figures: serde_json::Map::new() };
-
-    for head_width in [64, 128] {
-        let attention = Attention { heads: 32, key_heads: 8, head_width, window: None, mask: None };
-        let (input, gradient) = (new(TOKENS, attention.inputs())?, new(TOKENS, attention.outputs())?);
-        timer.time(&format!("attention {head_width}"), (), |()| {
-            let attended = kernels.attention(&input, &attention, &rows)?;
-            kernels.attention_backward(&input, &attended, &gradient, &attention, &rows).map(drop)
-        })?;
+impl Bench {
+    fn new(case: Value, device: &Device) -> Result<Self> {
+        prepare(device)?;
+        Ok(Self { case, device: device.clone(), kernels: fastest(device, DType::BF16), tensors: HashMap::new() })
     }
-    let (norm, input) = (Norm { weight: new(1, WIDTH)?, bias: None, epsilon: 1e-5 }, new(TOKENS, WIDTH)?);
-    let mut sum = Sum { like: random(1, WIDTH)?, value: None };
-    timer.time("rms norm", (), |()| {
-        let (input, output) = kernels.norm(input.clone(), None, &norm)?;
-        let extras = NormExtras { weight_sum: Some(&mut sum), ..NormExtras::default() };
-        kernels.norm_backward(&input, output, &norm, extras).map(drop)
-    })?;
-    let rotation = Rotation { heads: 40, table: Buffer::of(&random(TOKENS, 64)?.sin()?)?, reverse: false };
-    timer.time("rotary", new(TOKENS, 40 * 64)?, |x| {
-        kernels.rotate(kernels.rotate(x, &rotation, &rows)?, &rotation, &rows)
-    })?;
-    timer.time("swiglu", new(TOKENS, 2 * INNER)?, |input| {
-        let output = kernels.activate(&input, Activation::SwiGlu)?;
-        Ok(kernels.activate_backward(input, output, Activation::SwiGlu)?.0)
-    })?;
-    let targets: Vec<u32> = (0..1024).collect();
-    timer
-        .time("cross-entropy 1024", new(1024, VOCABULARY)?, |logits| Ok(kernels.cross_entropy(logits, &targets)?.1))?;
 
-    let variable = || Var::from_tensor(&random(4 * INNER, WIDTH)?.abs()?);
-    let (weight, first, second, gradient) = (variable()?, variable()?, variable()?, variable()?);
-    let rule = AdamWRule { scale: 1.0, beta1: 0.9, beta2: 0.999, keep: 1.0, rate: 1e-3, unbias: 1.0, epsilon: 1e-8 };
-    let (weight, first, second, gradient) = (&weight, &first, &second, Buffer::of(&gradient)?);
-    let updates = [AdamWUpdate { weight, narrow: None, gradient, first, second, rule }];
-    timer.time("adamw 64M", (), |()| kernels.adamw(&updates))?;
-    println!("{}", serde_json::Value::Object(timer.figures));
-    Ok(())
+    /// One of the case's numbers, or 0.
+    fn size(&self, name: &str) -> usize {
+        self.case[name].as_u64().unwrap_or(0) as usize
+    }
+
+    fn normal(&self, name: &str, shape: (usize, usize), factor: f64, dtype: DType) -> Result<Tensor> {
+        let draw = Draw { key: Key::new(0).with_text(name), law: Law::Normal, offset: 0.0, factor };
+        self.kernels.draw(&draw, &shape.into(), dtype, &self.device)
+    }
+
+    /// It is drawn the first time.
+    fn input_as(&mut self, name: &'static str, shape: (usize, usize), factor: f64, dtype: DType) -> Result<Buffer> {
+        if !self.tensors.contains_key(name) {
+            self.tensors.insert(name, self.normal(name, shape, factor, dtype)?);
+        }
+        Buffer::of(&self.tensors[name])
+    }
+
+    /// A row for each token.
+    fn input(&mut self, name: &'static str, width: usize) -> Result<Buffer> {
+        self.input_as(name, (self.size("tokens"), width), 1.0, DType::BF16)
+    }
+
+    /// A map that keeps the size of its input's elements.
+    fn map(&mut self) -> Result<Affine> {
+        let (inputs, outputs) = (self.size("width"), self.size("outputs"));
+        let weight = self.input_as("weight", (outputs, inputs), (inputs as f64).powf(-0.5), DType::BF16)?;
+        Ok(Affine::of_weight(weight, false, 0..outputs))
+    }
+
+    fn empty_sum(&self, rows: usize, width: usize) -> Result<Sum> {
+        Ok(Sum { like: Tensor::zeros((), DType::F32, &self.device)?.broadcast_as((rows, width))?, value: None })
+    }
+
+    fn keep<const N: usize>(&mut self, results: [(&'static str, Buffer); N]) -> Result<()> {
+        for (name, result) in results {
+            let shape = (result.rows(), result.width());
+            self.tensors.insert(name, result.into_tensor(shape)?);
+        }
+        Ok(())
+    }
+
+    fn run(&mut self) -> Result<()> {
+        let (kernels, tokens, width) = (self.kernels, self.size("tokens"), self.size("width"));
+        let length = if self.size("length") > 0 { self.size("length") } else { tokens };
+        let rows = Rows::new((0..tokens).step_by(length).map(|start| (start, length.min(tokens - start))));
+        match self.case["kernel"].clone().as_str().unwrap_or_default() {
+            "attention" => {
+                let (heads, key_heads) = (self.size("heads"), self.size("key_heads"));
+                let window = Some(self.size("window")).filter(|&window| window > 0);
+                let attention = Attention { heads, key_heads, head_width: width, window, mask: None };
+                let (x, dy) = (self.input("x", attention.inputs())?, self.input("dy", attention.outputs())?);
+                let attended = kernels.attention(&x, &attention, &rows)?;
+                let dx = kernels.attention_backward(&x, &attended, &dy, &attention, &rows)?;
+                self.keep([("y", attended.output), ("dx", dx)])
+            }
+            kernel @ ("linear" | "head") => {
+                let (x, maps, outputs) = (self.input("x", width)?, [self.map()?], self.size("outputs"));
+                let (y, dy) = if kernel == "head" {
+                    let targets: Vec<u32> =
+                        (0..tokens).map(|token| (outputs - 1 - token * 7 % outputs) as u32).collect();
+                    let (loss, slopes) = kernels.linear_cross_entropy(&x, &maps, &targets)?;
+                    (Buffer::of(&loss)?, slopes)
+                } else {
+                    (kernels.linear(&x, &maps)?, self.input("dy", outputs)?)
+                };
+                let (dx, mut sum) = (kernels.linear_backward(&dy, &maps)?, self.empty_sum(outputs, width)?);
+                kernels.add_weight_gradient(&x, &dy, &maps[0], &mut sum)?;
+                self.keep([("y", y), ("dx", dx), ("dweight", Buffer::of(sum.or_zeros()?)?)])
+            }
+            "norm" => {
+                let norm =
+                    Norm { weight: self.input_as("weight", (1, width), 1.0, DType::BF16)?, bias: None, epsilon: 1e-5 };
+                let ((x, y), mut sum) =
+                    (kernels.norm(self.input("x", width)?, None, &norm)?, self.empty_sum(1, width)?);
+                let extras = NormExtras { weight_sum: Some(&mut sum), ..NormExtras::default() };
+                let (dx, _) = kernels.norm_backward(&x, self.input("dy", width)?, &norm, extras)?;
+                self.keep([("y", y), ("dx", dx), ("dweight", Buffer::of(sum.or_zeros()?)?)])
+            }
+            "rotary" => {
+                let (heads, table) = (self.size("heads"), self.input_as("table", (tokens, width), 1.0, DType::F32)?);
+                let rotation = Rotation { heads, table, reverse: false };
+                let y = kernels.rotate(self.input("x", heads * width)?, &rotation, &rows)?;
+                let dx =
+                    kernels.rotate(self.input("dy", heads * width)?, &Rotation { reverse: true, ..rotation }, &rows)?;
+                self.keep([("y", y), ("dx", dx)])
+            }
+            "swiglu" => {
+                let (x, dy) = (self.input("x", 2 * width)?, self.input("dy", width)?);
+                let y = kernels.activate(&x, Activation::SwiGlu)?;
+                self.keep([("y", y), ("dx", kernels.activate_backward(x, dy, Activation::SwiGlu)?.0)])
+            }
+            "adamw" => self.update((tokens, width)),
+            other => bail!("there is no kernel `{other}`"),
+        }
+    }
+
+    /// The first step of AdamW with PyTorch's defaults, but a rate of 0.1.
+    fn update(&mut self, shape: (usize, usize)) -> Result<()> {
+        let (x, gradient) = (self.input_as("x", shape, 1.0, DType::F32)?, self.input_as("dy", shape, 1.0, DType::F32)?);
+        let (weight, zeros) = (Var::from_tensor(&x.to_tensor()?)?, |dtype| Var::zeros(shape, dtype, &self.device));
+        let (first, second, narrow) = (&zeros(DType::F32)?, &zeros(DType::F32)?, zeros(DType::BF16)?);
+        let unbias = 0.001f64.powf(-0.5);
+        let rule = AdamWRule { scale: 1.0, beta1: 0.9, beta2: 0.999, keep: 0.999, rate: 1.0, unbias, epsilon: 1e-8 };
+        self.kernels.adamw(&[AdamWUpdate { weight: &weight, narrow: Some(&narrow), gradient, first, second, rule }])?;
+        self.keep([("y", Buffer::of(&weight)?)])
+    }
+
+    /// The name and the median time of each launch.
+    fn time(&mut self) -> Result<Value> {
+        let (device, mut runs) = (self.device.clone(), Vec::new());
+        let mut neighbour = (self.size("held_keys") > 0).then(|| self.neighbour()).transpose()?;
+        for _ in 0..self.size("repeats") {
+            // The host queues the launches while the GPU draws these.
+            self.normal("lead", (1, self.size("lead").max(1)), 1.0, DType::BF16)?;
+            neighbour.iter_mut().try_for_each(Self::hold_multiprocessors)?;
+            runs.push(time_launches(&device, || self.run())?);
+            neighbour.iter().try_for_each(|neighbour| neighbour.device.synchronize())?;
+        }
+        let median = |launch: usize| {
+            let mut seconds: Vec<f64> = runs.iter().map(|run| run[launch].1).collect();
+            seconds.sort_by(f64::total_cmp);
+            serde_json::json!([runs[0][launch].0, 1e3 * seconds[seconds.len() / 2]])
+        };
+        Ok((0..runs.first().map_or(0, Vec::len)).map(median).collect())
+    }
+
+    /// The same GPU with another stream. Our own products leave it `spared` multiprocessors, as a rank's do for NCCL.
+    #[allow(unsafe_code)]
+    fn neighbour(&self) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        {
+            use girandole::candle_core::cuda::WrapErr;
+            use girandole::candle_core::cuda::cudarc::cublas::sys::cublasSetSmCountTarget;
+            use girandole::candle_core::cuda::cudarc::driver::sys::CUdevice_attribute;
+
+            let gpu = self.device.as_cuda_device()?;
+            let all =
+                gpu.cuda_stream().context().attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+            let left = all.w()? - self.size("spared") as i32;
+            // SAFETY: the handle lives as long as the device.
+            unsafe { cublasSetSmCountTarget(*gpu.cublas_handle().handle(), left) }.result().w()?;
+        }
+        Self::new(self.case.clone(), &Device::new_cuda_with_stream(0)?)
+    }
+
+    /// Two blocks that go through very many keys, and so hold their multiprocessors as NCCL's do while they wait.
+    fn hold_multiprocessors(&mut self) -> Result<()> {
+        let (attention, keys) =
+            (Attention { heads: 2, key_heads: 1, head_width: 128, window: None, mask: None }, self.size("held_keys"));
+        let x = self.input_as("x", (1, attention.inputs()), 1.0, DType::BF16)?;
+        let cache = self.input_as("cache", (keys + 1, attention.keys_and_values()), 1.0, DType::BF16)?;
+        self.kernels.attention_with_cache(&x, &attention, &Rows::new([(0, 1)]), cache, keys).map(drop)
+    }
 }

@@ -1,0 +1,74 @@
+"""PyTorch's form of each kernel of examples/time_kernels.rs, as a function of the same inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Sizes = dict[str, Any]
+Inputs = dict[str, Tensor]
+
+
+def split_heads(sizes: Sizes, x: Tensor) -> tuple[Tensor, ...]:
+    """The queries, keys and values, each as `[heads, tokens, width]`."""
+    return x.unflatten(1, (-1, sizes["width"])).transpose(0, 1).split([sizes["heads"], *[sizes["key_heads"]] * 2])
+
+
+def attention(sizes: Sizes, inputs: Inputs) -> Tensor:
+    outputs = []
+    for row in inputs["x"].split(sizes.get("length", sizes["tokens"])):
+        queries, keys, values = (heads[None] for heads in split_heads(sizes, row))
+        seen = None
+        if "window" in sizes:
+            seen = torch.ones(len(row), len(row), dtype=torch.bool, device=row.device).tril().triu(1 - sizes["window"])
+        output = F.scaled_dot_product_attention(queries, keys, values, seen, is_causal=seen is None, enable_gqa=True)
+        outputs.append(output[0].transpose(0, 1).flatten(1))
+    return torch.cat(outputs)
+
+
+def head(sizes: Sizes, inputs: Inputs) -> Tensor:
+    classes = sizes["outputs"]
+    targets = classes - 1 - torch.arange(sizes["tokens"], device=inputs["x"].device) * 7 % classes
+    return F.cross_entropy(F.linear(inputs["x"], inputs["weight"]).float(), targets, reduction="sum")
+
+
+def rotary(sizes: Sizes, inputs: Inputs) -> Tensor:
+    cos, sin = inputs["table"][:, None].chunk(2, -1)
+    first, second = inputs["x"].unflatten(1, (sizes["heads"], -1)).chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(1).to(inputs["x"].dtype)
+
+
+def swiglu(_: Sizes, inputs: Inputs) -> Tensor:
+    gate, up = inputs["x"].chunk(2, 1)
+    return F.silu(gate) * up
+
+
+FORWARD: dict[str, Callable[[Sizes, Inputs], Tensor]] = {
+    "attention": attention,
+    "linear": lambda _, inputs: F.linear(inputs["x"], inputs["weight"]),
+    "head": head,
+    "norm": lambda sizes, inputs: F.rms_norm(inputs["x"], [sizes["width"]], inputs["weight"][0], 1e-5),
+    "rotary": rotary,
+    "swiglu": swiglu,
+}
+
+
+def adamw(inputs: Inputs) -> tuple[Tensor, Callable[[], object]]:
+    """A weight, and what updates it."""
+    weight = inputs["x"].clone()
+    weight.grad = inputs["dy"]
+    return weight, torch.optim.AdamW([weight], lr=0.1, fused=True).step
+
+
+def results(sizes: Sizes, inputs: Inputs) -> Inputs:
+    """The output `y` and the gradients, in the inputs' dtype."""
+    if sizes["kernel"] == "adamw":
+        weight, update = adamw(inputs)
+        update()
+        return {"y": weight}
+    leaves = {name: inputs[name].detach().requires_grad_() for name in ["x", "weight"] if name in inputs}
+    y = FORWARD[sizes["kernel"]](sizes, inputs | leaves)
+    gradients = torch.autograd.grad(y, list(leaves.values()), inputs.get("dy"))
+    return {"y": y.detach()} | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
