@@ -1,4 +1,4 @@
-//! Runs one kernel's passes in bf16, and prints the milliseconds of each launch as JSON. `tests/gpu/kernels.py` has the
+//! Runs one kernel's passes in bf16, and prints the milliseconds of each launch as JSON. `tests/gpu/kernel_checks.py` has the
 //! cases, and puts times and values beside PyTorch's.
 //!
 //! ```text
@@ -175,6 +175,7 @@ impl Bench {
     /// The same GPU with another stream. Our own products leave it `spared` multiprocessors, as a rank's do for NCCL.
     #[allow(unsafe_code)]
     fn neighbour(&self) -> Result<Self> {
+        let other = Device::new_cuda_with_stream(0)?;
         #[cfg(feature = "cuda")]
         {
             use girandole::candle_core::cuda::WrapErr;
@@ -187,8 +188,10 @@ impl Bench {
             let left = all.w()? - self.size("spared") as i32;
             // SAFETY: the handle lives as long as the device.
             unsafe { cublasSetSmCountTarget(*gpu.cublas_handle().handle(), left) }.result().w()?;
+            // SAFETY: the two streams share no tensor.
+            unsafe { other.as_cuda_device()?.disable_event_tracking() };
         }
-        Self::new(self.case.clone(), &Device::new_cuda_with_stream(0)?)
+        Self::new(self.case.clone(), &other)
     }
 
     /// Two blocks that go through very many keys, and so hold their multiprocessors as NCCL's do while they wait.

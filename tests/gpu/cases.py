@@ -82,8 +82,8 @@ def first() -> list[Case]:
         # The driver compiles all kernels here, and keeps them for the other cases.
         replace(all_kernels, name="start", seconds=120),
         steps("llama-1b", "girandole", 60),
-        script("values attention", 60, "kernels.py", "values", "attention"),
-        script("values others", 70, "kernels.py", "values", "others"),
+        script("values attention", 60, "kernel_checks.py", "values", "attention"),
+        script("values others", 70, "kernel_checks.py", "values", "others"),
         steps("llama-1b", "compiled", 120),
         steps("llama-8b-lora", "girandole", 60),
         *(sanitized(tool, all_kernels) for tool in ["memcheck", "racecheck"]),
@@ -96,10 +96,10 @@ def first() -> list[Case]:
 def tuning() -> list[Case]:
     variants = sorted((ROOT / "variants").iterdir())
     return [
-        script("times attention", 90, "kernels.py", "times", "attention"),
-        *(script(f"times variant {own.name}", 70, "kernels.py", "variant", str(own)) for own in variants),
-        script("times others", 130, "kernels.py", "times", "others"),
-        script("times beside a kernel", 40, "kernels.py", "neighbours"),
+        script("times attention", 90, "kernel_checks.py", "times", "attention"),
+        *(script(f"times variant {own.name}", 70, "kernel_checks.py", "variant", str(own)) for own in variants),
+        script("times others", 130, "kernel_checks.py", "times", "others"),
+        script("times beside a kernel", 40, "kernel_checks.py", "neighbours"),
         *(steps("llama-1b", "girandole", 50, "--microbatches", count) for count in ["4", "2"]),
         steps("llama-8b-lora", "girandole", 60, "--microbatches", "2"),
         tests("values of small cases", 150, "values::", KERNEL_CASES="2" if is_rehearsal() else "64"),

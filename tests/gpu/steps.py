@@ -31,7 +31,8 @@ SMALL = {
 def run_ours(folder: Path, flags: list[str], work: str) -> None:
     """Also records the forecast of the fullest rank's memory, and the real peak."""
     data, metrics = folder / "data.txt", folder / "metrics"
-    data.write_bytes(bytes(random.Random(0).choices(range(32, 127), k=256 * LENGTH)))
+    # All rows are the same, so that the loss must fall.
+    data.write_bytes(256 * bytes(random.Random(0).choices(range(32, 127), k=LENGTH)))
     flags = ["--model", str(folder), "--device", "cuda", "--dtype", "bf16", *flags]
     plan = json.loads(output_of("girandole", ["plan", "--format", "json", *flags]))
     flags += ["--data", str(data), "--metrics", str(metrics), "--steps", str(STEPS), "--lr", "1e-4", "--clip", "0"]

@@ -86,8 +86,9 @@ def build(args: argparse.Namespace, rank: int, device: torch.device) -> tuple[St
 
 def sdpa_backend(config: transformers.LlamaConfig, length: int, device: torch.device) -> str:
     counts = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
+    width = config.hidden_size // config.num_attention_heads
     queries, keys, values = (
-        torch.zeros(1, count, length, config.head_dim, dtype=torch.bfloat16, device=device, requires_grad=True)
+        torch.zeros(1, count or 1, length, width, dtype=torch.bfloat16, device=device, requires_grad=True)
         for count in counts
     )
     return type(F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True).grad_fn).__name__

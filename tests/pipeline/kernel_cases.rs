@@ -56,8 +56,8 @@ fn assert_large_cases_agree(device: &Device, dtype: DType) {
         (vec![131], 8, [at_edges, at_edges.map(with_dropout)].concat()),
         // Tiles that the window hides, and some that it shows whole.
         (vec![290], 8, vec![windowed(1, 64, 70), windowed(1, 128, 129)]),
-        // Several blocks share each tile of keys, some with nothing to do.
-        (vec![1100, 5], 8, vec![windowed(1, 8, 34), windowed(3, 16, 2)]),
+        // Several blocks share each tile of keys, some with nothing to do. A window of 95 hides just one pair of a tile.
+        (vec![1100, 5], 8, vec![windowed(1, 8, 95), windowed(3, 16, 2)]),
         // Rows wider than a block.
         (vec![3], 2056, vec![many_heads]),
     ];

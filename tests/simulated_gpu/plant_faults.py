@@ -31,26 +31,62 @@ FAULTS = {
         "d_keys.for_each([&](float& value, int, int, int, int) { value *= 1.03f * ",
     ),
     "widest values get no gradient": (FLASH, "DROPOUT, false, true>", "DROPOUT, false, false>"),
-    "mean slope stops at 128 columns": (FLASH, "column < a.head_width; column += 32", "column < min(a.head_width, 128ll); column += 32"),
-    "dropout by keys takes the first head's mask": (FLASH, "head_key(work.place, head),", "head_key(work.place, work.head),"),
+    "mean slope stops at 128 columns": (
+        FLASH,
+        "column < a.head_width; column += 32",
+        "column < min(a.head_width, 128ll); column += 32",
+    ),
+    "dropout by keys takes the first head's mask": (
+        FLASH,
+        "head_key(work.place, head),",
+        "head_key(work.place, work.head),",
+    ),
     "cached query misses its own key": (FLASH, "a.earlier + work.first;", "max(a.earlier - 1, 0ll) + work.first;"),
     "plain window ends a query early": (SIMPLE, "keys.last + window)", "keys.last + window - 1)"),
-    "plain cached window starts late": (SIMPLE, "earlier + queries.first + 1 - window", "earlier + queries.first + 1 + (earlier > 0) - window"),
+    "plain cached window starts late": (
+        SIMPLE,
+        "earlier + queries.first + 1 - window",
+        "earlier + queries.first + 1 + (earlier > 0) - window",
+    ),
     "norm's sum leaves out the last warp": ("norm.cu", "lane < blockDim.x / WARP ?", "lane < blockDim.x / WARP - 1 ?"),
-    "norm's mean counts a column too many": ("norm.cu", "return sum_block(sum) / width;", "return sum_block(sum) / (width + 1);"),
-    "head norm drops its last round": ("head_norm.cu", "round < min(count, first + HEADS_PER_BLOCK)", "round < min(count, first + HEADS_PER_BLOCK - GROUPS)"),
+    "norm's mean counts a column too many": (
+        "norm.cu",
+        "return sum_block(sum) / width;",
+        "return sum_block(sum) / (width + 1);",
+    ),
+    "head norm drops its last round": (
+        "head_norm.cu",
+        "round < min(count, first + HEADS_PER_BLOCK)",
+        "round < min(count, first + HEADS_PER_BLOCK - GROUPS)",
+    ),
     "a padded logit counts": ("cross_entropy.cu", "column + i < classes ?", "column + i <= classes ?"),
     "last class does not count": ("cross_entropy.cu", "column + i < classes ?", "column + i < classes - 1 ?"),
     "GELU's slope has 2 for 3": ("elementwise.cu", "LINEAR + 3 * CUBIC", "LINEAR + 2 * CUBIC"),
-    "rotary leaves a head unturned": ("elementwise.cu", "(blockIdx.y + 1) * heads_per_thread)", "(blockIdx.y + 1) * heads_per_thread - (gridDim.y > 1))"),
-    "a row's first token has the mask of the row before": ("elementwise.cu", "start(middle) <= token", "start(middle) < token"),
+    "rotary leaves a head unturned": (
+        "elementwise.cu",
+        "(blockIdx.y + 1) * heads_per_thread)",
+        "(blockIdx.y + 1) * heads_per_thread - (gridDim.y > 1))",
+    ),
+    "a row's first token has the mask of the row before": (
+        "elementwise.cu",
+        "start(middle) <= token",
+        "start(middle) < token",
+    ),
     "bias's gradient skips a row of each part": ("sums.cu", "first + rows_per_part);", "first + rows_per_part - 1);"),
     "total stops after 1,024 terms": ("sums.cu", "at < arguments.count;", "at < min(arguments.count, 1024ll);"),
-    "AdamW's epsilon is scaled": ("optimizer.cu", "rule.unbias, rule.epsilon)", "rule.unbias, rule.unbias * rule.epsilon)"),
+    "AdamW's epsilon is scaled": (
+        "optimizer.cu",
+        "rule.unbias, rule.epsilon)",
+        "rule.unbias, rule.unbias * rule.epsilon)",
+    ),
     "a piece belongs to the tensor before": ("optimizer.cu", "first_block <= blockIdx.x", "first_block < blockIdx.x"),
     "stack loses a block's first column": ("copies.cu", "column >= 0", "column > 0"),
     "stack's gradient replaces its sum": ("copies.cu", "own.is_first ? term : own.sum[at] + term", "term"),
-    "of equal logits the last is drawn": ("random.cu", "return min(a, b);", "return a == NONE || b == NONE ? min(a, b) : max(a, b);"),
+    "of equal logits the last is drawn": (
+        "random.cu",
+        "return min(a, b);",
+        "return a == NONE || b == NONE ? min(a, b) : max(a, b);",
+    ),
     "min_p is not applied": ("random.cu", "score < least) continue", "score < least - 99) continue"),
     "infinite logit is drawn": ("random.cu", "logit < -minus_infinity()", "logit <= -minus_infinity()"),
 }
@@ -72,7 +108,9 @@ def catch(nvcc: str, tests: str, name: str) -> bool:
         variables = os.environ | {"GIRANDOLE_KERNELS": str(folder)}
         done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     # Any other failure, such as an instruction that is not simulated, would say nothing of the tests.
-    reason = re.search(r"the \w+ kernel for .* is off|assertion .*|many tensors|out of bounds", done.stdout + done.stderr)
+    reason = re.search(
+        r"the \w+ kernel for .* is off|assertion .*|many tensors|out of bounds", done.stdout + done.stderr
+    )
     print(f"{name}: {f'caught: {reason[0]}' if reason and done.returncode else 'MISSED'}", flush=True)
     return bool(reason and done.returncode)
 

@@ -96,7 +96,7 @@ impl<'a> Channel<'a> {
     }
 
     pub fn allocate(&self, header: Header, pool: &Pool) -> Result<Message> {
-        header.into_message(|meta| pool.allocate(meta, &self.stream))
+        header.into_message(|meta| pool.allocate(meta, &self.stream, self.peer.is_some()))
     }
 
     pub fn queue(&mut self, send: Outgoing) {

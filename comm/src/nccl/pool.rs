@@ -65,11 +65,15 @@ impl Pool {
 
     /// A tensor for NCCL to fill. It is allocated on `stream`, so that filling it need not queue behind the device's
     /// kernels, but belongs to the device's own stream, which must wait for `stream` before it uses or frees it.
-    pub fn allocate(&self, meta: &TensorMeta, stream: &CudaStream) -> Result<Tensor> {
+    ///
+    /// A collective's result comes from the device's own pool: it can be as large as a weight, and this one would keep
+    /// that memory from the rank's work.
+    pub fn allocate(&self, meta: &TensorMeta, stream: &CudaStream, is_for_link: bool) -> Result<Tensor> {
+        let pool = if is_for_link { self.handle } else { self.devices_own };
         let (count, own_stream) = (meta.elements(), self.device.cuda_stream());
         let bytes = (count * meta.dtype.size_in_bytes()).max(1);
         // SAFETY: the pool and the stream are open.
-        let address = unsafe { result::mem_pool::alloc_async(self.handle, bytes, stream.cu_stream()) };
+        let address = unsafe { result::mem_pool::alloc_async(pool, bytes, stream.cu_stream()) };
         let address = address.trying_to(format_args!("allocate {meta} for NCCL to fill"))?;
         macro_rules! slice_of {
             ($($dtype:ident),*) => {
