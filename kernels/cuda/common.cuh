@@ -180,9 +180,10 @@ template <int N> DEVICE i64 first_column() { return (static_cast<i64>(blockIdx.y
         __VA_ARGS__(arguments);                                                                                        \
     }
 
-// Defines a kernel for each dtype, with wide accesses and with single elements for rows that are not aligned.
+// Defines a kernel for each dtype, with wide accesses and with single elements for rows that are not aligned. With no
+// count of blocks, ptxas would spill the first kind for 12.0.
 #define KERNELS(name, threads, Arguments, function, ...)                                                               \
-    KERNEL(name##_f32x1, (threads), Arguments<float>, function<float, 1, ##__VA_ARGS__>)                               \
+    KERNEL(name##_f32x1, (threads, 1), Arguments<float>, function<float, 1, ##__VA_ARGS__>)                            \
     KERNEL(name##_f32x8, (threads), Arguments<float>, function<float, 8, ##__VA_ARGS__>)                               \
-    KERNEL(name##_bf16x1, (threads), Arguments<bf16>, function<bf16, 1, ##__VA_ARGS__>)                                \
+    KERNEL(name##_bf16x1, (threads, 1), Arguments<bf16>, function<bf16, 1, ##__VA_ARGS__>)                             \
     KERNEL(name##_bf16x8, (threads), Arguments<bf16>, function<bf16, 8, ##__VA_ARGS__>)

@@ -70,6 +70,8 @@ build_folder() {
     (cd "$root" && cp -r --parents tests/gpu/*.py tests/gpu/ranks.sh tests/reference tests/reference-case.sh \
         benches/configs kernels/cuda "$1")
     LD_LIBRARY_PATH=$driver "$1/programs/conformance" --list nccl:: | sed -n 's/: test$//p' > "$1/programs/conformance.txt"
+    mkdir -p "$1/libraries"
+    cc -shared -fPIC -Wall -Werror "$root/tests/gpu/no_curand.c" -o "$1/libraries/libcurand.so.10"
     ln -sf tests/gpu/run.py "$1/run"
     python3 -B "$1/tests/gpu/variants.py" "$SIMULATED_NVCC"
 }

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from host import PROGRAMS, ROOT, SCRIPTS, is_rehearsal
 
+NEEDS_CURAND = "random_numbers_have_their_distribution_and_follow_the_seed"
 BF16 = "--dtype bf16"
 ON_REPLICAS = f"zbv --microbatches auto --replicas 2 {BF16}"
 # Each reference case in f32 and in bf16, and then more layouts. A layout is a schedule, and then any flags.
@@ -48,7 +49,7 @@ def script(name: str, seconds: int, file: str, *arguments: str) -> Case:
 
 
 def tests(name: str, seconds: int, *filters: str, **variables: str) -> Case:
-    command = [str(PROGRAMS / "simulated_gpu"), "--test-threads=1", "--ignored", *filters]
+    command = [str(PROGRAMS / "simulated_gpu"), "--test-threads=1", "--ignored", "--skip", NEEDS_CURAND, *filters]
     return Case(name, seconds, command, variables, is_ours=True)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = ROOT / "tests" / "gpu"
 PROGRAMS = ROOT / "programs"
-LIBRARIES = ["libnccl.so.2", "libcublas.so.13", "libcurand.so.10"]
+LIBRARIES = ["libnccl.so.2", "libcublas.so.13"]
 
 Figure = dict[str, Any]
 
@@ -27,11 +27,15 @@ def pytorchs_libraries() -> dict[str, Path]:
     return {name: file.parent for name in LIBRARIES for root in roots for file in Path(root).glob(f"*/lib/{name}")}
 
 
+def library_path(with_pytorchs: bool) -> str:
+    folders = [ROOT / "libraries", *(pytorchs_libraries().values() if with_pytorchs else [])]
+    others = [os.environ.get(name) for name in ["REHEARSAL_DRIVER", "LD_LIBRARY_PATH"]]
+    return os.pathsep.join([*map(str, folders), *filter(None, others)])
+
+
 def environment(**variables: str) -> dict[str, str]:
     """For our programs. PyTorch must not get it, since in a rehearsal it would load the simulated libraries."""
-    folders = [os.environ["REHEARSAL_DRIVER"]] if is_rehearsal() else list(map(str, pytorchs_libraries().values()))
-    path = os.pathsep.join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))
-    return os.environ | {"LD_LIBRARY_PATH": path} | variables
+    return os.environ | {"LD_LIBRARY_PATH": library_path(not is_rehearsal())} | variables
 
 
 def output_of(program: str, arguments: list[str], seconds: float | None = None, **variables: str) -> str:
