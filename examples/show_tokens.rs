@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let data = Dataset::open_all(data, &LanguageModel::open(model)?, &DataOptions::new())?;
     let mut output = std::io::stdout().lock();
-    for batch in data.try_batches(1) {
+    for batch in data.batches(1) {
         let batch = batch?;
         for row in 0..batch.rows() {
             let [inputs, labels] = [batch.inputs(row..row + 1)?, batch.labels(row..row + 1)?]

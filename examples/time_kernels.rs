@@ -146,10 +146,17 @@ impl Bench {
     fn update(&mut self, shape: (usize, usize)) -> Result<()> {
         let (x, gradient) = (self.input_as("x", shape, 1.0, DType::F32)?, self.input_as("dy", shape, 1.0, DType::F32)?);
         let (weight, zeros) = (Var::from_tensor(&x.to_tensor()?)?, |dtype| Var::zeros(shape, dtype, &self.device));
-        let (first, second, narrow) = (&zeros(DType::F32)?, &zeros(DType::F32)?, zeros(DType::BF16)?);
+        let (first, second, bf16_copy) = (&zeros(DType::F32)?, &zeros(DType::F32)?, zeros(DType::BF16)?);
         let unbias = 0.001f64.powf(-0.5);
         let rule = AdamWRule { scale: 1.0, beta1: 0.9, beta2: 0.999, keep: 0.999, rate: 1.0, unbias, epsilon: 1e-8 };
-        self.kernels.adamw(&[AdamWUpdate { weight: &weight, narrow: Some(&narrow), gradient, first, second, rule }])?;
+        self.kernels.adamw(&[AdamWUpdate {
+            weight: &weight,
+            bf16_copy: Some(&bf16_copy),
+            gradient,
+            first,
+            second,
+            rule,
+        }])?;
         self.keep([("y", Buffer::of(&weight)?)])
     }
 

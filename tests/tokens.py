@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "examples" / "show_tokens"
-PROSE = (ROOT / "src" / "trainer" / "text.txt").read_text()
+PROSE = (ROOT / "tests" / "data" / "prose.txt").read_text()
 ODD = [
     "  ",
     "\n",

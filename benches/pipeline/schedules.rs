@@ -24,12 +24,12 @@ struct Sample {
 
 pub fn bench(criterion: &mut Criterion) {
     let model = LanguageModel::from_config(include_str!("../configs/gpt2-bench/config.json")).unwrap();
-    let text = include_str!("../../src/trainer/text.txt").repeat(4);
+    let text = include_str!("../../tests/data/prose.txt").repeat(4);
     let data = Dataset::from_text(&text, &model, Some(LENGTH)).unwrap();
     let mut group = group(criterion, "schedules");
     for kind in ScheduleKind::BUILT_IN.into_iter().chain([ScheduleKind::Auto]) {
         for (rows, split) in SPLITS.into_iter().filter(|&(rows, _)| rows == 16 || kind == ScheduleKind::OneFOneB) {
-            let (batch, mut samples) = (data.batches(rows).next().unwrap(), Vec::new());
+            let (batch, mut samples) = (data.batches(rows).next().unwrap().unwrap(), Vec::new());
             group.throughput(Throughput::Elements((rows * LENGTH) as u64));
             group.bench_function(format!("{kind}/{split}"), |bencher| {
                 bencher.iter_custom(|steps| {

@@ -26,6 +26,16 @@ pub(crate) fn fingerprint(words: impl Iterator<Item = usize>) -> u64 {
     words.fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ word as u64).wrapping_mul(0x0100_0000_01b3))
 }
 
+/// Copies a flat tensor's elements into flat views, one after another.
+pub(crate) fn overwrite(views: &[Tensor], values: &Tensor) -> Result<()> {
+    let mut start = 0;
+    for view in views {
+        view.slice_set(&values.narrow(0, start, view.elem_count())?, 0, 0)?;
+        start += view.elem_count();
+    }
+    Ok(())
+}
+
 impl<'a> CpuCollective<'a> {
     pub fn new(endpoint: &'a Endpoint, group: &'a Group, name: &'a str) -> Self {
         let tag = fingerprint(name.bytes().map(usize::from).chain(group.ranks().iter().copied()));
@@ -56,6 +66,11 @@ impl<'a> CpuCollective<'a> {
     /// Copies the tensor if ranks share memory, so that its receiver may change it in place.
     fn own_copy(&self, tensor: &Tensor) -> candle_core::Result<Tensor> {
         if self.endpoint.backend.shares_memory() { tensor.force_contiguous() } else { Ok(tensor.clone()) }
+    }
+
+    /// A receiver that shares memory may read it after this rank has changed the views.
+    fn joined(&self, views: &[Tensor]) -> candle_core::Result<Tensor> {
+        if let [only] = views { self.own_copy(only) } else { Tensor::cat(views, 0) }
     }
 
     /// The first member receives every member's bytes, and sends them all to each.
@@ -133,6 +148,36 @@ impl<'a> CpuCollective<'a> {
             sums => Tensor::cat(sums, 0)?,
         };
         self.end(whole.reshape(tensor.shape())?)
+    }
+
+    /// `shards` has flat views for each member, if any. This one's get their sum over all members, in rank order.
+    pub fn reduce_shards(mut self, shards: &[Option<&[Tensor]>]) -> Result<()> {
+        let (rank, mut own) = (self.endpoint.monitor.rank, None);
+        for (&member, views) in self.group.ranks().iter().zip(shards).filter_map(|(at, views)| Some((at, (*views)?))) {
+            let terms = self.joined(views)?;
+            if member == rank {
+                own = Some((views, terms));
+            } else {
+                let note = TensorMeta::of(&terms).to_string();
+                self.send(member, Message::of(terms).with_note(note))?;
+            }
+        }
+        if let Some((views, terms)) = own {
+            overwrite(views, &self.sum_slice(&terms, &TensorMeta::of(&terms))?)?;
+        }
+        self.end(())
+    }
+
+    /// `shards` is as above. The others' get the values that those members have.
+    pub fn gather_shards(mut self, shards: &[Option<&[Tensor]>]) -> Result<()> {
+        let members = self.group.ranks().iter().zip(shards).filter_map(|(&member, views)| Some((member, (*views)?)));
+        let (own, others): (Vec<_>, Vec<_>) = members.partition(|&(member, _)| member == self.endpoint.monitor.rank);
+        for (_, views) in own {
+            let values = self.joined(views)?;
+            self.others().try_for_each(|peer| self.send(peer, Message::of(values.clone())))?;
+        }
+        others.into_iter().try_for_each(|(member, views)| overwrite(views, &self.receive(member)?.into_tensor()?))?;
+        self.end(())
     }
 
     fn sum_slice(&self, mine: &Tensor, meta: &TensorMeta) -> Result<Tensor> {

@@ -191,9 +191,8 @@ impl Communicator {
         collective.broadcast(message, root)?.into_tensor()
     }
 
-    /// For Girandole's runtime: starts a collective on contiguous tensors, and never blocks. The group has
-    /// several members, whose tensors have the same dtypes and sizes, and nothing compares those.
-    #[doc(hidden)]
+    /// Starts a collective on contiguous tensors, and never blocks. The group must have several members, whose tensors
+    /// have the same dtypes and sizes. Nothing compares those.
     pub fn start_in_place(&self, collective: InPlace, tensors: &[Tensor], group: &Group) -> Result<CollectiveHandle> {
         self.check_group(group)?;
         tensors.iter().try_for_each(|tensor| self.check_device(tensor))?;
@@ -206,8 +205,7 @@ impl Communicator {
         thread.insert(running).queue(collective, tensors, group.clone()).map(handle)
     }
 
-    /// For Girandole's runtime: what identifies the rank's GPU, and all its memory in bytes.
-    #[doc(hidden)]
+    /// What identifies the rank's GPU, and all its memory in bytes.
     pub fn gpu_memory(&self) -> Result<Option<(String, u64)>> {
         on_gpu!(self, gpu => gpu.memory().map(Some));
         Ok(None)

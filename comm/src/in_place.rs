@@ -1,12 +1,13 @@
 //! Collectives that overwrite their tensors, and run beside the rank's own work.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use candle_core::Tensor;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
-use crate::collectives::CpuCollective;
+use crate::collectives::{CpuCollective, overwrite};
 use crate::endpoint::{Endpoint, recv_within};
 use crate::handle::Timestamp;
 use crate::monitor::{Monitor, wait_in_background};
@@ -17,11 +18,27 @@ const BUCKET_BYTES: usize = 1 << 20;
 
 /// What to do with the members' tensors.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum InPlace {
     /// Each gets the sum of all, with the same bits everywhere.
     Sum,
     /// Each gets the values of this rank's.
     Broadcast(usize),
+    /// Each gets the sum of its own [shard](Self::shard) of each tensor, and the rest is undefined. A tensor that has no
+    /// shards is summed whole.
+    ReduceScatter,
+    /// Each gets the others' shards. A tensor that has none is left as it is.
+    AllGather,
+}
+
+impl InPlace {
+    /// The elements, in row-major order, that the member at `position` answers for. Shards are equal runs of a multiple
+    /// of 16, which keeps them aligned, and the last has the rest too. A tensor that is too small for that has none.
+    pub fn shard(elements: usize, members: usize, position: usize) -> Option<Range<usize>> {
+        let run = elements / (16 * members) * 16;
+        (members > 1 && run > 0)
+            .then(|| position * run..if position + 1 == members { elements } else { (position + 1) * run })
+    }
 }
 
 /// A collective under way. Its tensors must not be used until [`wait`](Self::wait) has returned.
@@ -54,15 +71,15 @@ impl CollectiveHandle {
     }
 }
 
-/// Flat views of the tensors, in order, as lists of one dtype and at most [`BUCKET_BYTES`].
-fn buckets(tensors: &[Tensor]) -> Result<Vec<Vec<Tensor>>> {
+/// Flat views of the tensors, in order, as lists of one dtype and at most `bytes`.
+fn buckets(tensors: &[Tensor], bytes: usize) -> Result<Vec<Vec<Tensor>>> {
     let (mut buckets, mut room): (Vec<Vec<Tensor>>, usize) = (Vec::new(), 0);
     for tensor in tensors {
         let (flat, mut start) = (tensor.detach().flatten_all()?, 0);
         while start < flat.elem_count() {
             if room == 0 || buckets[buckets.len() - 1][0].dtype() != flat.dtype() {
                 buckets.push(Vec::new());
-                room = BUCKET_BYTES / flat.dtype().size_in_bytes();
+                room = bytes / flat.dtype().size_in_bytes();
             }
             let count = room.min(flat.elem_count() - start);
             buckets.last_mut().expect("one is open").push(flat.narrow(0, start, count)?);
@@ -74,7 +91,7 @@ fn buckets(tensors: &[Tensor]) -> Result<Vec<Vec<Tensor>>> {
 
 struct Job {
     collective: InPlace,
-    buckets: Vec<Vec<Tensor>>,
+    tensors: Vec<Tensor>,
     group: Group,
     end: Sender<Instant>,
 }
@@ -97,35 +114,70 @@ impl CollectiveThread {
     /// If the thread has stopped, a wait for the end finds the job's failure.
     pub fn queue(&self, collective: InPlace, tensors: &[Tensor], group: Group) -> Result<End> {
         let (end, ended) = bounded(1);
-        let _ = self.0.send(Job { collective, buckets: buckets(tensors)?, group, end });
+        let _ = self.0.send(Job { collective, tensors: tensors.iter().map(Tensor::detach).collect(), group, end });
         Ok(End::Cpu(ended))
     }
 }
 
 impl Job {
     fn run(self, endpoint: &Endpoint) -> Result<()> {
-        for views in self.buckets {
-            let result = match self.collective {
-                InPlace::Sum => CpuCollective::new(endpoint, &self.group, "a sum of gradients")
-                    .all_reduce(&Tensor::cat(&views, 0)?)?,
-                InPlace::Broadcast(root) => {
-                    let own = (root == endpoint.monitor.rank).then(|| Tensor::cat(&views, 0)).transpose()?;
-                    let (collective, is_root) =
-                        (CpuCollective::new(endpoint, &self.group, "a share of weights"), own.is_some());
-                    let message = collective.broadcast(own.map(Message::of), root)?;
-                    if is_root {
-                        continue;
-                    }
-                    message.into_tensor()?
-                }
-            };
-            let mut start = 0;
-            for view in views {
-                view.slice_set(&result.narrow(0, start, view.elem_count())?, 0, 0)?;
-                start += view.elem_count();
+        match self.collective {
+            InPlace::Sum => self.sum(endpoint, &self.tensors)?,
+            InPlace::Broadcast(root) => self.broadcast(endpoint, &self.tensors, root)?,
+            InPlace::ReduceScatter => {
+                let is_whole =
+                    |tensor: &&Tensor| InPlace::shard(tensor.elem_count(), self.group.ranks().len(), 0).is_none();
+                self.sum(endpoint, &self.tensors.iter().filter(is_whole).cloned().collect::<Vec<_>>())?;
+                self.exchange_shards(endpoint)?;
             }
+            InPlace::AllGather => self.exchange_shards(endpoint)?,
         }
         let _ = self.end.send(Instant::now());
         Ok(())
     }
+
+    fn sum(&self, endpoint: &Endpoint, tensors: &[Tensor]) -> Result<()> {
+        buckets(tensors, BUCKET_BYTES)?.iter().try_for_each(|views| {
+            overwrite(views, &CpuCollective::new(endpoint, &self.group, SUM).all_reduce(&Tensor::cat(views, 0)?)?)
+        })
+    }
+
+    fn broadcast(&self, endpoint: &Endpoint, tensors: &[Tensor], root: usize) -> Result<()> {
+        for views in buckets(tensors, BUCKET_BYTES)? {
+            let own = (root == endpoint.monitor.rank).then(|| Tensor::cat(&views, 0)).transpose()?;
+            let message = CpuCollective::new(endpoint, &self.group, SHARE).broadcast(own.map(Message::of), root)?;
+            if root != endpoint.monitor.rank {
+                overwrite(&views, &message.into_tensor()?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A bucket of each member's shards at a time.
+    fn exchange_shards(&self, endpoint: &Endpoint) -> Result<()> {
+        let members = self.group.ranks().len();
+        let buckets_of = |position| {
+            let view = |tensor: &Tensor| {
+                let shard = InPlace::shard(tensor.elem_count(), members, position)?;
+                Some(tensor.flatten_all().and_then(|flat| flat.narrow(0, shard.start, shard.len())))
+            };
+            buckets(
+                &self.tensors.iter().filter_map(view).collect::<Result<Vec<_>, _>>()?,
+                (BUCKET_BYTES / members).max(64),
+            )
+        };
+        let all = (0..members).map(buckets_of).collect::<Result<Vec<_>>>()?;
+        for round in 0..all.iter().map(Vec::len).max().unwrap_or(0) {
+            let views: Vec<_> = all.iter().map(|buckets| buckets.get(round).map(Vec::as_slice)).collect();
+            match self.collective {
+                InPlace::AllGather => CpuCollective::new(endpoint, &self.group, SHARE).gather_shards(&views)?,
+                _ => CpuCollective::new(endpoint, &self.group, SUM).reduce_shards(&views)?,
+            }
+        }
+        Ok(())
+    }
 }
+
+/// What a report says that a rank waited for.
+const SUM: &str = "a sum of gradients";
+const SHARE: &str = "a share of weights";

@@ -39,7 +39,6 @@ mod threads;
 pub use communicator::Communicator;
 pub use error::{Error, Result};
 pub use handle::{Mark, RecvHandle, SendHandle};
-#[doc(hidden)]
 pub use in_place::{CollectiveHandle, InPlace};
 pub use launch::{LaunchOptions, Transport, Workers, launch};
 pub use message::{Group, Message};

@@ -6,7 +6,7 @@ struct Update {
     const float* gradient;
     float *weight, *first, *second;
     // It may be null.
-    bf16* narrow;
+    bf16* bf16_copy;
     // `AdamWRule::to_f32`, and one more to fill the last 8 bytes.
     float scale, beta1, gain1, beta2, gain2, keep, rate, unbias, epsilon, unused;
 };
@@ -25,7 +25,7 @@ template <int N> DEVICE void update_elements(const Update& rule, i64 at) {
     store(rule.weight + at, weight);
     store(rule.first + at, first);
     store(rule.second + at, second);
-    if (rule.narrow) store(rule.narrow + at, weight);
+    if (rule.bf16_copy) store(rule.bf16_copy + at, weight);
 }
 
 // The counts keep a kernel's parameter within 4 KiB.

@@ -1,7 +1,6 @@
 //! The arithmetic of Girandole's layers and optimizer: one trait, [`Kernels`], with a backend for each device.
 //!
-//! This crate never knows about autograd, layers or ranks. It is a part of `girandole`, not an interface of its own:
-//! `girandole` does not re-export it, and any version may change it.
+//! This crate never knows about autograd, layers or ranks. Operations call it, and users' own may too.
 
 mod buffer;
 pub mod check;

@@ -195,7 +195,7 @@ pub struct AdamWUpdate<'a> {
     /// The master weight.
     pub weight: &'a Tensor,
     /// A bf16 copy of the weight, to keep up to date.
-    pub narrow: Option<&'a Tensor>,
+    pub bf16_copy: Option<&'a Tensor>,
     /// The sum of the gradients.
     pub gradient: Buffer,
     /// The first moment.

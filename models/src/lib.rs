@@ -1,16 +1,12 @@
-//! Trainable layers, GPT-2 and Llama built from them, and text to train them on.
+//! Trainable layers, and language models built from them. It re-exports the data to train those on.
 //!
-//! This crate never knows about ranks, transports or schedules.
+//! This crate never knows about transports or schedules.
 
-mod data;
-mod error;
 pub mod layers;
 mod lm;
 pub mod nn;
-mod source;
-mod tokenizer;
 
-pub use data::{Cursor, DataFormat, DataOptions, Dataset, Progress, TokenBatch};
-pub use error::{Error, Result};
+pub use girandole_data::{
+    Cursor, DataFormat, DataOptions, Dataset, Error, Progress, Result, TextModel, TokenBatch, Tokenizer,
+};
 pub use lm::{LanguageModel, Lora, Sampling};
-pub use tokenizer::Tokenizer;

@@ -33,15 +33,21 @@ pub enum Error {
     #[error(
         "no gradient reached {}. candle_nn's LayerNorm, RmsNorm, softmax_last_dim and fused rotary embeddings cut \
          the graph: use those of girandole::models::nn, or candle_nn::ops::layer_norm_slow, rms_norm_slow and \
-         softmax. check_gradients names the layer. If a parameter is meant to go unused, give it Role::Optional or \
-         Role::Frozen in Model::role. Running statistics need Role::Buffer",
+         softmax. check_gradients names the layer. In Model::role, a parameter that is never to be trained needs \
+         Role::Frozen, and running statistics Role::Buffer. Role::Optional is only for one that some batches do not \
+         reach, and mends no cut graph",
         some_of(.0)
     )]
     NoGradient(Vec<String>),
-    /// [`check_gradients`](crate::check_gradients) found these parameters' gradients to be wrong. Its message also names
-    /// the layer at fault, and what to use instead.
-    #[error("{}", crate::check::explanation(.0))]
-    WrongGradient(Vec<String>),
+    /// [`check_gradients`](crate::check_gradients) found some parameters' gradients to be wrong.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    WrongGradient {
+        /// The parameters.
+        names: Vec<String>,
+        /// The layer at fault, and what to use instead.
+        reason: String,
+    },
     /// [`check_gradients`](crate::check_gradients) found that training would depend on how the rows are split into
     /// microbatches and among replicas.
     #[error("{reason}")]

@@ -4,7 +4,7 @@ use girandole_comm::Communicator;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Every rank's `value`, in rank order.
 pub(crate) fn gather<T: DeserializeOwned>(comm: &Communicator, value: &impl Serialize) -> Result<Vec<T>> {

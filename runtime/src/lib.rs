@@ -3,75 +3,64 @@
 //! Describe a network as a [`Model`], then build a [`Pipeline`] on every rank and give each the same batches.
 //! This crate never knows which schedule or which transport it runs, nor what a transformer is.
 
-mod advice;
-mod base;
-mod batch;
+mod autograd;
+mod batching;
 mod check;
-mod checkpoint;
-mod context;
-mod coordinates;
-mod copies;
-mod deferred;
 mod device;
-mod directory;
-mod divergence;
 mod error;
-mod export;
+mod execution;
 mod gather;
-mod gradient;
-mod graph;
-mod held;
-mod initial;
-mod interpreter;
-mod lock;
-mod metrics;
-mod microbatch;
 mod model;
-#[doc(hidden)]
-pub mod operation;
 mod optimizer;
+mod parallel;
 mod parameters;
-mod parts;
 mod pipeline;
 mod planning;
-mod plans;
-mod random;
-mod reduction;
-mod saved;
-mod scores;
-mod shard;
-mod splitting;
-mod stage;
-mod standalone;
-mod tensor_file;
-mod timing;
-mod trace;
+mod ranges;
+mod storage;
+mod telemetry;
 
-#[doc(hidden)]
-pub use base::Trained;
-pub use batch::{Batch, TensorBatch};
-pub use check::{GradientCheck, check_gradients};
-pub use checkpoint::Checkpoint;
-pub use context::Context;
-pub use deferred::Deferred;
+pub use autograd::{Deferred, Gradient, Saved, with_backward};
+pub use check::{GradientCheck, Standalone, check_gradients};
 pub use error::{Error, Result};
-pub use export::Export;
-#[doc(hidden)]
-pub use export::Writers;
 pub use girandole_kernels::Key;
-pub use gradient::Gradient;
-#[doc(hidden)]
-pub use graph::with_backward;
-pub use lock::FolderLock;
-pub use metrics::{Metric, Metrics};
-pub use model::{Activations, Layer, Loss, Model, Role};
-pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, ParameterGroup, Update};
+pub use model::{
+    Activations, Batch, Context, Layer, Loss, LossKind, Metric, Metrics, Model, Role, Setting, Span, TensorBatch,
+    operation,
+};
+pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, OptimizerKind, ParameterGroup, Update};
+pub use parameters::{TensorSpec, TensorSpecs, Trained};
 pub use pipeline::{Evaluation, Outcome, Pipeline, PipelineBuilder, StepReport};
-pub use planning::Forecast;
-#[doc(hidden)]
-pub use planning::{Choices, Estimate, MicrobatchSize, Preview, Target, TensorUse, preview};
-#[doc(hidden)]
-pub use saved::Saved;
-pub use standalone::Standalone;
-pub use tensor_file::TensorFile;
-pub use timing::TimedAction;
+pub use planning::{Choices, Forecast, Preview, preview};
+pub use storage::{Checkpoint, Export, FolderLock, Pretrained, TensorFile, replace_file};
+pub use telemetry::TimedAction;
+
+#[cfg(test)]
+mod tests {
+    use std::path::{Path, PathBuf};
+
+    fn files(path: &Path) -> Vec<PathBuf> {
+        match path.read_dir() {
+            Ok(entries) => entries.flat_map(|entry| files(&entry.unwrap().path())).collect(),
+            Err(_) => vec![path.with_extension("rs")],
+        }
+    }
+
+    #[test]
+    fn each_module_imports_only_those_before_it_in_the_code_map() {
+        let order = "error ranges gather device autograd storage telemetry model parameters optimizer parallel \
+                     batching execution planning check pipeline";
+        let (order, source) = (Vec::from_iter(order.split(' ')), Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+        assert_eq!(source.read_dir().unwrap().count(), order.len() + 1);
+        for (place, module) in order.iter().enumerate() {
+            for file in files(&source.join(module)) {
+                let text = std::fs::read_to_string(&file).unwrap();
+                let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+                for path in code.flat_map(|line| line.split("crate::").skip(1)) {
+                    let imported = path.split([':', ';']).next().unwrap();
+                    assert!(order[..=place].contains(&imported), "{file:?} imports {path}");
+                }
+            }
+        }
+    }
+}

@@ -131,6 +131,7 @@ pub struct Transfer {
 
 /// One entry of a rank's part of a [`Plan`](crate::Plan).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Step {
     /// Run an action, once its input has arrived.
     Compute(Action),
@@ -138,6 +139,8 @@ pub enum Step {
     Send(Transfer),
     /// Post a receive.
     Recv(Transfer),
+    /// Start the sum of gradients that has this place in [`Layout::set_reductions`](crate::Layout::set_reductions).
+    Reduce(usize),
 }
 
 impl fmt::Display for Step {
@@ -146,6 +149,7 @@ impl fmt::Display for Step {
             Self::Compute(action) => write!(f, "compute {action}"),
             Self::Send(transfer) => write!(f, "send {} to rank {}", transfer.producer, transfer.to),
             Self::Recv(transfer) => write!(f, "receive {} from rank {}", transfer.producer, transfer.from),
+            Self::Reduce(index) => write!(f, "start reduction {index}"),
         }
     }
 }

@@ -29,7 +29,8 @@ impl Cost {
         Self::new(self.forward * factor, self.input_grad * factor, self.weight_grad * factor)
     }
 
-    pub(crate) fn sum(costs: &[Self]) -> Self {
+    /// Of work that is done one after another.
+    pub fn sum(costs: &[Self]) -> Self {
         let sum = |part: fn(&Self) -> f64| costs.iter().map(part).sum();
         Self::new(sum(|cost| cost.forward), sum(|cost| cost.input_grad), sum(|cost| cost.weight_grad))
     }
@@ -59,7 +60,6 @@ impl Profile {
     }
 
     /// For a last layer that takes its gradients in the forward: its time when no backward follows.
-    #[doc(hidden)]
     #[must_use]
     pub fn bare_last_forward(mut self, time: f64) -> Self {
         self.bare_forwards.iter_mut().rev().take(1).for_each(|last| *last = time);

@@ -22,7 +22,6 @@ struct Found {
 
 impl Layout {
     /// For [`Planner::take_over`].
-    #[doc(hidden)]
     pub fn hand_over(&self) -> String {
         let Self { kind, placement, costs, .. } = self;
         let found = Found {
@@ -41,7 +40,6 @@ impl Layout {
 
 impl Planner {
     /// The layout that a planner with the same settings found.
-    #[doc(hidden)]
     pub fn take_over(&self, text: &str) -> Result<Layout> {
         let Ok(found) = serde_json::from_str::<Found>(text) else {
             refuse!("schedule", "the layout is from another version: start all ranks with the same program");

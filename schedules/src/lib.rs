@@ -29,7 +29,6 @@ mod handover;
 mod kind;
 mod layout;
 mod limits;
-#[doc(hidden)]
 pub mod memory;
 mod microbatches;
 mod partition;
@@ -53,6 +52,5 @@ pub use partition::Partition;
 pub use placement::Placement;
 pub use plan::Plan;
 pub use planner::Planner;
-pub use reduction::Reduction;
 pub use schedule::Schedule;
 pub use timeline::Timeline;

@@ -2,7 +2,7 @@
 
 use crate::reduction::{Unfinished, members};
 use crate::verify::verify;
-use crate::{Costs, Rank, Reduction, Result, Schedule, StageId, Step, Timeline};
+use crate::{Costs, Rank, Result, Schedule, StageId, Step, Timeline};
 
 /// What each rank does in one step of training or evaluation.
 ///
@@ -12,14 +12,7 @@ use crate::{Costs, Rank, Reduction, Result, Schedule, StageId, Step, Timeline};
 pub struct Plan {
     schedule: Schedule,
     costs: Costs,
-    rows: Vec<Row>,
-}
-
-/// One rank's part of a plan.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Row {
-    pub steps: Vec<Step>,
-    pub reductions: Vec<Reduction>,
+    rows: Vec<Vec<Step>>,
 }
 
 impl Plan {
@@ -31,12 +24,7 @@ impl Plan {
 
     /// A rank's steps in order. Panics if there is no such rank.
     pub fn steps(&self, rank: Rank) -> &[Step] {
-        &self.rows[rank.0].steps
-    }
-
-    /// Where a rank starts its [reductions](crate::Layout::set_reductions), in order. Panics if there is no such rank.
-    pub fn reductions(&self, rank: Rank) -> &[Reduction] {
-        &self.rows[rank.0].reductions
+        &self.rows[rank.0]
     }
 
     /// The compute of the plan.
@@ -59,13 +47,13 @@ impl Plan {
 /// Puts all transfers and reductions in one global order and gives each rank its part of it, so the earliest unfinished
 /// one is always next for all of its ranks. Any order that can run would be safe; that of the producers' simulated ends
 /// makes none queue behind a later one.
-fn lower(schedule: &Schedule, costs: &Costs, reductions: &[Vec<StageId>]) -> Vec<Row> {
+fn lower(schedule: &Schedule, costs: &Costs, reductions: &[Vec<StageId>]) -> Vec<Vec<Step>> {
     let mut action_times = schedule.action_times(costs);
     // The sort is stable, so actions that take no time stay behind their inputs.
     action_times.sort_by(|(_, _, a), (_, _, b)| a.total_cmp(b));
 
     let placement = schedule.placement();
-    let mut rows = vec![Row::default(); placement.ranks()];
+    let mut rows = vec![Vec::new(); placement.ranks()];
     // Computes are held back until their rank next sends or reduces, so that receives are posted early.
     let mut computes = vec![Vec::new(); placement.ranks()];
     let (mut unfinished, mut reductions) = (Unfinished::new(schedule), reductions.iter().enumerate().peekable());
@@ -76,21 +64,20 @@ fn lower(schedule: &Schedule, costs: &Costs, reductions: &[Vec<StageId>]) -> Vec
             computes[rank].push(Step::Compute(action));
             unfinished.note(action);
             if let Some(transfer) = schedule.transfer_from(action) {
-                rows[rank].steps.append(&mut computes[rank]);
-                rows[rank].steps.push(Step::Send(transfer));
-                rows[transfer.to.0].steps.push(Step::Recv(transfer));
+                rows[rank].append(&mut computes[rank]);
+                rows[rank].push(Step::Send(transfer));
+                rows[transfer.to.0].push(Step::Recv(transfer));
             }
         }
         while let Some((index, stages)) = reductions.next_if(|(_, stages)| unfinished.are_final(stages)) {
             for Rank(rank) in members(placement, stages) {
-                let row = &mut rows[rank];
-                row.steps.append(&mut computes[rank]);
-                row.reductions.push(Reduction { index, after_steps: row.steps.len() });
+                rows[rank].append(&mut computes[rank]);
+                rows[rank].push(Step::Reduce(index));
             }
         }
     }
     for (row, rest) in rows.iter_mut().zip(computes) {
-        row.steps.extend(rest);
+        row.extend(rest);
     }
     rows
 }

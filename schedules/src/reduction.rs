@@ -2,16 +2,6 @@
 
 use crate::{Action, ActionKind, Placement, Rank, Schedule, StageId};
 
-/// Where a rank starts one of its layout's reductions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Reduction {
-    /// Its place in the list given to [`Layout::set_reductions`](crate::Layout::set_reductions).
-    pub index: usize,
-    /// How many of the rank's steps come before it.
-    pub after_steps: usize,
-}
-
 /// The ranks that hold these stages, each once.
 pub(crate) fn members(placement: &Placement, stages: &[StageId]) -> Vec<Rank> {
     let mut ranks: Vec<_> = stages.iter().map(|&stage| placement.rank_of(stage)).collect();

@@ -1,7 +1,6 @@
 //! The verifier of plans. It runs a plan under the strictest rules that a backend may have, and knows nothing of how
 //! the plan was made.
 
-use crate::plan::Row;
 use crate::reduction::{Unfinished, members};
 use crate::schedule::find_cycle;
 use crate::{Action, Error, Rank, Result, Schedule, StageId, Step, Transfer};
@@ -11,11 +10,11 @@ use crate::{Action, Error, Rank, Result, Schedule, StageId, Step, Transfer};
 ///
 /// A reduction blocks in that queue too, until all its ranks have reached it and the one before it is done. Other
 /// replicas pass the same reductions in the same order, so waiting for them as well cannot close a circle.
-pub(crate) fn verify(schedule: &Schedule, rows: &[Row], reductions: &[Vec<StageId>]) -> Result<()> {
+pub(crate) fn verify(schedule: &Schedule, rows: &[Vec<Step>], reductions: &[Vec<StageId>]) -> Result<()> {
     let check = || {
         for (rank, row) in schedule.placement().each_rank().zip(rows) {
             let computes =
-                row.steps.iter().filter_map(|step| if let Step::Compute(action) = step { Some(action) } else { None });
+                row.iter().filter_map(|step| if let Step::Compute(action) = step { Some(action) } else { None });
             if !computes.eq(schedule.actions(rank)) {
                 return Err(format!("rank {rank} does not compute the actions of its schedule, in their order"));
             }
@@ -25,8 +24,7 @@ pub(crate) fn verify(schedule: &Schedule, rows: &[Row], reductions: &[Vec<StageI
             schedule,
             rows,
             reductions,
-            at: starts.clone(),
-            reduced_by: starts,
+            at: starts,
             reduced: 0,
             unfinished: Unfinished::new(schedule),
             computed: slots.clone(),
@@ -43,12 +41,11 @@ type CheckResult = std::result::Result<(), String>;
 /// The state of a simulated execution of the plan.
 struct Verifier<'a> {
     schedule: &'a Schedule,
-    rows: &'a [Row],
+    rows: &'a [Vec<Step>],
     reductions: &'a [Vec<StageId>],
     /// The index of each rank's next step.
     at: Vec<usize>,
-    /// How many reductions each rank has passed, and how many are done in all.
-    reduced_by: Vec<usize>,
+    /// How many reductions are done.
     reduced: usize,
     unfinished: Unfinished,
     computed: Vec<bool>,
@@ -58,26 +55,20 @@ struct Verifier<'a> {
 
 impl Verifier<'_> {
     fn next(&self, rank: Rank) -> Option<Step> {
-        self.rows.get(rank.0)?.steps.get(self.at[rank.0]).copied().filter(|_| self.reducing(rank).is_none())
-    }
-
-    /// The reduction that a rank has reached, and must pass before its next step.
-    fn reducing(&self, rank: Rank) -> Option<usize> {
-        let next = self.rows[rank.0].reductions.get(self.reduced_by[rank.0])?;
-        (next.after_steps <= self.at[rank.0]).then_some(next.index)
+        self.rows.get(rank.0)?.get(self.at[rank.0]).copied()
     }
 
     /// Does each next reduction that all its ranks have reached, and lets them go on.
     fn reduce(&mut self, runnable: &mut Vec<Rank>) -> CheckResult {
         while let Some(stages) = self.reductions.get(self.reduced) {
             let ranks = members(self.schedule.placement(), stages);
-            if ranks.iter().any(|&rank| self.reducing(rank) != Some(self.reduced)) {
+            if ranks.iter().any(|&rank| self.next(rank) != Some(Step::Reduce(self.reduced))) {
                 break;
             }
             if !self.unfinished.are_final(stages) {
                 return Err(format!("reduction {} starts before its gradients are final", self.reduced));
             }
-            ranks.iter().for_each(|rank| self.reduced_by[rank.0] += 1);
+            ranks.iter().for_each(|rank| self.at[rank.0] += 1);
             runnable.extend(ranks);
             self.reduced += 1;
         }
@@ -90,6 +81,7 @@ impl Verifier<'_> {
             while let Some(step) = self.next(rank) {
                 match step {
                     Step::Compute(action) => self.compute(rank, action)?,
+                    Step::Reduce(_) => break,
                     Step::Send(transfer) | Step::Recv(transfer) => {
                         let (peer, counterpart) = other_end(step, transfer);
                         if self.next(peer) != Some(counterpart) {
@@ -105,13 +97,13 @@ impl Verifier<'_> {
             self.reduce(&mut runnable)?;
         }
         let waits = |rank: Rank| match self.next(rank)? {
-            Step::Compute(_) => None,
+            Step::Compute(_) | Step::Reduce(_) => None,
             step @ (Step::Send(transfer) | Step::Recv(transfer)) => {
                 Some((format!("rank {rank} waits for ever to {step}"), other_end(step, transfer).0))
             }
         };
         find_cycle(self.rows.len(), waits).map_or(Ok(()), Err)?;
-        let has_any_left = self.rows.iter().zip(&self.reduced_by).any(|(row, &done)| done < row.reductions.len());
+        let has_any_left = self.rows.iter().zip(&self.at).any(|(row, &done)| done < row.len());
         if has_any_left || self.reduced < self.reductions.len() {
             return Err(format!("the ranks do not all reach reduction {}", self.reduced));
         }
@@ -162,8 +154,7 @@ mod tests {
 
     /// Without reductions.
     fn verify(schedule: &Schedule, steps: &[Vec<Step>]) -> Result<()> {
-        let rows: Vec<_> = steps.iter().map(|steps| Row { steps: steps.clone(), ..Row::default() }).collect();
-        super::verify(schedule, &rows, &[])
+        super::verify(schedule, steps, &[])
     }
 
     fn lowered(kind: ScheduleKind) -> (Schedule, Vec<Vec<Step>>) {
@@ -227,24 +218,26 @@ mod tests {
         let mut layout = Planner::new(ScheduleKind::Interleaved, 3, 6).layout(None, &[]).unwrap();
         layout.set_reductions(reductions.to_vec());
         let plan = layout.plan(&[1; 6]).unwrap();
-        let problem = |edit: fn(&mut [Row])| {
-            let row = |rank| Row { steps: plan.steps(rank).to_vec(), reductions: plan.reductions(rank).to_vec() };
-            let mut rows = [0, 1, 2].map(Rank).map(row);
-            edit(&mut rows);
+        let problem = |rank: usize, edit: fn(&mut Vec<Step>, &[usize])| {
+            let mut rows = [0, 1, 2].map(|rank| plan.steps(Rank(rank)).to_vec());
+            let places: Vec<_> =
+                (0..rows[rank].len()).filter(|&at| matches!(rows[rank][at], Step::Reduce(_))).collect();
+            edit(&mut rows[rank], &places);
             super::verify(plan.schedule(), &rows, &reductions)
                 .map_or_else(|error| error.to_string(), |()| "none".into())
         };
-        assert_eq!(problem(|_| {}), "none");
-        assert!(problem(|rows| rows[2].reductions[0].after_steps -= 2).contains("before its gradients are final"));
-        assert!(problem(|rows| _ = rows[2].reductions.pop()).contains("do not all reach reduction 6"));
-        assert!(problem(|rows| rows[1].reductions.push(rows[1].reductions[1])).contains("do not all reach"));
-        assert!(problem(|rows| rows[0].reductions.swap(1, 2)).contains("do not all reach reduction 5"));
+        assert_eq!(problem(0, |_, _| {}), "none");
+        assert!(
+            problem(2, |row, at| row[at[0] - 2..=at[0]].rotate_right(1)).contains("before its gradients are final")
+        );
+        assert!(problem(2, |row, at| _ = row.remove(at[2])).contains("do not all reach reduction 6"));
+        assert!(problem(1, |row, at| row.push(row[at[1]])).contains("do not all reach"));
+        assert!(problem(0, |row, at| row.swap(at[1], at[2])).contains("do not all reach reduction 5"));
         // Rank 2 would hold back its tied weights' turn, and with it a gradient that rank 1 needs.
-        let tied_too_soon = |rows: &mut [Row]| {
-            let after_steps = rows[2].reductions[0].after_steps;
-            rows[2].reductions.iter_mut().for_each(|reduction| reduction.after_steps = after_steps);
-        };
-        assert!(problem(tied_too_soon).contains("waits for ever"));
+        assert!(
+            problem(2, |row, at| row[at[0]..].sort_by_key(|step| !matches!(step, Step::Reduce(_))))
+                .contains("waits for ever")
+        );
     }
 
     #[test]
@@ -254,7 +247,7 @@ mod tests {
         let same_peer = |pair: &&[usize]| {
             let peers = [pair[0], pair[1]].map(|at| match steps[1][at] {
                 Step::Send(transfer) | Step::Recv(transfer) => other_end(steps[1][at], transfer).0,
-                Step::Compute(_) => unreachable!(),
+                _ => unreachable!(),
             });
             peers[0] == peers[1]
         };

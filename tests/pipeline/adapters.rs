@@ -65,8 +65,9 @@ fn adapters_with_dropout_train_alike_under_any_layout() {
         assert_ne!(expected.reports[1].grad_norm, without.reports[1].grad_norm);
         let found = train(&threads(4), &model, &batches, |builder| builder.schedule(ScheduleKind::Zbv).replicas(2));
         assert_same_training(&found, &expected, case);
-        let model = model.force_composed(true);
-        let found = train(&threads(3), &model, &batches, |builder| builder.microbatches(vec![3, 1, 3]).recompute(true));
+        let found = train(&threads(3), &model, &batches, |builder| {
+            builder.microbatches(vec![3, 1, 3]).recompute(true).force_composed(true)
+        });
         assert_same_training(&found, &expected, case);
     }
 }
@@ -171,15 +172,15 @@ fn an_adapters_config_is_followed_or_refused_by_name() {
         (json!({"peft_type": "IA3"}), "peft_type"),
         (json!({"task_type": "SEQ_CLS"}), "task_type"),
         (json!({"init_lora_weights": "pissa"}), "init_lora_weights"),
-        (json!({"r": 8}), "make it"),
+        (json!({"r": 8}), "makes it"),
         (json!({"r": 0}), "r is 0"),
         (json!({"lora_dropout": 1}), "lora_dropout"),
-        (json!({"target_modules": ["q_proj"]}), "does not give this model"),
+        (json!({"target_modules": ["q_proj"]}), "the model of adapter_config.json does not have"),
         (json!({"target_modules": "all-linear"}), "it has no base_model"),
         (json!({"target_modules": ["q_proj", "lm_head"]}), "lm_head"),
         (json!({"target_modules": ["c_attn"]}), "no linear layer"),
         (json!({"target_modules": "(q"}), "target_modules"),
-        (json!({"layers_to_transform": [0]}), "does not give this model"),
+        (json!({"layers_to_transform": [0]}), "the model of adapter_config.json does not have"),
         (json!({"alpha_pattern": {"q_proj": 1, "self_attn.q_proj": 2}}), "more than one"),
     ] {
         assert_mentions(&open(changes).err().unwrap().to_string(), &[part]);

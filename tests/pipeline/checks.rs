@@ -130,7 +130,7 @@ fn a_missing_part_of_a_large_gradient_is_found_although_the_rest_is_right() {
     });
     let error =
         check_gradients(&model, &TensorBatch::new(noise(&[8, 64], 1), noise(&[8, 64], 2)).unwrap()).unwrap_err();
-    assert!(matches!(&error, Error::WrongGradient(names) if names == &["weight"]), "{error}");
+    assert!(matches!(&error, Error::WrongGradient { names, .. } if names == &["weight"]), "{error}");
 }
 
 #[test]
@@ -207,7 +207,7 @@ fn a_sum_in_16_bits_passes_in_f32_and_is_found_in_bf16() {
     let (in_bf16, rows) = (GradientCheck::new().dtype(DType::BF16), batch(&[4096, 4], DType::BF16));
     check_gradients(&model(Tensor::broadcast_add), &batch(&[4096, 4], DType::F32)).unwrap();
     let error = in_bf16.run(&model(Tensor::broadcast_add), &rows).unwrap_err();
-    assert!(matches!(&error, Error::WrongGradient(names) if names == &["0.shift"]), "{error}");
+    assert!(matches!(&error, Error::WrongGradient { names, .. } if names == &["0.shift"]), "{error}");
     assert_mentions(&error.to_string(), &["in bf16", "layer 0", "ops::broadcast_add"]);
     in_bf16.run(&model(ops::broadcast_add), &rows).unwrap();
 }

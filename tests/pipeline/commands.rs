@@ -17,28 +17,24 @@ fn the_examples_train_with_no_files() {
     let flags = "--steps 3 --sample 5 --metrics m".split(' ');
     let printed = succeed(Command::new(example("pipeline_gpt")).current_dir(&folder).args(flags));
     assert_mentions(&printed, &["step 3/3", "held out    loss", "tokens/s", "% on rank 1", "sample\n"]);
-    assert_eq!(metrics(&folder.path().join("m")).len(), 3, "no evaluation was asked for");
+    assert_eq!(metrics(&folder.path().join("m")).len(), 4, "three steps and an evaluation");
     let printed = succeed(&mut Command::new(example("own_model")));
     assert!(printed.split_whitespace().last().unwrap().parse::<f64>().unwrap() < 0.1, "{printed}");
 }
 
 #[test]
-fn a_default_run_resumes_on_the_text_that_it_began_with() {
+fn a_default_run_resumes_and_its_metrics_have_its_evaluations() {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("earlier.txt"), include_str!("../../src/trainer/text.txt")).unwrap();
-    let train = |name: &str, flags: &str| {
-        let flags = format!("--batch-size 2 --sample 0 --checkpoint {name} --resume --metrics {name}.jsonl {flags}");
+    let train = |name: &str, steps: u64| {
+        let flags =
+            format!("--batch-size 2 --sample 0 --checkpoint {name} --resume --metrics {name}.jsonl --steps {steps}");
         succeed(Command::new(example("pipeline_gpt")).current_dir(&folder).args(flags.split_whitespace()));
         metrics(&folder.path().join(format!("{name}.jsonl")))
     };
-    // With --data, it saves what a default run of version 0.1 did.
-    let [earlier, stories] = [("earlier", "--data earlier.txt"), ("stories", "")].map(|(name, data)| {
-        train(name, &format!("--steps 1 {data}"));
-        let resumed = train(name, "--steps 2");
-        assert_eq!(resumed, train(&format!("whole-{name}"), &format!("--steps 2 {data}")));
-        resumed
-    });
-    assert_ne!(earlier, stories);
+    train("resumed", 1);
+    let (resumed, whole) = (train("resumed", 2), train("whole", 2));
+    assert_eq!(resumed[2..], whole[1..]);
+    assert!(whole[2]["eval_loss"].is_f64(), "{whole:?}");
 }
 
 #[test]

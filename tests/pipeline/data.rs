@@ -24,7 +24,10 @@ fn open(name: &str, bytes: impl AsRef<[u8]>) -> Result<Dataset, String> {
 type Table = Vec<(Vec<f64>, Vec<f64>)>;
 
 fn table(data: &Dataset) -> Table {
-    data.batches(1).map(|row| (values(&row.inputs(0..1).unwrap()[0]), values(&row.labels(0..1).unwrap()[0]))).collect()
+    data.batches(1)
+        .map(Result::unwrap)
+        .map(|row| (values(&row.inputs(0..1).unwrap()[0]), values(&row.labels(0..1).unwrap()[0])))
+        .collect()
 }
 
 #[test]
@@ -46,6 +49,10 @@ fn text_with_a_mark_or_other_line_endings_is_the_clean_text() {
     let clean = "один\n\n二\n";
     for saved in [format!("\u{feff}{clean}"), clean.replace('\n', "\r\n"), clean.replace('\n', "\r")] {
         assert_eq!(table(&open("A.TXT", &saved).unwrap()), table(&open("a.txt", clean).unwrap()), "{saved:?}");
+    }
+    for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let saved: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(bytes).collect();
+        assert_eq!(table(&open("a.txt", saved).unwrap()), table(&open("a.txt", clean).unwrap()));
     }
 }
 
@@ -76,7 +83,7 @@ fn rows_as_people_save_them_are_the_clean_rows() {
 fn long_rows_are_cut_and_counted_and_padding_is_per_microbatch() {
     let data = open("a.jsonl", "{\"text\": \"abcdefghi\"}\n{\"text\": \"abcdefgh\"}\n{\"text\": \"abc\"}").unwrap();
     assert_eq!((data.cut_rows(), &table(&data)[0]), (1, &table(&data)[1]));
-    let batch = data.batches(3).next().unwrap();
+    let batch = data.batches(3).next().unwrap().unwrap();
     assert_eq!(
         (batch.inputs(1..3).unwrap()[0].dims(), batch.inputs(2..3).unwrap()[0].dims()),
         (&[2, 7][..], &[1, 2][..])
@@ -90,7 +97,7 @@ fn bad_data_is_refused_with_its_file_line_and_value() {
         ("a.jsonl", b"\xef\xbb\xbf\r\n\n", &["empty"]),
         ("a.txt", b"a", &["fewer than 2"]),
         ("a.txt", b"one\ncaf\xe9", &["line 2", "0xe9", "UTF-8"]),
-        ("a.txt", b"\xff\xfea\0", &["UTF-16"]),
+        ("a.txt", b"\xff\xfe\0\0a\0\0\0", &["save the file as UTF-8"]),
         ("a.txt", "\n\n😀".as_bytes(), &["line 3", "240"]),
         ("a.jsonl", b"{\"text\": \"ab\"}\n\n{\"text\": \"a", &["line 3", "{\"text\": \"a"]),
         ("a.jsonl", b"{\"input_ids\": [1, 999]}", &["line 1", "999"]),
@@ -112,7 +119,7 @@ fn bad_data_is_refused_with_its_file_line_and_value() {
 /// The inputs and labels of each document of one row of the tokens 1 to 6 with these keys.
 fn documents(keys: &str) -> Result<Table, String> {
     let data = open("a.jsonl", format!("{{\"input_ids\": [1, 2, 3, 4, 5, 6], {keys}}}"))?;
-    let batch = data.batches(1).next().unwrap();
+    let batch = data.batches(1).next().unwrap().unwrap();
     let document = |at| (values(&batch.inputs(at..at + 1).unwrap()[0]), values(&batch.labels(at..at + 1).unwrap()[0]));
     Ok((0..batch.rows()).map(document).collect())
 }

@@ -8,8 +8,12 @@ use girandole::{
     Activations, AdamW, Context, LaunchOptions, Layer, Loss, Model, Pipeline, PipelineBuilder, TensorBatch,
 };
 
+pub use self::contrastive::{Encoder, Texts};
 use crate::candle_cases::{indices, pattern};
 
+#[allow(dead_code)]
+#[path = "../../examples/contrastive.rs"]
+mod contrastive;
 #[allow(dead_code)]
 #[path = "../../examples/experts.rs"]
 mod experts;
@@ -76,7 +80,7 @@ impl Example {
             let evaluation = pipeline.evaluate(&self.batch)?;
             pipeline.accumulate(&self.batch)?;
             let first = pipeline.step_inspecting(|name, gradient| drop(found.insert(name.to_string(), gradient)))?;
-            assert_eq!((evaluation.loss(), evaluation.metrics), (Some(first.loss), first.metrics));
+            assert_eq!((evaluation.loss(), evaluation.metrics), (Some(first.loss), first.metrics.clone()));
             let reports = [first, pipeline.train_step(&self.batch)?, pipeline.train_step(&self.batch)?];
             let mut found: BTreeMap<_, _> = found.into_iter().map(|(name, tensor)| (name, numbers(&tensor))).collect();
             for report in &reports {

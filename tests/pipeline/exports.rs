@@ -40,15 +40,23 @@ fn another_model_or_a_users_file_is_never_replaced() {
 }
 
 #[test]
-fn an_earlier_export_is_replaced_among_the_users_files_even_if_version_0_1_wrote_it() {
+fn an_earlier_export_is_replaced_among_the_users_files() {
     let folder = tempfile::tempdir().unwrap();
     let export = folder.path().join("ex");
-    copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/version-0.1/export"), &export);
+    succeed(&mut gpt(folder.path(), "--export ex"));
     fs::write(export.join("README.md"), "mine").unwrap();
     succeed(&mut on_fault(&export, "export-templates", "--export . --metrics ../m"));
     succeed(&mut gpt(&export, "--export . --ranks 1"));
     assert_eq!(names_in(&export), ["README.md", "config.json", "model.safetensors"]);
     assert_eq!(fs::read_dir(&export).unwrap().count(), 4);
+}
+
+#[test]
+fn an_export_of_version_0_1_opens_and_is_never_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/version-0.1/export"), &folder.path().join("ex"));
+    succeed(&mut gpt(folder.path(), "--model ex --steps 1 --seq-len 8"));
+    fail(&mut gpt(folder.path(), "--export ex"), 2, &["is not from an earlier export"]);
 }
 
 #[test]

@@ -103,7 +103,7 @@ fn a_batch_with_no_scored_tokens_changes_nothing_and_says_so() {
         [scored, unscored, r#"{"input_ids": [9, 1]}"#, unscored, r#"{"input_ids": [3]}"#, r#"{"input_ids": []}"#];
     std::fs::write(folder.path().join("rows.jsonl"), lines.join("\n")).unwrap();
     let data = girandole::models::Dataset::open(folder.path().join("rows.jsonl"), &model, None).unwrap();
-    let batches: Vec<_> = data.batches(3).collect();
+    let batches: Vec<_> = data.batches(3).map(|batch| batch.unwrap()).collect();
 
     let both = assert_as_unsplit(&model, 3, &batches);
     let outcomes: Vec<_> = both.reports.iter().map(|report| (report.outcome, report.weight)).collect();
@@ -115,13 +115,13 @@ fn a_batch_with_no_scored_tokens_changes_nothing_and_says_so() {
 fn batches_of_different_shapes_accumulate_as_one() {
     let model = open_case("gpt2-tiny", 0).0.dropout(0.1);
     let data = girandole::models::Dataset::open(reference("gpt2-tiny/data.jsonl"), &model, None).unwrap();
-    let expected = unsplit(&model, &[data.batches(9).next().unwrap()]);
+    let expected = unsplit(&model, &[data.batches(9).next().unwrap().unwrap()]);
     let ranks = girandole::launch(&threads(3), |comm| {
         let (mut pipeline, mut gradients) = (Pipeline::builder(&model, comm).microbatches(2).build()?, Tensors::new());
         let mut cursor = girandole::models::Cursor::new(None);
         for size in [4, 0, 5] {
             pipeline.accumulate(&data.next_batch(&mut cursor, size)?)?;
-            pipeline.evaluate(&data.batches(2).next().unwrap())?;
+            pipeline.evaluate(&data.batches(2).next().unwrap().unwrap())?;
         }
         let report = pipeline.step_inspecting(|name, gradient| drop(gradients.insert(name.into(), gradient)))?;
         assert_near(report.loss, expected.reports[0].loss, 1e-5, "the loss");
@@ -237,7 +237,7 @@ fn candles_layer_norm_is_an_error_that_names_the_parameters_and_the_cure() {
 #[test]
 fn check_gradients_finds_a_cut_beside_a_skip_connection() {
     let error = check_gradients(&with_layer_norm(true), &rows(8)).unwrap_err();
-    assert!(matches!(&error, Error::WrongGradient(names) if names == &["0.bias", "0.weight"]), "{error}");
+    assert!(matches!(&error, Error::WrongGradient { names, .. } if names == &["0.bias", "0.weight"]), "{error}");
 }
 
 #[test]
@@ -327,13 +327,29 @@ fn a_weight_computed_from_a_parameter_is_refused_by_our_layers() {
 }
 
 #[test]
-fn optimizers_that_hide_their_settings_are_compared_by_their_first_update() {
+fn optimizers_are_compared_by_their_settings_or_else_by_their_first_update() {
+    struct Hidden(CandleOptimizer<SGD>);
+
+    impl girandole::Optimizer for Hidden {
+        fn step(&mut self, updates: &[girandole::Update]) -> Result<()> {
+            self.0.step(updates)
+        }
+
+        fn set_learning_rate(&mut self, _: f64) {}
+    }
+
     let model = network(1);
-    let error = girandole::launch(&threads(2), |comm| {
-        let optimizer = CandleOptimizer::<SGD>::new(0.1 + comm.rank() as f64);
-        Ok(Pipeline::builder(&model, comm).replicas(2).optimizer(optimizer).build()?.train_step(&rows(8))?)
-    });
-    assert_mentions(&error.unwrap_err().to_string(), &["ranks 0 and 1", "optimizer settings"]);
+    for (is_hidden, parts) in
+        [(true, ["ranks 0 and 1", "optimizer settings"]), (false, ["its optimizer differs", "rate 1.1"])]
+    {
+        let error = girandole::launch(&threads(2), |comm| {
+            let optimizer = CandleOptimizer::<SGD>::new(0.1 + comm.rank() as f64);
+            let builder = Pipeline::builder(&model, comm).replicas(2);
+            let builder = if is_hidden { builder.optimizer(Hidden(optimizer)) } else { builder.optimizer(optimizer) };
+            Ok(builder.build()?.train_step(&rows(8))?)
+        });
+        assert_mentions(&error.unwrap_err().to_string(), &parts);
+    }
 }
 
 #[test]

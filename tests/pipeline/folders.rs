@@ -108,7 +108,7 @@ fn a_byte_models_export_has_a_tokenizer_that_gives_the_same_bytes() {
     let (exported, text) = (LanguageModel::open(folder.path()).unwrap(), "A\tnaïve\u{ad} 火 \u{7f}\n".repeat(12_000));
     let tokens = |model| {
         let data = girandole::models::Dataset::from_text(&text, model, None).unwrap();
-        data.batches(usize::MAX).next().unwrap().tokens().flatten().copied().collect::<Vec<_>>()
+        data.batches(usize::MAX).next().unwrap().unwrap().tokens().flatten().copied().collect::<Vec<_>>()
     };
     assert!(tokens(&exported) == tokens(&model));
 }
@@ -123,7 +123,8 @@ fn llamas_padding_token_gets_no_gradient_from_its_lookups() {
     expected.insert(table.into(), expected[table].slice_scatter0(&row.zeros_like().unwrap(), token).unwrap());
     let folder = variant("llama-tiny", json!({ "pad_token_id": token }), same);
     for composed in [false, true] {
-        let model = LanguageModel::open(folder.path()).unwrap().force_composed(composed);
-        assert_tensors_near(&unsplit(&model, &batches).gradients, &expected, 1e-4, "with padding");
+        let model = LanguageModel::open(folder.path()).unwrap();
+        let found = train(&threads(1), &model, &batches, |builder| builder.force_composed(composed));
+        assert_tensors_near(&found.gradients, &expected, 1e-4, "with padding");
     }
 }

@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use clap::Parser;
-use girandole::adapter_flags::AdapterFlags;
 use girandole::candle_nn::{Activation, linear, seq};
-use girandole::flags::LayoutFlags;
 use girandole::models::layers::{Gelu, Linear, Sequence};
 use girandole::models::{Cursor, Dataset, LanguageModel};
 use girandole::{
     Batch, LaunchOptions, Model, Partition, Pipeline, PipelineBuilder, ScheduleKind, TensorBatch, Transport,
 };
+use girandole_cli::adapter_flags::AdapterFlags;
+use girandole_cli::flags::LayoutFlags;
 
 use crate::forecast_cases::{CASES, compare, foretold, prepare};
 use crate::heap::take_peak;
@@ -78,7 +78,7 @@ fn plan_foretells_each_ranks_heap() {
         let model = flags.adapter.apply(model).unwrap();
         let data = Dataset::from_text(&"a".repeat(9000), &model, Some(flags.seq_len)).unwrap();
         let choices = flags.layout.choices(flags.layout.schedule().unwrap(), &model);
-        let batches = [data.batches(flags.batch_size).next().unwrap()];
+        let batches = [data.batches(flags.batch_size).next().unwrap().unwrap()];
         return be_a_rank(&model, &batches, |builder| builder.choices(choices.clone()));
     }
     let is_foretold = |case: &(&str, &str)| {

@@ -12,28 +12,29 @@ use crate::support::*;
 /// Rows, length and width: from one element to past the ends of vectors, tiles and attention blocks.
 const SIZES: [[usize; 3]; 5] = [[1, 1, 1], [2, 3, 5], [3, 17, 33], [1, 101, 8], [2, 49, 67]];
 
-fn assert_forms_agree<M: Model>(model: impl Fn(bool) -> M, batch: TensorBatch, what: &str) {
-    let (fused, composed, batches) = (model(false), model(true), [batch]);
-    let expected = unsplit(&composed, &batches);
-    for model in [&fused, &composed] {
-        check_gradients(model, &batches[0]).unwrap_or_else(|error| panic!("{what}: {error}"));
-        let split =
-            train(&LaunchOptions::new(1).threads(3), model, &batches, |builder| builder.schedule(ScheduleKind::ZbH1));
+fn assert_forms_agree(model: impl Model, batch: TensorBatch, what: &str) {
+    check_gradients(&model, &batch).unwrap_or_else(|error| panic!("{what}: {error}"));
+    let batches = [batch];
+    let expected = train(&threads(1), &model, &batches, |builder| builder.microbatches(1).force_composed(true));
+    for composed in [false, true] {
+        let split = train(&LaunchOptions::new(1).threads(3), &model, &batches, |builder| {
+            builder.schedule(ScheduleKind::ZbH1).force_composed(composed)
+        });
         assert_same_training(&split, &expected, what);
     }
 }
 
 /// The input is offset by a parameter of a row's shape, whose gradient is therefore that of the operation's input.
-fn assert_operation_is_right<O: Operation>(
+fn assert_operation_is_right<O: Operation + 'static>(
     widths: impl Fn(usize) -> (usize, usize),
     build: impl Fn(usize, VarBuilder) -> Result<O> + Sync,
 ) {
     for [rows, length, width] in SIZES {
         let ((inputs, outputs), build) = (widths(width), &build);
-        let model = |composed| {
+        let model = {
             toy(1, move |_, vb| {
                 let offset = vb.get((length, inputs), "offset")?;
-                let chain = Sequence::new().then(build(width, vb)?).force_composed(composed);
+                let chain = Sequence::new().then(build(width, vb)?);
                 layer(move |x, context| Ok(chain.apply(&x[0].broadcast_add(&offset)?, context)?.into()))
             })
         };
@@ -156,7 +157,6 @@ fn dropout_drops_its_share_independently_by_element_step_and_seed() {
 /// Embeddings used as logits, so that both ends of a language model are checked with nothing between.
 struct Ends {
     classes: usize,
-    composed: bool,
 }
 
 impl Model for Ends {
@@ -166,13 +166,12 @@ impl Model for Ends {
 
     fn build_layer(&self, _: usize, vb: VarBuilder) -> Result<Box<dyn Layer>> {
         let table = |rows, name| vb.get_with_hints((rows, self.classes), name, SPREAD);
-        let embedding =
-            Embedding::new(table(7, "tokens")?, Some(table(103, "positions")?))?.force_composed(self.composed);
+        let embedding = Embedding::new(table(7, "tokens")?, Some(table(103, "positions")?))?;
         layer(move |ids, context| Ok(embedding.apply(&ids[0], context)?.into()))
     }
 
     fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> Result<Loss> {
-        CrossEntropy::new().force_composed(self.composed).apply(&output[0], &labels[0], context)
+        CrossEntropy::new().apply(&output[0], &labels[0], context)
     }
 }
 
@@ -187,7 +186,7 @@ fn embedding_and_cross_entropy_are_right() {
         };
         let labels = table(&|i| if i % 4 == 3 { IGNORED } else { i * 5 % classes as i64 });
         let batch = TensorBatch::new(table(&|i| i * i % 7), labels).unwrap();
-        assert_forms_agree(|composed| Ends { classes, composed }, batch, &format!("{rows} x {length} x {classes}"));
+        assert_forms_agree(Ends { classes }, batch, &format!("{rows} x {length} x {classes}"));
     }
 }
 
@@ -196,7 +195,7 @@ fn results_do_not_depend_on_the_thread_count() {
     let config = r#"{"model_type": "gpt2", "vocab_size": 256, "n_embd": 128, "n_layer": 1, "n_head": 4}"#;
     let model = girandole::models::LanguageModel::from_config(config).unwrap();
     let data = girandole::models::Dataset::from_text(&"the quick brown fox ".repeat(30), &model, Some(200)).unwrap();
-    let batches: Vec<_> = data.batches(2).collect();
+    let batches: Vec<_> = data.batches(2).map(|batch| batch.unwrap()).collect();
     let run =
         |threads| train(&LaunchOptions::new(1).threads(threads), &model, &batches, |builder| builder.microbatches(1));
     assert_tensors_near(&run(5).weights, &run(1).weights, 0.0, "five threads");

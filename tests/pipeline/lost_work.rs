@@ -200,7 +200,7 @@ fn metrics_and_traces_replace_only_their_own_kind() {
 #[test]
 fn a_cap_on_held_microbatches_holds_for_the_short_batch_of_an_epoch() {
     let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("t.txt"), &include_bytes!("../../src/trainer/text.txt")[..1600]).unwrap();
+    fs::write(folder.path().join("t.txt"), &include_bytes!("../data/prose.txt")[..1600]).unwrap();
     let mut command = std::process::Command::new(example("pipeline_gpt"));
     command
         .current_dir(&folder)

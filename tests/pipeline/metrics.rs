@@ -113,9 +113,9 @@ fn accumulated_batches_and_added_evaluations_count_as_one_batch() {
         let added = Evaluation::default() + pipeline.evaluate(&part(0..1)?)? + pipeline.evaluate(&part(1..11)?)?;
         let report = pipeline.train_step(&part(4..11)?)?;
         assert_near(report.grad_norm, expected.grad_norm, 1e-5, "the norm");
-        for (loss, metrics) in [(report.loss, report.metrics), (evaluation.loss().unwrap(), evaluation.metrics)] {
+        for (loss, metrics) in [(report.loss, &report.metrics), (evaluation.loss().unwrap(), &evaluation.metrics)] {
             assert_near(loss, expected.loss, 1e-6, "the loss");
-            assert_metrics(&metrics, loss, 11);
+            assert_metrics(metrics, loss, 11);
         }
         assert_near(added.loss().unwrap(), expected.loss, 1e-6, "the added loss");
         assert_near(
@@ -175,7 +175,14 @@ fn a_misused_name_weight_or_dtype_is_an_error() {
     assert_mentions(&on_two_ranks, &["\"a\" names both"]);
     assert_mentions(&message(|_, x, context| context.add_metric("a", x, f64::NAN)), &["weight of the metric \"a\""]);
     assert_mentions(&message(|_, x, context| context.add_loss("a", &x.gt(0.0)?)), &["is U8, not a float"]);
-    let many =
-        message(|index, x, context| (0..65).try_for_each(|at| context.add_metric(&format!("{index} {at}"), x, 1.0)));
-    assert_mentions(&many, &["more than 128"]);
+}
+
+#[test]
+fn a_report_holds_any_number_of_names() {
+    let model =
+        noting(|index, x, context| (0..200).try_for_each(|at| context.add_metric(&format!("{index} {at}"), x, 1.0)));
+    assert_eq!(
+        train(&threads(2), &model, &[rows(4)], |builder| builder).reports[0].metrics.iter().count(),
+        200 * girandole::Model::layer_count(&model)
+    );
 }

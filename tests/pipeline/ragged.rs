@@ -25,7 +25,7 @@ fn rows_of(model: &LanguageModel, lengths: &[usize]) -> [TokenBatch; 1] {
     let line =
         |&length: &usize| format!("{{\"input_ids\": {:?}}}\n", Vec::from_iter((0..=length).map(|at| at * at % 31)));
     std::fs::write(&file, lengths.iter().map(line).collect::<String>()).unwrap();
-    [Dataset::open(file.path(), model, None).unwrap().batches(lengths.len()).next().unwrap()]
+    [Dataset::open(file.path(), model, None).unwrap().batches(lengths.len()).next().unwrap().unwrap()]
 }
 
 fn saved_bytes(model: &LanguageModel, lengths: &[usize], dtype: DType) -> usize {

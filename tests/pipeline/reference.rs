@@ -25,11 +25,10 @@ struct Setup {
 fn assert_matches(case: &str, options: &LaunchOptions, setup: &Setup) {
     let what = format!("{case} on {options:?} with {setup:?}");
     let (model, batches) = open_case(case, 6);
-    let model = model.force_composed(setup.composed);
     let run = train(options, &model, &batches, |builder| {
         let builder = builder.schedule(setup.schedule.clone()).partition(setup.partition.clone()).clip(1.0);
         let builder = builder.microbatches(setup.microbatches.parse::<Microbatches>().unwrap());
-        builder.replicas(setup.replicas.unwrap_or(1)).recompute(setup.recompute)
+        builder.replicas(setup.replicas.unwrap_or(1)).recompute(setup.recompute).force_composed(setup.composed)
     });
     let expected: Value =
         serde_json::from_slice(&std::fs::read(reference(case).join("expected.json")).unwrap()).unwrap();
@@ -225,9 +224,8 @@ proptest! {
         let (model, batches) = open_case(CASES[usize::from(llama)], 2);
         let model = model.dropout(0.2);
         let expected = unsplit(&model, &batches);
-        let model = model.force_composed(composed);
         let found = train(&threads(ranks * replicas), &model, &batches, |builder| {
-            let builder = builder.schedule(schedule.clone()).partition(Partition::Layers(layers.clone()));
+            let builder = builder.schedule(schedule.clone()).partition(Partition::Layers(layers.clone())).force_composed(composed);
             builder.microbatches(sizes.clone()).replicas(replicas).recompute_layers((0..10).filter(|&at| recomputed[at]))
         });
         assert_same_training(&found, &expected, "a random layout");

@@ -1,13 +1,14 @@
 //! Replicas divide the optimizer's state, and sum their gradients beside the remaining compute.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use girandole::candle_core::{DType, Tensor};
+use girandole::candle_core::{DType, Result, Tensor, Var};
 use girandole::candle_nn::{Module, linear};
 use girandole::models::LanguageModel;
-use girandole::{Checkpoint, Pipeline, ScheduleKind, TensorBatch};
+use girandole::{AdamW, Checkpoint, Optimizer, OptimizerKind, Pipeline, ScheduleKind, TensorBatch, Update};
 use serde_json::Value;
 
 use crate::support::*;
@@ -36,12 +37,81 @@ fn dividing_the_optimizer_changes_no_bit_of_a_run_a_checkpoint_or_an_export() {
 }
 
 #[test]
-fn by_default_every_replica_still_gives_the_f32_masters_of_bf16_weights() {
-    let (model, batches) = open_case("llama-tiny", 3);
-    let by_default = train(&threads(2), &model, &batches, |builder| builder.replicas(2).dtype(DType::BF16));
+fn every_rank_can_gather_the_f32_masters_of_bf16_weights() {
+    let (model, batches) = open_case("llama-tiny", 1);
     let whole =
         train(&threads(2), &model, &batches, |builder| builder.replicas(2).dtype(DType::BF16).share_optimizer(false));
-    assert_tensors_near(&by_default.weights, &whole.weights, 0.0, "the masters");
+    let ranks = girandole::launch(&threads(2), |comm| {
+        let builder = Pipeline::builder(&model, comm).optimizer(AdamW::new(1e-3).weight_decay(0.1));
+        let mut pipeline = builder.replicas(2).dtype(DType::BF16).build()?;
+        pipeline.train_step(&batches[0])?;
+        Ok(pipeline.trained()?.weights)
+    });
+    ranks.unwrap().iter().for_each(|masters| assert_tensors_near(masters, &whole.weights, 0.0, "the masters"));
+}
+
+/// SGD with momentum. It notes the most elements that it was given of one parameter.
+#[derive(Default)]
+struct Momentum(BTreeMap<String, Tensor>, Arc<AtomicUsize>);
+
+impl Optimizer for Momentum {
+    fn step(&mut self, updates: &[Update]) -> Result<()> {
+        for update in updates {
+            self.1.fetch_max(update.weight.elem_count(), SeqCst);
+            let earlier = self.0.remove(update.name).map_or_else(|| update.weight.zeros_like(), Ok)?;
+            let velocity = ((earlier * 0.9)? + (update.gradient.as_ref().unwrap() * update.scale)?)?;
+            update.weight.set(&update.weight.sub(&(&velocity * 0.1)?)?)?;
+            self.0.insert(update.name.into(), velocity);
+        }
+        Ok(())
+    }
+
+    fn set_learning_rate(&mut self, _: f64) {}
+
+    fn settings(&self) -> Option<String> {
+        Some("momentum 0.9".into())
+    }
+
+    fn kind(&self) -> OptimizerKind {
+        OptimizerKind::Elementwise
+    }
+
+    fn state(&self, name: &str) -> Result<BTreeMap<String, Tensor>> {
+        Ok([("velocity".into(), self.0[name].clone())].into())
+    }
+
+    fn restore(&mut self, name: &str, _: &Var, mut state: BTreeMap<String, Tensor>) -> Result<()> {
+        self.0.extend(state.remove("velocity").map(|velocity| (name.into(), velocity)));
+        Ok(())
+    }
+}
+
+#[test]
+fn any_element_wise_optimizer_is_given_only_shards_and_resumes_under_another_layout() {
+    let (model, batches) = open_case("gpt2-tiny", 3);
+    for dtype in [DType::F32, DType::BF16] {
+        let folder = tempfile::tempdir().unwrap();
+        let run = |shares: bool, steps: usize, checkpoint: Option<&Checkpoint>| {
+            let most = Arc::new(AtomicUsize::new(0));
+            let ranks = girandole::launch(&threads(6), |comm| {
+                let builder = Pipeline::builder(&model, comm).replicas(3).dtype(dtype).share_optimizer(shares);
+                let mut pipeline =
+                    builder.optimizer(Momentum(BTreeMap::new(), most.clone())).resume(checkpoint).build()?;
+                batches[pipeline.steps() as usize..steps]
+                    .iter()
+                    .try_for_each(|batch| pipeline.train_step(batch).map(drop))?;
+                (steps == 2).then(|| pipeline.save(folder.path(), &[])).transpose()?;
+                Ok(pipeline.trained()?.weights)
+            });
+            (ranks.unwrap().remove(0), most.load(SeqCst))
+        };
+        let ((expected, whole), (_, shard)) = (run(false, 3, None), run(true, 2, None));
+        assert!(shard < whole / 3 + 48, "{shard} of {whole}");
+        let checkpoint = Checkpoint::newest(folder.path()).unwrap();
+        for shares in [true, false] {
+            assert_tensors_near(&run(shares, 3, checkpoint.as_ref()).0, &expected, 0.0, "the weights");
+        }
+    }
 }
 
 #[test]
@@ -129,8 +199,8 @@ fn four_replicas_hold_at_most_seven_tenths_of_the_weights_gradients_and_state() 
     let model = LanguageModel::from_config(r#"{"model_type": "gpt2"}"#).unwrap();
     for (dtype, depth) in [(DType::F32, 1), (DType::F32, 4), (DType::BF16, 2)] {
         let held = |shares_optimizer| {
-            let choices =
-                girandole::Choices { replicas: 4, dtype, shares_optimizer, shares_masters: true, ..Default::default() };
+            let mut choices = girandole::Choices::default();
+            (choices.replicas, choices.dtype, choices.share_optimizer) = (4, dtype, shares_optimizer);
             let ranks = girandole::preview(&model, &choices, (depth, true), (64, 1)).unwrap().forecast.ranks;
             ranks.into_iter().map(|rank| (rank.weights + rank.gradients + rank.optimizer) as f64)
         };

@@ -116,7 +116,7 @@ fn append_eos_gives_each_text_one_end_token() {
     let tokens = |name: &str, text: &str, model: &LanguageModel| {
         fs::write(folder.path().join(name), text).unwrap();
         let data = Dataset::open_with(folder.path().join(name), model, &DataOptions::new().append_eos(true));
-        data.map(|data| data.batches(9).next().unwrap().tokens().map(Vec::from).collect::<Vec<_>>())
+        data.map(|data| data.batches(9).next().unwrap().unwrap().tokens().map(Vec::from).collect::<Vec<_>>())
     };
     let ended = model.tokenizer().encode("otter</s>").unwrap();
     let rows = "{\"text\": \"otter\"}\n{\"text\": \"otter</s>\"}\n{\"input_ids\": [5, 6]}";
@@ -207,32 +207,23 @@ fn a_checkpoint_of_version_0_1_resumes_with_a_warning_where_its_tokens_were_corr
     let resume = |steps: u64| {
         succeed(&mut on_fault(folder.path(), "double-bos", &format!("--checkpoint ck --resume --steps {steps}")))
     };
-    assert_mentions(
-        &resume(3),
-        &["resuming after step 2", "warning: the checkpoint is of version 0.1", "start or end token"],
-    );
+    assert_mentions(&resume(3), &["resuming after step 2", "warning: the data now gives other tokens"]);
     assert!(!resume(4).contains("warning"));
-    assert_eq!(names_in(&folder.path().join("ck")), ["step-00000003", "step-00000004"]);
+    assert_eq!(names_in(&folder.path().join("ck")), ["step-00000002", "step-00000003", "step-00000004"]);
 }
 
 #[test]
-fn positions_of_version_0_1_are_checked_wherever_its_tokens_were_right() {
+fn positions_of_version_0_1_go_on_with_a_warning_only_where_the_tokens_differ() {
     // The hashes are those that version 0.1 saved for each case.
     let resume = |case: &str, hash: u64| {
         let model = LanguageModel::open(fault(case).join("model")).unwrap();
         let mut cursor: Cursor = format!(r#"{{"shuffle":0,"epoch":0,"row":8,"data":[12,{hash}]}}"#).parse().unwrap();
         let warning = Dataset::open(fault(case).join("data.jsonl"), &model, None).unwrap().resume(&mut cursor);
         assert_eq!(cursor.row(), 8);
-        warning
+        warning.unwrap()
     };
-    assert_eq!(resume("export-templates", 10400364659865143371).unwrap(), None);
-    assert!(resume("export-templates", 1).is_err());
-    for (case, hash, reason) in [
-        ("vocab-merges", 6214242893858150448, "tokenizer"),
-        ("bpe-dropout", 11360402882728950075, "tokenizer"),
-        ("loss-masks", 17361338801350994189, "completion_mask"),
-        ("packed-rows", 3185422129445827221, "packed"),
-    ] {
-        assert_mentions(&resume(case, hash).unwrap().unwrap(), &[reason]);
+    assert_eq!(resume("export-templates", 10400364659865143371), None);
+    for (case, hash) in [("vocab-merges", 6214242893858150448), ("bpe-dropout", 11360402882728950075)] {
+        assert_mentions(&resume(case, hash).unwrap(), &["other tokens", "same share"]);
     }
 }

@@ -68,6 +68,11 @@ impl Model for Copies {
         Ok(Box::new(move |x: &Tensor| x.force_contiguous()?.apply_op2(&weight, copy())))
     }
 
+    /// Its value stands for nothing.
+    fn loss_kind(&self) -> girandole::LossKind {
+        girandole::LossKind::PerMicrobatch
+    }
+
     fn loss(&self, output: &Activations, labels: &Activations, _: &Context) -> Result<Loss> {
         self.0.lock().unwrap().push([output[0].detach(), labels[0].clone()]);
         let loss = Copy { is_loss: true, pairs: self.0.clone() };

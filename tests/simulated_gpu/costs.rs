@@ -38,7 +38,7 @@ fn calls(model: &LanguageModel, work: impl Fn(&mut Pipeline) -> Outcome + Sync) 
 
 fn step(model: &LanguageModel, rows: usize, length: usize) -> Log {
     let data = Dataset::from_text(&"a".repeat(rows * (length + 1)), model, Some(length)).unwrap();
-    let batch = data.batches(rows).next().unwrap();
+    let batch = data.batches(rows).next().unwrap().unwrap();
     calls(model, |pipeline| Ok(pipeline.train_step(&batch).map(drop)?))
 }
 
@@ -124,7 +124,8 @@ fn new_weights_are_drawn_on_the_gpu_and_all_blocks_share_one_rotary_table() {
     if is_on_counting_host("90") {
         let uploaded = |blocks| {
             let model = llama(blocks);
-            let batch = Dataset::from_text(&"a".repeat(99), &model, Some(64)).unwrap().batches(1).next().unwrap();
+            let batch =
+                Dataset::from_text(&"a".repeat(99), &model, Some(64)).unwrap().batches(1).next().unwrap().unwrap();
             launch(&job(1), |comm| Ok(Pipeline::builder(&model, comm).build()?.train_step(&batch)?)).unwrap();
             let log = Log::take();
             let uploads = log.on(0, "upload").chain(log.on(0, "pinned upload"));
@@ -185,13 +186,13 @@ fn kernels_move_little_more_than_they_must() -> Result<()> {
         check(name, 10.0);
     }
 
-    let [weight, first, second, narrow] = [DType::F32, DType::F32, DType::F32, DType::BF16]
+    let [weight, first, second, bf16_copy] = [DType::F32, DType::F32, DType::F32, DType::BF16]
         .map(|dtype| Var::ones((TOKENS, WIDTH), dtype, &device).unwrap());
     let rule = AdamWRule { scale: 1.0, beta1: 0.9, beta2: 0.9, keep: 1.0, rate: 0.1, unbias: 1.0, epsilon: 1e-8 };
     let (weight, first, second, gradient) = (&weight, &first, &second, ones(TOKENS, WIDTH, DType::F32)?);
     kernels.adamw(&[AdamWUpdate {
         weight,
-        narrow: Some(&narrow),
+        bf16_copy: Some(&bf16_copy),
         gradient: Buffer::of(&gradient)?,
         first,
         second,

@@ -7,7 +7,7 @@ use girandole::{Activations, Batch, Communicator, Context, LaunchOptions, Layer,
 use girandole::{Outcome, Pipeline, PipelineBuilder, ScheduleKind, launch};
 
 use crate::driver::{self, Log, job};
-use crate::example_cases::Example;
+use crate::example_cases::{Encoder, Example, Texts};
 use crate::schedule_files::schedule_files;
 
 const RANKS: usize = 4;
@@ -119,12 +119,46 @@ fn replicas_recompute_and_bf16_run_clean() {
             builder.replicas(2).share_optimizer(true).microbatches(3).recompute(true).schedule(ScheduleKind::Zbv)
         });
         for device in 0..RANKS {
-            let [summed, shared] =
-                ["all-reduce", "broadcast"].map(|call| sizes(&all, device, call).iter().sum::<usize>());
-            assert!(summed > 4 * 101 * 8 * 4 && (summed / 3..=summed / 2).contains(&shared), "{summed} and {shared}");
-            assert!(all.streams(device, "all-reduce").is_disjoint(&all.streams(device, "launch")));
+            let [scattered, gathered] =
+                ["reduce-scatter", "all-gather"].map(|call| sizes(&all, device, call).iter().sum::<usize>());
+            assert!(scattered > 2000 && 2 * gathered == scattered, "{scattered} in f32 and {gathered} in bf16");
+            assert!(all.streams(device, "reduce-scatter").is_disjoint(&all.streams(device, "launch")));
         }
     }
+}
+
+/// A language model whose loss is no plain sum of its rows' losses.
+struct Curved(LanguageModel);
+
+impl Model for Curved {
+    fn layer_count(&self) -> usize {
+        self.0.layer_count()
+    }
+
+    fn build_layer(&self, index: usize, vb: VarBuilder) -> Result<Box<dyn Layer>> {
+        self.0.build_layer(index, vb)
+    }
+
+    fn loss(&self, output: &Activations, _: &Activations, _: &Context) -> Result<Loss> {
+        Loss::of_rows(&vec![output[0].sqr()?, output[1].clone()].into())
+    }
+
+    fn last_layer_has_loss(&self) -> bool {
+        true
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_function_of_the_rows_losses_and_a_loss_over_the_whole_batch_train_with_no_more_reads() {
+    let (model, batches) = model_and_batches(GPT2);
+    let of_rows = compare(&Curved(model), &batches, 1e-4, &|builder| builder.schedule(ScheduleKind::ZbH1));
+
+    let folder = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gradients/encoder"));
+    let encoder = Encoder::open(folder).unwrap();
+    let batches = [(); 3].map(|()| Texts::read(&folder.join("pairs.tsv"), folder, &encoder).unwrap().remove(0));
+    let of_batch = compare(&encoder, &batches, 1e-3, &|builder| builder.replicas(2));
+    assert_eq!([of_rows, of_batch].map(|log| log.count(RANKS - 1, "download")), [2, 2]);
 }
 
 #[test]

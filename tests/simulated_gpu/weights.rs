@@ -42,12 +42,12 @@ fn a_file_reaches_the_gpu_through_pinned_memory_in_any_dtype() -> Outcome {
 
 /// Resumes from the folder if it can, takes a step and saves. Returns the loss.
 fn step(options: &LaunchOptions, model: &LanguageModel, folder: &Path) -> Outcome<f64> {
-    let batch = Dataset::from_text("one step and another", model, Some(8))?.batches(2).next().unwrap();
+    let batch = Dataset::from_text("one step and another", model, Some(8))?.batches(2).next().unwrap().unwrap();
     let checkpoint = Checkpoint::newest(folder)?;
     let losses = launch(options, |comm| {
         let mut pipeline = Pipeline::builder(model, comm).resume(checkpoint.as_ref()).build()?;
         let loss = pipeline.train_step(&batch)?.loss;
-        pipeline.save(folder, &model.checkpoint_notes())?;
+        pipeline.save(folder, &[])?;
         Ok(loss)
     });
     Ok(losses?[0])

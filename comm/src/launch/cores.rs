@@ -36,10 +36,14 @@ impl Cores {
 }
 
 /// The size of a process's affinity mask, where Linux shows it.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
 fn allowed_cores(process: u32) -> Option<usize> {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let mask = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed:"))?;
-    Some(mask.chars().filter_map(|digit| digit.to_digit(16)).map(|bits| bits.count_ones() as usize).sum())
+    #[cfg(target_os = "linux")]
+    return nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(process.cast_signed()))
+        .map(|mask| (0..nix::sched::CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true)).count())
+        .ok();
+    #[cfg(not(target_os = "linux"))]
+    None
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ops::Range;
 
 use candle_core::cuda::CudaStorageSlice;
 use candle_core::cuda::cudarc::cublas;
@@ -12,9 +13,9 @@ use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr};
 use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclResult_t as Code};
 use candle_core::{CudaDevice, DType, Storage, Tensor};
 
-use crate::Result;
 use crate::bytes::{for_dtypes, unsendable};
 use crate::error::TryingTo;
+use crate::{InPlace, Result};
 
 pub(super) const ID_BYTES: usize = 128;
 
@@ -82,6 +83,15 @@ pub(super) enum Call<'a> {
     AllReduce(&'a Tensor),
     /// An all-reduce in place.
     Sum,
+    /// As in [`InPlace`], for the member at `position`.
+    ReduceScatter {
+        members: usize,
+        position: usize,
+    },
+    AllGather {
+        members: usize,
+        position: usize,
+    },
 }
 
 /// A non-blocking communicator. It is not `Send`, so one thread makes all its calls.
@@ -125,16 +135,17 @@ impl Comm {
         check_code(unsafe { sys::ncclCommCuDevice(self.0, &mut ordinal) }, "query NCCL").map(|_| ordinal as usize)
     }
 
-    /// Queues `call` on `stream`. The caller keeps the tensors alive, and orders their other uses by events, until the
+    /// Queues `call` on a stream. The caller keeps the tensors alive, and orders their other uses by events, until the
     /// stream has passed it.
-    pub fn enqueue(&self, call: Call<'_>, tensor: &Tensor, stream: &CudaStream) -> Result<()> {
+    pub fn enqueue(&self, call: Call<'_>, tensor: &Tensor, on: &CudaStream) -> Result<()> {
+        const SUM: sys::ncclRedOp_t = sys::ncclRedOp_t::ncclSum;
         let count = tensor.elem_count();
         if count == 0 {
             return Ok(());
         }
         let (data, bytes, byte) = (address(tensor)?, count * tensor.dtype().size_in_bytes(), Type::ncclUint8);
-        let (comm, stream) = (self.0, stream.cu_stream().cast());
-        // SAFETY: each address is that of a contiguous tensor of `count` elements, which the caller keeps alive.
+        let (comm, stream) = (self.0, on.cu_stream().cast());
+        // SAFETY: each address is within a contiguous tensor of `count` elements, which the caller keeps alive.
         let code = unsafe {
             match call {
                 Call::Send(peer) => sys::ncclSend(data, bytes, byte, peer as c_int, comm, stream),
@@ -143,7 +154,26 @@ impl Comm {
                 Call::AllReduce(_) | Call::Sum => {
                     let input = if let Call::AllReduce(input) = call { address(input)? } else { data };
                     let element = element_type(tensor.dtype())?;
-                    sys::ncclAllReduce(input, data, count, element, sys::ncclRedOp_t::ncclSum, comm, stream)
+                    sys::ncclAllReduce(input, data, count, element, SUM, comm, stream)
+                }
+                Call::ReduceScatter { members, position } | Call::AllGather { members, position } => {
+                    let is_gather = matches!(call, Call::AllGather { .. });
+                    let Some(Range { end: run, .. }) = InPlace::shard(count, members, 0) else {
+                        return if is_gather { Ok(()) } else { self.enqueue(Call::Sum, tensor, on) };
+                    };
+                    // NCCL's shards are equal, so what the last has beyond that takes a call of its own.
+                    let (element, rest, last) =
+                        (element_type(tensor.dtype())?, count - members * run, members as c_int - 1);
+                    let [own, tail] = [position, members].map(|at| data.byte_add(at * run * (bytes / count)));
+                    let code = match is_gather {
+                        true => sys::ncclAllGather(own, data, run, element, comm, stream),
+                        false => sys::ncclReduceScatter(data, own, run, element, SUM, comm, stream),
+                    };
+                    match is_gather {
+                        _ if rest == 0 || !matches!(code, Code::ncclSuccess | Code::ncclInProgress) => code,
+                        true => sys::ncclBroadcast(tail, tail, rest, element, last, comm, stream),
+                        false => sys::ncclReduce(tail, tail, rest, element, SUM, last, comm, stream),
+                    }
                 }
             }
         };

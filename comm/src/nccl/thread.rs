@@ -220,7 +220,14 @@ impl<'a> NcclThread<'a> {
             // One launch, however large. Each launch waits for the start of the one before it, on any communicator, so
             // a second would hold up the rank's transfers until the first had ended.
             GpuCollective::InPlace(collective, GpuMessage { message, done }) => {
-                let call = if let InPlace::Broadcast(root) = collective { broadcast_from(root) } else { Call::Sum };
+                let (members, position) =
+                    (group.ranks().len(), group.position(self.endpoint.monitor.rank).unwrap_or(0));
+                let call = match collective {
+                    InPlace::Sum => Call::Sum,
+                    InPlace::Broadcast(root) => broadcast_from(root),
+                    InPlace::ReduceScatter => Call::ReduceScatter { members, position },
+                    InPlace::AllGather => Call::AllGather { members, position },
+                };
                 channel.issue(call, message, Some(done), None)?;
                 Ok(GpuMessage { message: Message::default(), done: channel.mark()? })
             }

@@ -95,6 +95,30 @@ pub fn collectives_in_place_cover_many_tensors_beside_other_work(backend: Backen
     });
 }
 
+pub fn a_reduce_scatter_and_then_an_all_gather_give_the_sum(backend: Backend) {
+    let group = Group::new([0, 1, 3]);
+    // One has no shards, one has equal ones, and the last shard of the others is longer.
+    let forms = [(47, DType::F32), (96, DType::F32), (0, DType::F32), (600_001, DType::F32), (50, DType::F64)];
+    let numbers = |count: usize, factor: usize| (0..count).map(move |at| ((at % 1009 + count) * factor) as f64);
+    backend.succeeds(|comm| {
+        comm.connect(&[], std::slice::from_ref(&group))?;
+        let Some(position) = group.ranks().iter().position(|&rank| rank == comm.rank()) else { return Ok(()) };
+        let own = |(count, dtype)| {
+            Tensor::from_iter(numbers(count, comm.rank() + 1), &Device::Cpu)?.to_dtype(dtype)?.to_device(comm.device())
+        };
+        let tensors = forms.map(own).into_iter().collect::<Result<Vec<_>, _>>()?;
+        for collective in [InPlace::ReduceScatter, InPlace::AllGather] {
+            comm.start_in_place(collective, &tensors, &group)?.wait()?;
+            for (tensor, (count, _)) in tensors.iter().zip(forms) {
+                let shard = InPlace::shard(count, 3, position).filter(|_| matches!(collective, InPlace::ReduceScatter));
+                let (part, sums) = (shard.unwrap_or(0..count), Vec::from_iter(numbers(count, 7)));
+                assert!(values(comm, tensor)?[part.clone()] == sums[part], "{collective:?} of {count}");
+            }
+        }
+        Ok(())
+    });
+}
+
 pub fn a_broadcast_carries_shape_and_dtype(backend: Backend) {
     let groups = [Group::world(RANKS), Group::new([1, 2]), Group::new([2])];
     backend.succeeds(|comm| {

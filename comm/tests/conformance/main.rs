@@ -109,6 +109,7 @@ suite! {
     collectives::an_all_reduce_gives_all_members_the_same_bits_every_time,
     collectives::the_result_of_a_collective_is_each_ranks_own,
     collectives::collectives_in_place_cover_many_tensors_beside_other_work,
+    collectives::a_reduce_scatter_and_then_an_all_gather_give_the_sum,
     collectives::a_broadcast_carries_shape_and_dtype,
     collectives::bytes_of_any_length_are_gathered_in_rank_order,
     collectives::a_barrier_waits_for_the_last_rank,

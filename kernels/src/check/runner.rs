@@ -270,20 +270,20 @@ impl Runner<'_> {
         // Gradients that were summed over ranks are views, which may not be aligned.
         for (count, offset) in [(self.tokens * self.width, 0), (1, 0), (self.width + 2, 1)] {
             let [weight, first, second] = [(); 3].map(|()| self.tensor(count, DType::F32));
-            let narrow =
+            let bf16_copy =
                 (self.dtype == DType::BF16).then(|| Var::zeros(count, DType::BF16, self.device)).transpose()?;
             states.push((
                 [Var::from_tensor(&weight?)?, Var::from_tensor(&first?)?, Var::from_tensor(&second?.sqr()?)?],
-                narrow,
+                bf16_copy,
             ));
             gradients.push(self.tensor(offset + count, DType::F32)?.narrow(0, offset, count)?);
         }
         self.keep_tensor("the gradients' norm", &self.kernels.sum_of_squares(&gradients)?)?;
         let mut updates = Vec::new();
-        for (([weight, first, second], narrow), gradient) in states.iter().zip(&gradients) {
+        for (([weight, first, second], bf16_copy), gradient) in states.iter().zip(&gradients) {
             updates.push(AdamWUpdate {
                 weight,
-                narrow: narrow.as_deref(),
+                bf16_copy: bf16_copy.as_deref(),
                 gradient: Buffer::of(gradient)?,
                 first,
                 second,
@@ -293,7 +293,7 @@ impl Runner<'_> {
         self.kernels.adamw(&updates)?;
         states
             .iter()
-            .flat_map(|(all, narrow)| all.iter().chain(narrow))
+            .flat_map(|(all, bf16_copy)| all.iter().chain(bf16_copy))
             .try_for_each(|var| self.keep_tensor("AdamW", var))
     }
 }

@@ -295,16 +295,16 @@ impl Kernels for Composed {
     }
 
     fn adamw(&self, updates: &[AdamWUpdate]) -> Result<()> {
-        for AdamWUpdate { weight, narrow, gradient, first, second, rule } in updates {
+        for AdamWUpdate { weight, bf16_copy, gradient, first, second, rule } in updates {
             let AdamWRule { scale, beta1, beta2, keep, rate, unbias, epsilon } = *rule;
             let gradient = (gradient.clone().into_tensor(weight.shape())? * scale)?;
             let new_first = ((first.detach() * beta1)? + (&gradient * (1.0 - beta1))?)?;
             let new_second = ((second.detach() * beta2)? + (gradient.sqr()? * (1.0 - beta2))?)?;
             let change = ((&new_first * rate)? / new_second.sqrt()?.affine(unbias, epsilon)?)?;
             let new_weight = ((weight.detach() * keep)? - change)?;
-            let narrow = narrow.map(|narrow| (narrow, &new_weight));
+            let bf16_copy = bf16_copy.map(|bf16_copy| (bf16_copy, &new_weight));
             for (old, new) in
-                [(*first, &new_first), (second, &new_second), (weight, &new_weight)].into_iter().chain(narrow)
+                [(*first, &new_first), (second, &new_second), (weight, &new_weight)].into_iter().chain(bf16_copy)
             {
                 old.detach().flatten_all()?.slice_set(&new.to_dtype(old.dtype())?.flatten_all()?, 0, 0)?;
             }

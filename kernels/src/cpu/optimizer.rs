@@ -11,7 +11,7 @@ use crate::{AdamWUpdate, Buffer};
 /// Elements in one parallel task. It is fixed so that sums do not depend on the thread count.
 const TASK: usize = 1 << 15;
 
-pub(super) fn adamw(AdamWUpdate { weight, narrow, gradient, first, second, rule }: &AdamWUpdate) -> Result<()> {
+pub(super) fn adamw(AdamWUpdate { weight, bf16_copy, gradient, first, second, rule }: &AdamWUpdate) -> Result<()> {
     let [scale, beta1, gain1, beta2, gain2, keep, rate, unbias, epsilon] = rule.to_f32();
     let update = |(weights, firsts, seconds, sums): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
         dispatch(
@@ -34,8 +34,8 @@ pub(super) fn adamw(AdamWUpdate { weight, narrow, gradient, first, second, rule 
                 (weights.par_chunks_mut(TASK), firsts, seconds, sums.par_chunks(TASK)).into_par_iter().for_each(update);
             })
         })??;
-        let Some(narrow) = narrow else { return Ok(()) };
-        change_in_place(narrow, |copies: &mut [bf16]| {
+        let Some(bf16_copy) = bf16_copy else { return Ok(()) };
+        change_in_place(bf16_copy, |copies: &mut [bf16]| {
             copies
                 .par_chunks_mut(TASK)
                 .zip(weights.par_chunks(TASK))

@@ -12,11 +12,11 @@ const SUM_OF_SQUARES: (&str, usize) = ("sum_of_squares", 170);
 
 pub fn adamw(gpu: &Gpu, updates: &[AdamWUpdate]) -> Result<()> {
     let extend = |arguments: &mut Arguments, update: &AdamWUpdate| {
-        let (AdamWUpdate { weight, narrow, gradient, first, second, rule }, of) = (update, Buffer::of);
-        let (weight, first, second, narrow) = (of(weight)?, of(first)?, of(second)?, narrow.map(of).transpose()?);
+        let (AdamWUpdate { weight, bf16_copy, gradient, first, second, rule }, of) = (update, Buffer::of);
+        let (weight, first, second, bf16_copy) = (of(weight)?, of(first)?, of(second)?, bf16_copy.map(of).transpose()?);
         expect_dtype(DType::F32, [gradient, &weight, &first, &second])?;
-        expect_dtype(DType::BF16, &narrow)?;
-        arguments.extend(&[gradient, &weight, &first, &second, &narrow.as_ref()])?;
+        expect_dtype(DType::BF16, &bf16_copy)?;
+        arguments.extend(&[gradient, &weight, &first, &second, &bf16_copy.as_ref()])?;
         rule.to_f32().chunks(2).try_for_each(|pair| arguments.extend(&[&[pair[0], pair[pair.len() - 1]]]))
     };
     gpu.launch_over_pieces(ADAMW, updates, |_, _| Ok(()), |update| update.weight.elem_count(), extend)

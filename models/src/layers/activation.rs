@@ -2,29 +2,37 @@
 
 use candle_core::{Result, bail};
 use girandole_kernels::Activation;
-use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_runtime::operation::{Backward, Call, Hidden, Kept, Operation, OperationCost, Origin, Sizes, Vectors};
 
 /// GELU in its tanh approximation, which transformers calls `gelu_new`.
 pub struct Gelu;
 
-impl Passes for Gelu {
+impl Operation for Gelu {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         Activate(Activation::Gelu).forward(input, call)
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        Activate(Activation::Gelu).cost(input, sizes)
     }
 }
 
 /// `silu(gate) * up`, where each input vector is `gate` and then `up`. It halves the width.
 pub struct SwiGlu;
 
-impl Passes for SwiGlu {
+impl Operation for SwiGlu {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         Activate(Activation::SwiGlu).forward(input, call)
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        Activate(Activation::SwiGlu).cost(input, sizes)
     }
 }
 
 pub(crate) struct Activate(pub Activation);
 
-impl Passes for Activate {
+impl Operation for Activate {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let (activation, kernels) = (self.0, call.kernels);
         if activation == Activation::SwiGlu && input.width() % 2 == 1 {
@@ -39,5 +47,17 @@ impl Passes for Activate {
             Ok(input_gradient.into())
         });
         Ok((Hidden::new(output, Origin::Rebuilt), backward))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        let width = if self.0 == Activation::SwiGlu { input.width / 2 } else { input.width };
+        let temporaries = |copies| sizes.target.backend.temporaries(copies, sizes.microbatch.tokens * width as f64);
+        // The backward pass overwrites the input with its gradient, and the output's gradient with the output.
+        OperationCost {
+            saved: input.to_save(sizes),
+            forward_workspace: sizes.vectors(width) + temporaries(3.0),
+            backward_workspace: sizes.vectors(input.width) - input.to_save(sizes) + temporaries(11.0),
+            ..OperationCost::of(Vectors { width, kept: Kept::Rebuilt })
+        }
     }
 }

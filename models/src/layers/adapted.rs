@@ -5,11 +5,14 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use candle_core::{Result, Tensor};
-use girandole_kernels::{Affine, Buffer, Kernels, Mask, Rows, Sum};
-use girandole_runtime::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes};
+use girandole_kernels::{Affine, Buffer, Kernels, Key, Mask, Rows, Sum};
+use girandole_runtime::operation::{
+    Backward, Call, Hidden, HiddenGradient, Kept, Operation, OperationCost, Origin, Sizes, Vectors,
+};
 use girandole_runtime::{Gradient, Saved};
+use girandole_schedules::Cost;
 
-use super::stacking::{Unstacking, stack};
+use super::stacking::{Unstacking, stack, stacked_elements};
 use super::{Dropout, Linear};
 
 /// The adapter of one of a linear layer's maps.
@@ -102,6 +105,14 @@ impl Adapted {
 }
 
 impl LowRank {
+    pub(super) fn rank(&self) -> usize {
+        self.down.dims()[0]
+    }
+
+    pub(super) fn has_dropout(&self) -> bool {
+        self.dropout.mask_with(Key::new(0)).is_some()
+    }
+
     fn bind(&self, call: &Call) -> Result<Bound> {
         let factor = |weight: &Tensor, columns| {
             let target = call.context.gradient(weight).map(Target::Own);
@@ -112,7 +123,7 @@ impl LowRank {
             down: factor(&self.down, 0..self.down.dim(0)?)?,
             up: factor(&self.up, self.columns.clone())?,
             scale: self.scale,
-            dropout: self.dropout.mask(call.context).map(|mask| (mask, call.rows.clone())),
+            dropout: self.dropout.mask(call.context).map(|mask| (mask, call.mask_rows())),
             _stacks: Vec::new(),
         })
     }
@@ -166,7 +177,7 @@ impl Bound {
     }
 }
 
-impl Passes for Adapted {
+impl Operation for Adapted {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         if self.adapters().is_empty() {
             return self.linear.forward(input, call);
@@ -203,6 +214,29 @@ impl Passes for Adapted {
             }
         });
         Ok((Hidden::new(output, Origin::Unsaved), backward))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        let (linear, adapters, backend) = (self.linear.cost(input, sizes), self.adapters(), sizes.target.backend);
+        if adapters.is_empty() {
+            return linear;
+        }
+        let of_input = sizes.vectors(self.linear.inputs());
+        let saved_input = if input.kept == Kept::Unsaved { of_input } else { 0.0 };
+        let ranks = adapters.iter().map(|adapter| backend.padded(adapter.rank())).sum();
+        // Dropout works on a copy of the input, and the gradients of the stacks are in f32.
+        let dropped = if adapters.iter().any(LowRank::has_dropout) { of_input } else { 0.0 };
+        let stacked: usize = self.branch.adapters[self.index..].iter().map(|own| stacked_elements(own, backend)).sum();
+        let product = sizes.product_time(adapters.iter().map(|own| own.down.elem_count() + own.up.elem_count()).sum());
+        OperationCost {
+            saved: saved_input + sizes.vectors(ranks) + sizes.bytes(stacked_elements(adapters, backend)),
+            forward_workspace: linear.forward_workspace - saved_input + dropped,
+            backward_workspace: of_input + dropped + 4.0 * stacked as f64,
+            split_workspace: None,
+            needs_input: true,
+            time: Cost::sum(&[linear.time, Cost::new(product, 2.0 * product, 0.0)]),
+            ..linear
+        }
     }
 
     fn is_trainable(&self) -> bool {

@@ -1,8 +1,11 @@
 //! Causal self-attention, with grouped queries and a sliding window.
 
 use candle_core::{Result, bail};
-use girandole_kernels::{Attended, Attention};
-use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_kernels::{Attended, Attention, Key};
+use girandole_runtime::operation::{
+    Backward, Call, Hidden, Kept, MicrobatchSize, Operation, OperationCost, Origin, Sizes, Vectors,
+};
+use girandole_schedules::Cost;
 
 use super::Dropout;
 
@@ -41,7 +44,7 @@ impl CausalAttention {
     }
 }
 
-impl Passes for CausalAttention {
+impl Operation for CausalAttention {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         input.expect_width(self.shape.inputs(), "attention")?;
         let (kernels, context, rows) = (call.kernels, call.context, call.rows.clone());
@@ -55,5 +58,24 @@ impl Passes for CausalAttention {
             Ok(kernels.attention_backward(input.buffer(), &attended, &gradient.values, &attention, &rows)?.into())
         });
         Ok((hidden, backward))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        let (MicrobatchSize { tokens, squares, longest, .. }, target) = (sizes.microbatch, sizes.target);
+        let attention =
+            Attention { mask: self.dropout.and_then(|dropout| dropout.mask_with(Key::new(0))), ..self.shape };
+        let [forward_workspace, backward] =
+            target.backend.attention_workspace(&attention, target.dtype, tokens, longest);
+        // One product over the triangle of scores. The forward pass has 2, and the backward pass 5, or on a GPU 7.
+        let squares = attention.window.map_or(squares, |window| squares.min(2.0 * window as f64 * tokens));
+        let product = 1e-9 * attention.outputs() as f64 * squares;
+        let input = Vectors { width: attention.inputs(), ..input };
+        OperationCost {
+            saved: input.to_save(sizes) + sizes.vectors(attention.outputs()) + 4.0 * attention.heads as f64 * tokens,
+            forward_workspace,
+            backward_workspace: sizes.vectors(input.width) + backward,
+            time: Cost::new(2.0 * product, if target.is_gpu { 7.0 } else { 5.0 } * product, 0.0),
+            ..OperationCost::of(Vectors { width: attention.outputs(), kept: Kept::Saved })
+        }
     }
 }

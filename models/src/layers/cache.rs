@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use candle_core::{Result, Tensor, bail};
 use girandole_kernels::{Buffer, Placed, Stack};
-use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_runtime::operation::{Backward, Call, Hidden, Operation, OperationCost, Origin, Sizes, Vectors};
 
 use super::CausalAttention;
 
@@ -24,7 +24,7 @@ impl CachedAttention {
     }
 }
 
-impl Passes for CachedAttention {
+impl Operation for CachedAttention {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let earlier_cache = self.cache.take();
         let Some(earlier) = call.context.earlier_positions() else { return self.attention.forward(input, call) };
@@ -43,5 +43,9 @@ impl Passes for CachedAttention {
         let (output, cache) = call.kernels.attention_with_cache(&input, attention, &call.rows, cache, earlier)?;
         self.cache.replace(Some((cache, length)));
         Ok((Hidden::new(output, Origin::Unsaved), Box::new(|_, _| bail!("generation has no backward pass"))))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        self.attention.cost(input, sizes)
     }
 }

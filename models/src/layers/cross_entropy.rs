@@ -5,36 +5,28 @@ use girandole_kernels::{Buffer, NONE};
 use girandole_runtime::operation::Call;
 use girandole_runtime::{Context, Loss};
 
-/// The label of a position that is not scored.
-pub const IGNORED: i64 = -100;
+use super::IGNORED;
 
 /// Cross-entropy, summed in at least f32, and weighted by the number of scored positions.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct CrossEntropy {
-    composed: bool,
-}
+#[non_exhaustive]
+pub struct CrossEntropy;
 
 impl CrossEntropy {
     /// The loss, on the fastest kernels.
     pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Runs it as candle operations, even where there are faster kernels.
-    #[must_use]
-    pub fn force_composed(self, composed: bool) -> Self {
-        Self { composed }
+        Self
     }
 
     /// Scores `logits` of `[rows, .., classes]` against one label for each vector: a class, or [`IGNORED`].
     ///
     /// The labels are read on the host, which on a GPU waits for the device unless they are the batch's own.
     pub fn apply(&self, logits: &Tensor, labels: &Tensor, context: &Context) -> Result<Loss> {
-        let (call, values) = (Call::on(logits, self.composed, context)?, Buffer::of(logits)?);
+        let (call, values) = (Call::on(logits, context)?, Buffer::of(logits)?);
         let targets = read_targets(labels, logits, values.width(), &call)?;
         let (sum, slopes) = call.kernels.cross_entropy(values, &targets)?;
         let (slopes, shape) = (context.save(slopes), logits.shape().clone());
-        let sum = context.attach(logits, scalar(&sum)?, false, move |factor, _| {
+        let sum = context.attach(logits, storage(&sum)?, false, move |factor, _| {
             let slopes = slopes.into_buffer().into_tensor(shape)?;
             let is_one = factor.device().is_cpu() && factor.to_dtype(DType::F64)?.to_scalar::<f64>()? == 1.0;
             if is_one { Ok(slopes) } else { slopes.broadcast_mul(&factor.to_dtype(slopes.dtype())?) }.map(Some)
@@ -61,8 +53,8 @@ pub(super) fn read_targets(labels: &Tensor, input: &Tensor, classes: usize, call
     labels.into_iter().enumerate().map(target).collect()
 }
 
-/// A loss, as `Context::attach` takes it.
-pub(super) fn scalar(sum: &Tensor) -> Result<(Storage, Shape)> {
+/// A new tensor, as `Context::attach` takes it.
+pub(super) fn storage(sum: &Tensor) -> Result<(Storage, Shape)> {
     let (storage, layout) = sum.storage_and_layout();
-    Ok((storage.try_clone(layout)?, Shape::from(())))
+    Ok((storage.try_clone(layout)?, sum.shape().clone()))
 }

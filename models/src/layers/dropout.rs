@@ -1,9 +1,11 @@
-//! Dropout whose mask depends on the seed, the step, the layer, the row of the batch and the position, and on nothing
-//! else: not on the microbatch, its padding or the device.
+//! Dropout whose mask depends on the seed, the step, the layer, the row of the batch and the element's coordinates, and on
+//! nothing else: not on the microbatch, its padding or the device.
 
 use candle_core::{Result, bail};
 use girandole_kernels::Mask;
-use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_runtime::operation::{
+    Backward, Call, Hidden, LayerCost, Operation, OperationCost, Origin, Sizes, Vectors, apply,
+};
 use girandole_runtime::{Activations, Context, Key, Layer};
 
 /// Zeroes each element with a probability while training, and scales up the others. It is also a `Layer`.
@@ -24,23 +26,43 @@ impl Dropout {
 
     /// `None` if nothing is to be dropped.
     pub(super) fn mask(&self, context: &Context) -> Option<Mask> {
-        let is_active = context.is_training() && self.probability > 0.0;
-        is_active.then(|| Mask::new(context.key().with(self.name.bits()), self.probability))
+        self.mask_with(context.key()).filter(|_| context.is_training())
+    }
+
+    pub(super) fn mask_with(&self, key: Key) -> Option<Mask> {
+        (self.probability > 0.0).then(|| Mask::new(key.with(self.name.bits()), self.probability))
     }
 }
 
 impl Layer for Dropout {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
-        Ok(super::sequence::apply(self, input.single()?, false, context)?.into())
+        Ok(apply(self, input.single()?, context)?.into())
+    }
+
+    fn layer_cost(&self, width: usize, sizes: &Sizes) -> Option<LayerCost> {
+        Some(LayerCost::alone(self, width, sizes))
     }
 }
 
-impl Passes for Dropout {
+impl Operation for Dropout {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let Some(mask) = self.mask(call.context) else { return Ok((input, Box::new(|gradient, _| Ok(gradient)))) };
-        let (kernels, rows) = (call.kernels, call.rows.clone());
+        let (kernels, rows) = (call.kernels, call.mask_rows());
         let output = kernels.dropout(input.into_values(call)?, mask, &rows)?;
         let backward: Backward = Box::new(move |gradient, _| Ok(kernels.dropout(gradient.values, mask, &rows)?.into()));
         Ok((Hidden::new(output, Origin::Unsaved), backward))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        // It works in place, unless something else holds its input.
+        let copy = sizes.vectors(input.width);
+        match self.probability > 0.0 {
+            true => OperationCost {
+                forward_workspace: copy,
+                backward_workspace: copy,
+                ..OperationCost::of(Vectors::unsaved(input.width))
+            },
+            false => OperationCost::of(None),
+        }
     }
 }

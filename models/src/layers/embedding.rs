@@ -2,8 +2,10 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 use girandole_kernels::{Buffer, NONE};
-use girandole_runtime::operation::Call;
+use girandole_runtime::operation::{Call, LayerCost, Sizes};
 use girandole_runtime::{Activations, Context, Layer};
+use girandole_schedules::Cost;
+use girandole_schedules::memory::LayerMemory;
 
 use super::weights::refuse_derived;
 
@@ -22,7 +24,6 @@ pub struct Embedding {
     tokens: Tensor,
     positions: Option<Tensor>,
     padding: Option<u32>,
-    composed: bool,
 }
 
 impl Embedding {
@@ -33,19 +34,13 @@ impl Embedding {
         if let Some(odd) = positions.as_ref().filter(|positions| !matches!(positions.dims(), [_, w] if *w == width)) {
             bail!("token vectors of width {width} cannot be added to position vectors of {:?}", odd.dims());
         }
-        Ok(Self { tokens, positions, padding: None, composed: false })
+        Ok(Self { tokens, positions, padding: None })
     }
 
     /// Gives this token's vector no gradient from its lookups, as PyTorch's `padding_idx` does.
     #[must_use]
     pub fn padding(self, token: impl Into<Option<u32>>) -> Self {
         Self { padding: token.into(), ..self }
-    }
-
-    /// Runs it as candle operations, even where there are faster kernels.
-    #[must_use]
-    pub fn force_composed(self, composed: bool) -> Self {
-        Self { composed, ..self }
     }
 
     /// Turns token ids of `[rows, length]` into vectors of `[rows, length, width]`, or unpadded ones of `[tokens]`
@@ -56,7 +51,7 @@ impl Embedding {
         if self.positions.is_some() && context.unpadded_rows().is_none() {
             ids.dims2()?;
         }
-        let call = Call::new(ids.dims(), self.tokens.dtype(), self.composed, context)?;
+        let call = Call::new(ids.dims(), self.tokens.dtype(), context)?;
         let (kernels, shape) = (call.kernels, [ids.dims(), &self.tokens.dims()[1..]].concat());
         context.check_size("the embedding's output", &shape)?;
 
@@ -102,5 +97,21 @@ impl Embedding {
 impl Layer for Embedding {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
         Ok(self.apply(input.single()?, context)?.into())
+    }
+
+    fn layer_cost(&self, _: usize, sizes: &Sizes) -> Option<LayerCost> {
+        let (width, trained) = (self.tokens.dims()[1], f64::from(sizes.is_trained(&self.tokens)));
+        let (output, lookup) = (sizes.vectors(width), 2e-8 * width as f64 * sizes.microbatch.tokens);
+        let workspace = trained * sizes.target.backend.temporaries(1.0, self.tokens.elem_count() as f64);
+        let memory = LayerMemory {
+            output,
+            graph: output,
+            saved_for_weights: trained * output,
+            forward_workspace: if self.positions.is_some() { output } else { 0.0 },
+            backward_workspace: workspace,
+            split_workspace: workspace,
+            ..LayerMemory::default()
+        };
+        Some(LayerCost { width, memory, time: Cost::new(lookup, 0.0, trained * lookup), bare_forward: None })
     }
 }

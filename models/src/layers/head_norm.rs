@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use girandole_kernels::{Buffer, HeadNorm};
-use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_runtime::operation::{Backward, Call, Hidden, Operation, OperationCost, Origin, Sizes, Vectors};
 
 use super::weights::with_sum;
 
@@ -24,7 +24,7 @@ impl QueryKeyNorm {
     }
 }
 
-impl Passes for QueryKeyNorm {
+impl Operation for QueryKeyNorm {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let (kernels, input) = (call.kernels, call.context.save(input.into_values(call)?));
         let (mut output, mut norms, mut start) = (input.buffer().clone(), Vec::new(), 0);
@@ -42,6 +42,15 @@ impl Passes for QueryKeyNorm {
             Ok(norms.iter().try_fold(gradient.values, through)?.into())
         });
         Ok((Hidden::new(output, Origin::Unsaved), backward))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        let output = Vectors::unsaved(input.width);
+        OperationCost {
+            saved: input.to_save(sizes),
+            forward_workspace: sizes.vectors(input.width),
+            ..OperationCost::of(output)
+        }
     }
 
     fn is_trainable(&self) -> bool {

@@ -5,8 +5,11 @@ use std::ops::Range;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use girandole_kernels::{Affine, Buffer, Kernels};
-use girandole_runtime::operation::{Backward, Call, Hidden, HiddenGradient, Origin, Passes};
+use girandole_runtime::operation::{
+    Backward, Call, Hidden, HiddenGradient, Kept, Operation, OperationCost, Origin, Sizes, Vectors,
+};
 use girandole_runtime::{Deferred, Gradient, Saved};
+use girandole_schedules::Cost;
 
 use super::weights::refuse_derived;
 
@@ -57,6 +60,10 @@ impl Linear {
         let shifted = |map: Map| Map { columns: map.columns.start + shift..map.columns.end + shift, ..map };
         self.0.extend(other.0.into_iter().map(shifted));
         self
+    }
+
+    pub(super) fn inputs(&self) -> usize {
+        self.0[0].inputs
     }
 
     pub(super) fn outputs(&self) -> usize {
@@ -129,7 +136,7 @@ impl Bound {
     }
 }
 
-impl Passes for Linear {
+impl Operation for Linear {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let (origin, input) = (input.origin.clone(), input.into_values(call)?);
         let bound = self.bind(&input, call)?;
@@ -151,6 +158,30 @@ impl Passes for Linear {
             Ok(input_gradient)
         });
         Ok((Hidden::new(output, Origin::Unsaved), backward))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        let (inputs, backend) = (self.inputs(), sizes.target.backend);
+        let (of_input, of_output) = (sizes.vectors(inputs), sizes.vectors(self.outputs()));
+        let trained =
+            || self.0.iter().map(|map| &map.weight).filter(|weight| sizes.is_trained(weight)).map(Tensor::elem_count);
+        let needs_input = trained().next().is_some();
+        let holds_gradient = needs_input || self.0.iter().flat_map(|map| &map.bias).any(|bias| sizes.is_trained(bias));
+        let saved = if needs_input && input.kept == Kept::Unsaved { of_input } else { 0.0 };
+        let widest = self.0.iter().map(|map| map.columns.len()).fold(inputs, usize::max) as f64;
+        let product = sizes.product_time(inputs * self.outputs());
+        OperationCost {
+            saved,
+            forward_workspace: of_output + Vectors { width: inputs, ..input }.to_save(sizes) - saved,
+            backward_workspace: of_input + backend.temporaries(2.0, trained().max().unwrap_or(0) as f64),
+            split_workspace: Some(of_input),
+            needs_input,
+            holds_gradient,
+            saved_for_weights: f64::from(needs_input) * of_input + f64::from(holds_gradient) * of_output,
+            scratch: backend.product_scratch(sizes.target.dtype.size_in_bytes() < 4, sizes.microbatch.tokens, widest),
+            time: Cost::new(product, product, sizes.product_time(trained().sum())),
+            ..OperationCost::of(Vectors::unsaved(self.outputs()))
+        }
     }
 
     fn is_trainable(&self) -> bool {

@@ -17,7 +17,7 @@
 //! and *composed* candle operations for the rest. The gradients of [`Linear`] and [`Embedding`] weights are computed
 //! apart from the input's, so that zero-bubble schedules can put them off.
 //!
-//! For convolutions, pooling and the rest of `candle_nn`, see [`nn`](crate::nn).
+//! Your own [`Operation`] can stand beside them. For convolutions, pooling and the rest of `candle_nn`, see [`nn`](crate::nn).
 
 mod activation;
 mod adapted;
@@ -35,25 +35,20 @@ mod sequence;
 mod stacking;
 mod weights;
 
-use girandole_runtime::operation::Passes;
+pub use girandole_data::IGNORED;
+pub use girandole_runtime::operation::Operation;
 
 pub(crate) use self::activation::Activate;
 pub use self::activation::{Gelu, SwiGlu};
 pub(crate) use self::adapted::{Adapted, LowRank};
 pub use self::attention::CausalAttention;
 pub(crate) use self::cache::CachedAttention;
-pub use self::cross_entropy::{CrossEntropy, IGNORED};
+pub use self::cross_entropy::CrossEntropy;
 pub use self::dropout::Dropout;
 pub use self::embedding::Embedding;
-pub(crate) use self::head::Head;
+pub use self::head::Head;
 pub(crate) use self::head_norm::QueryKeyNorm;
 pub use self::linear::Linear;
 pub use self::norm::Norm;
 pub use self::rotary::Rotary;
 pub use self::sequence::Sequence;
-
-/// What a [`Sequence`] chains. It is implemented only by this module's types; wrap anything else around
-/// [`Sequence::apply`] in a `Layer` of your own.
-pub trait Operation: Passes + 'static {}
-
-impl<T: Passes + 'static> Operation for T {}

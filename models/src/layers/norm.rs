@@ -2,8 +2,10 @@
 
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
-use girandole_kernels::{self as kernels, Buffer, COMPOSED, Kernels, NormExtras};
-use girandole_runtime::operation::{Backward, Call, Fork, Hidden, HiddenGradient, Join, Origin, Passes};
+use girandole_kernels::{self as kernels, Backend, Buffer, COMPOSED, Kernels, NormExtras};
+use girandole_runtime::operation::{
+    Backward, Call, Fork, Hidden, HiddenGradient, Join, Kept, Operation, OperationCost, Origin, Sizes, Vectors,
+};
 use girandole_runtime::{Deferred, Gradient, Saved};
 
 use super::weights::with_sum;
@@ -73,10 +75,22 @@ impl NormBackward {
     }
 }
 
-impl Passes for Norm {
+impl Operation for Norm {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let (output, backward) = self.normalise(input, call)?;
         Ok((output, Box::new(|gradient, deferred| backward.run(gradient, None, deferred))))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        let (width, backend) = (self.weight.elem_count(), sizes.target.backend);
+        let sums = if self.bias.is_some() && backend == Backend::Cuda { 2.0 } else { 1.0 };
+        OperationCost {
+            saved: Vectors { width, ..input }.to_save(sizes),
+            forward_workspace: sizes.vectors(width),
+            backward_workspace: sums * backend.norm_workspace(sizes.microbatch.tokens * width as f64),
+            rebuilding_workspace: sizes.vectors(width),
+            ..OperationCost::of(Vectors { width, kept: Kept::Rebuilt })
+        }
     }
 
     fn is_trainable(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use candle_core::{Device, Result, Tensor, bail};
 use girandole_kernels::{Buffer, Rotation, upload};
-use girandole_runtime::operation::{Backward, Call, Hidden, Origin, Passes};
+use girandole_runtime::operation::{Backward, Call, Hidden, Operation, OperationCost, Origin, Sizes, Vectors};
 
 /// The table has at least this many positions and grows by doubling, so that it is seldom made and uploaded again.
 const LEAST_POSITIONS: usize = 256;
@@ -50,7 +50,7 @@ impl Rotary {
         Ok(Self { heads, angles: Angles::shared(frequencies) })
     }
 
-    pub(crate) fn table_positions(length: usize) -> usize {
+    fn table_positions(length: usize) -> usize {
         length.max(LEAST_POSITIONS).next_power_of_two()
     }
 
@@ -71,7 +71,7 @@ impl Rotary {
     }
 }
 
-impl Passes for Rotary {
+impl Operation for Rotary {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let (heads, head_width, width) = (self.heads, 2 * self.angles.frequencies.len(), input.width());
         if width < heads * head_width {
@@ -89,5 +89,11 @@ impl Passes for Rotary {
             Ok(kernels.rotate(gradient.values, &Rotation { reverse: true, ..rotation }, &rows)?.into())
         });
         Ok((Hidden::new(output, Origin::Unsaved), backward))
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        let angles = Self::table_positions(sizes.microbatch.longest as usize) * 2 * self.angles.frequencies.len();
+        let (output, forward_workspace) = (Vectors::unsaved(input.width), sizes.vectors(input.width));
+        OperationCost { forward_workspace, shared_table: 4.0 * angles as f64, ..OperationCost::of(output) }
     }
 }

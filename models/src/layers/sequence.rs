@@ -2,10 +2,10 @@
 
 use candle_core::{Result, Tensor};
 use girandole_kernels::Buffer;
-use girandole_runtime::operation::{Backward, Call, Fork, Hidden, Node, Origin, Passes, in_reverse};
+use girandole_runtime::operation::{
+    Backward, Call, Fork, Hidden, Kept, Operation, OperationCost, Origin, Sizes, Vectors, apply, in_reverse,
+};
 use girandole_runtime::{Activations, Context, Layer};
-
-use super::Operation;
 
 /// Operations run one after another, on a tensor of `[rows, .., width]`. It is a `Layer`, and can be nested.
 ///
@@ -14,9 +14,8 @@ use super::Operation;
 #[derive(Default)]
 #[must_use]
 pub struct Sequence {
-    operations: Vec<Box<dyn Passes>>,
+    operations: Vec<Box<dyn Operation>>,
     residual: bool,
-    composed: bool,
 }
 
 impl Sequence {
@@ -31,22 +30,17 @@ impl Sequence {
     }
 
     /// Appends an operation.
-    pub fn then(mut self, operation: impl Operation) -> Self {
+    pub fn then(mut self, operation: impl Operation + 'static) -> Self {
         self.operations.push(Box::new(operation));
         self
     }
 
-    /// Runs the chain as candle operations, even where there are faster kernels. Set it on the outermost chain.
-    pub fn force_composed(self, composed: bool) -> Self {
-        Self { composed, ..self }
-    }
-
     /// Runs the chain.
     pub fn apply(&self, input: &Tensor, context: &Context) -> Result<Tensor> {
-        apply(self, input, self.composed, context)
+        apply(self, input, context)
     }
 
-    fn operations(&self) -> impl Iterator<Item = &dyn Passes> {
+    fn operations(&self) -> impl Iterator<Item = &dyn Operation> {
         self.operations.iter().map(|operation| &**operation)
     }
 
@@ -77,14 +71,9 @@ fn residual_sum(output: Hidden, skipped: Buffer, call: &Call) -> Result<Hidden> 
     Ok(Hidden::sum(output.into_values(call)?, skipped))
 }
 
-/// Runs an operation on a tensor, as one node of candle's graph.
-pub(super) fn apply(operation: &dyn Passes, input: &Tensor, composed: bool, context: &Context) -> Result<Tensor> {
-    Node::new(input, composed)?.then(operation, context)?.finish(context)
-}
-
 /// Runs operations one after another.
 pub(super) fn chain<'a>(
-    operations: impl Iterator<Item = &'a dyn Passes>,
+    operations: impl Iterator<Item = &'a dyn Operation>,
     mut hidden: Hidden,
     call: &Call,
 ) -> Result<(Hidden, Backward)> {
@@ -102,17 +91,33 @@ impl Layer for Sequence {
         Ok(self.apply(input.single()?, context)?.into())
     }
 
-    fn as_operation(&self) -> Option<&dyn Passes> {
-        (!self.composed).then_some(self)
+    fn as_operation(&self) -> Option<&dyn Operation> {
+        Some(self)
     }
 }
 
-impl Passes for Sequence {
+impl Operation for Sequence {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         match self.operations.first().and_then(|first| first.as_fork()) {
             _ if !self.residual => chain(self.operations(), input, call),
             Some(norm) => self.forward_residual_from(norm, input, call),
             None => self.forward_residual(input, call),
+        }
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        if !self.residual {
+            return OperationCost::of_chain(self.operations(), input, sizes);
+        }
+        // A norm saves the values that skip the branch. Otherwise they are held beside it.
+        let has_fork = self.operations.first().is_some_and(|first| first.as_fork().is_some());
+        let input = if input.kept == Kept::Rebuilt { Vectors::unsaved(input.width) } else { input };
+        let branch = OperationCost::of_chain(self.operations(), input, sizes);
+        OperationCost {
+            output: Some(Vectors::unsaved(branch.output.unwrap_or(input).width)),
+            forward_workspace: branch.forward_workspace + if has_fork { 0.0 } else { input.to_save(sizes) },
+            needs_input: false,
+            ..branch
         }
     }
 

@@ -11,11 +11,11 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::Result;
-use girandole_kernels::{Affine, Buffer, Kernels, Placed, Stack, Sum};
+use girandole_kernels::{Affine, Backend, Buffer, Kernels, Placed, Stack, Sum};
 use girandole_runtime::Gradient;
 use girandole_runtime::operation::Call;
 
-use super::adapted::{Bound, Factor, Target};
+use super::adapted::{Bound, Factor, LowRank, Target};
 
 /// The stacks' gradients so far: where each factor's lies, and its sum.
 #[derive(Clone, Default)]
@@ -37,6 +37,16 @@ impl Unstacking {
 /// Neighbours can be one adapter if they take the same input, so with no dropout, and have the same scale.
 fn groups(adapters: &[Bound]) -> impl Iterator<Item = &[Bound]> {
     adapters.chunk_by(|a, b| a.dropout.is_none() && b.dropout.is_none() && a.scale == b.scale)
+}
+
+/// The elements of a layer's stacks, with their zeros, if the backend makes any.
+pub(super) fn stacked_elements(adapters: &[LowRank], backend: Backend) -> usize {
+    let of_group = |group: &[LowRank]| {
+        let outputs = group[group.len() - 1].columns.end - group[0].columns.start;
+        group.iter().map(|adapter| backend.padded(adapter.rank())).sum::<usize>() * (group[0].down.dims()[1] + outputs)
+    };
+    let groups = adapters.chunk_by(|a, b| !a.has_dropout() && !b.has_dropout() && a.scale == b.scale);
+    groups.filter(|_| backend.stacks_adapters()).map(of_group).sum()
 }
 
 /// Those of `A` and of `B`.

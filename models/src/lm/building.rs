@@ -4,85 +4,86 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
-use girandole_runtime::{Activations, Context, Layer};
+use girandole_runtime::operation::{LayerCost, Sizes};
+use girandole_runtime::{Activations, Context, Layer, Setting};
 
 use super::HEAD;
-use super::decoder::{Decoder, LowRankSize, Positions};
+use super::decoder::{AttentionSpec, Block, Decoder, FeedForwardSpec, LowRankSize, Positions};
 use crate::layers::{
     Activate, Adapted, CachedAttention, CausalAttention, Dropout, Embedding, Head, Linear, LowRank, Norm, QueryKeyNorm,
     Rotary, Sequence,
 };
 
 impl Decoder {
-    /// The embedding, each block, and the head with its final norm.
-    pub fn layer(&self, index: usize, vb: &VarBuilder, composed: bool) -> Result<Box<dyn Layer>> {
+    /// The embedding, each block, and the head with its final norm. The embedding carries the model's `settings`.
+    pub fn layer(&self, index: usize, vb: &VarBuilder, settings: Vec<Setting>) -> Result<Box<dyn Layer>> {
         if index == 0 {
-            return Ok(Box::new(self.embedding(vb, composed)?));
+            return Ok(Box::new(self.embedding(vb, settings)?));
         }
-        if index <= self.blocks {
+        if let Some(Block { attention, feed_forward }) = self.blocks.get(index - 1) {
             let vb = vb.pp(self.family.blocks).pp(index - 1);
-            let block =
-                Sequence::new().then(self.attention(&vb, self.windows[index - 1])?).then(self.feed_forward(&vb)?);
-            return Ok(Box::new(block.force_composed(composed)));
+            return Ok(Box::new(
+                Sequence::new().then(self.attention(attention, &vb)?).then(self.feed_forward(feed_forward, &vb)?),
+            ));
         }
         let weight = self.table(vb, if self.tied { self.family.token_table } else { HEAD }, self.vocabulary)?;
         let norm = self.norm(vb.pp(self.family.final_norm))?;
-        Ok(Box::new(Head { norm, linear: Linear::from_weights(weight, None)?, composed }))
+        Ok(Box::new(Head::new(norm, Linear::from_weights(weight, None)?)))
     }
 
-    fn embedding(&self, vb: &VarBuilder, composed: bool) -> Result<InputLayer> {
+    fn embedding(&self, vb: &VarBuilder, settings: Vec<Setting>) -> Result<InputLayer> {
         let tokens = self.table(vb, self.family.token_table, self.vocabulary)?;
         let positions = match self.positions {
             Positions::Learned(name) => Some(self.table(vb, name, self.context)?),
             Positions::Rotary(_) => None,
         };
-        let embedding = Embedding::new(tokens, positions)?.padding(self.padding).force_composed(composed);
-        let dropout = Sequence::new().then(Dropout::new(self.dropouts.embedding.unwrap_or(0.0), "embedding")?);
-        Ok(InputLayer { embedding, dropout: dropout.force_composed(composed) })
+        let embedding = Embedding::new(tokens, positions)?.padding(self.padding);
+        let dropout = Dropout::new(self.dropouts.embedding.unwrap_or(0.0), "embedding")?;
+        Ok(InputLayer { embedding, dropout, settings })
     }
 
-    fn attention(&self, vb: &VarBuilder, window: Option<usize>) -> Result<Sequence> {
-        let (family, queries, keys) = (self.family, self.heads * self.head_width, self.key_heads * self.head_width);
+    fn attention(&self, spec: &AttentionSpec, vb: &VarBuilder) -> Result<Sequence> {
+        let (family, queries, keys) = (self.family, spec.heads * spec.head_width, spec.key_heads * spec.head_width);
         let widths =
             if family.attention_inputs.len() == 1 { &[queries + 2 * keys][..] } else { &[queries, keys, keys] };
         let norm = self.norm(vb.pp(family.attention_norm))?;
         let [inputs, output] = Adapted::branch([
-            self.input_maps(vb, family.attention_inputs, widths, self.attention_bias)?,
-            self.output_map(vb.pp(family.attention_output), queries, self.attention_output_bias)?,
+            self.input_maps(vb, family.attention_inputs, widths, spec.bias)?,
+            self.output_map(vb.pp(family.attention_output), queries, spec.output_bias)?,
         ]);
         let mut branch = Sequence::residual().then(norm).then(inputs);
         if let Some([of_queries, of_keys]) = family.head_norms {
-            let runs = [(vb.pp(of_queries), self.heads), (vb.pp(of_keys), self.key_heads)];
-            branch = branch.then(QueryKeyNorm::new(runs, self.head_width, self.epsilon)?);
+            let runs = [(vb.pp(of_queries), spec.heads), (vb.pp(of_keys), spec.key_heads)];
+            branch = branch.then(QueryKeyNorm::new(runs, spec.head_width, self.epsilon)?);
         }
         if let Positions::Rotary(frequencies) = &self.positions {
-            branch = branch.then(Rotary::new(self.heads + self.key_heads, frequencies.clone())?);
+            branch = branch.then(Rotary::new(spec.heads + spec.key_heads, frequencies.clone())?);
         }
-        let attention = CausalAttention::new(self.heads, self.key_heads, self.head_width)?;
-        let attention = window.map_or(Ok(attention), |positions| attention.window(positions))?;
+        let attention = CausalAttention::new(spec.heads, spec.key_heads, spec.head_width)?;
+        let attention = spec.window.map_or(Ok(attention), |positions| attention.window(positions))?;
         Ok(branch
             .then(CachedAttention::new(attention.dropout(Dropout::new(self.dropouts.attention, "probabilities")?)))
             .then(output)
             .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "attention")?))
     }
 
-    fn feed_forward(&self, vb: &VarBuilder) -> Result<Sequence> {
-        let (family, bias) = (self.family, self.feed_forward_bias);
+    fn feed_forward(&self, spec: &FeedForwardSpec, vb: &VarBuilder) -> Result<Sequence> {
+        let (family, bias) = (self.family, spec.bias);
         let norm = self.norm(vb.pp(family.feed_forward_norm))?;
         let [inputs, output] = Adapted::branch([
-            self.input_maps(vb, family.feed_forward_inputs, &[self.inner; 2], bias)?,
-            self.output_map(vb.pp(family.feed_forward_output), self.inner, bias)?,
+            self.input_maps(vb, family.feed_forward_inputs, &[spec.intermediate_size; 2], bias)?,
+            self.output_map(vb.pp(family.feed_forward_output), spec.intermediate_size, bias)?,
         ]);
         Ok(Sequence::residual()
             .then(norm)
             .then(inputs)
-            .then(Activate(self.activation))
+            .then(Activate(spec.activation))
             .then(output)
             .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "feed-forward")?))
     }
 
     fn table(&self, vb: &VarBuilder, name: &str, rows: usize) -> Result<Tensor> {
-        vb.get_with_hints((rows, self.width), name, Init::Randn { mean: 0.0, stdev: self.spread })
+        vb.get_with_hints((rows, self.width), name, Init::Randn { mean: 0.0, stdev: self.init_std })
     }
 
     fn norm(&self, vb: VarBuilder) -> Result<Norm> {
@@ -97,7 +98,7 @@ impl Decoder {
         widths: &[usize],
         bias: bool,
     ) -> Result<(Linear, Vec<LowRank>)> {
-        let map = |index: usize| self.linear(vb.pp(names[index]), (self.width, widths[index]), bias, self.spread);
+        let map = |index: usize| self.linear(vb.pp(names[index]), (self.width, widths[index]), bias, self.init_std);
         let linear = (1..names.len()).try_fold(map(0)?, |joined, index| map(index).map(|next| joined.join(next)))?;
         let adapter = |index: usize| {
             let first = widths[..index].iter().sum();
@@ -108,7 +109,7 @@ impl Decoder {
 
     /// A map back to the residual stream.
     fn output_map(&self, vb: VarBuilder, inputs: usize, bias: bool) -> Result<(Linear, Vec<LowRank>)> {
-        let linear = self.linear(vb.clone(), (inputs, self.width), bias, self.residual_spread)?;
+        let linear = self.linear(vb.clone(), (inputs, self.width), bias, self.residual_init_std)?;
         Ok((linear, self.adapter(vb, inputs, 0..self.width)?.into_iter().collect()))
     }
 
@@ -136,11 +137,29 @@ impl Decoder {
 
 struct InputLayer {
     embedding: Embedding,
-    dropout: Sequence,
+    dropout: Dropout,
+    settings: Vec<Setting>,
 }
 
 impl Layer for InputLayer {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
-        Ok(self.dropout.apply(&self.embedding.apply(input.single()?, context)?, context)?.into())
+        self.dropout.run(self.embedding.run(input, context)?, context)
+    }
+
+    fn layer_cost(&self, width: usize, sizes: &Sizes) -> Option<LayerCost> {
+        let mut cost = self.embedding.layer_cost(width, sizes)?;
+        // Dropout is a node of its own, which has a backward pass only if a table is trained.
+        if cost.memory.saved_for_weights > 0.0 {
+            let dropout = self.dropout.layer_cost(cost.width, sizes).filter(|dropout| dropout.memory.graph > 0.0);
+            let dropout = dropout.unwrap_or_default().memory;
+            cost.memory.graph += dropout.graph;
+            cost.memory.backward_workspace += dropout.backward_workspace;
+            cost.memory.split_workspace += dropout.split_workspace;
+        }
+        Some(cost)
+    }
+
+    fn checkpoint_settings(&self) -> Vec<Setting> {
+        self.settings.clone()
     }
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::source::{parse_object, read_text};
 use crate::{Error, Result};
+use girandole_data::text_file::{parse_object, read_text};
 
 /// The largest size that a config may give. It keeps products of sizes far from overflow.
 const SIZE_LIMIT: u64 = 1 << 24;

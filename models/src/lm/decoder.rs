@@ -13,32 +13,48 @@ pub(super) struct Decoder {
     pub vocabulary: usize,
     pub context: usize,
     pub width: usize,
-    pub blocks: usize,
-    pub heads: usize,
-    pub key_heads: usize,
-    pub head_width: usize,
-    /// The width of the activation's output.
-    pub inner: usize,
-    pub activation: Activation,
+    /// There is at least one.
+    pub blocks: Vec<Block>,
     pub epsilon: f64,
     pub positions: Positions,
-    /// Of the maps to queries, keys and values.
-    pub attention_bias: bool,
-    pub attention_output_bias: bool,
-    /// For each block, how many positions a query sees at most.
-    pub windows: Vec<Option<usize>>,
-    pub feed_forward_bias: bool,
     pub dropouts: Dropouts,
     /// The token whose vector gets no gradient from its lookups.
     pub padding: Option<u32>,
     /// Whether the head's weight is the token table.
     pub tied: bool,
     /// The standard deviation of new weights.
-    pub spread: f64,
+    pub init_std: f64,
     /// The same for the maps that write to the residual stream.
-    pub residual_spread: f64,
+    pub residual_init_std: f64,
     /// By the names of their linear layers.
     pub adapters: BTreeMap<String, LowRankSize>,
+}
+
+/// Two residual branches, each after a norm.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Block {
+    pub attention: AttentionSpec,
+    pub feed_forward: FeedForwardSpec,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct AttentionSpec {
+    pub heads: usize,
+    pub key_heads: usize,
+    pub head_width: usize,
+    /// How many positions a query sees at most.
+    pub window: Option<usize>,
+    /// Of the maps to queries, keys and values.
+    pub bias: bool,
+    pub output_bias: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct FeedForwardSpec {
+    /// The width of the activation's output.
+    pub intermediate_size: usize,
+    pub activation: Activation,
+    pub bias: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,7 +120,7 @@ impl Decoder {
             self.family;
         let names =
             attention_inputs.iter().chain([attention_output]).chain(*feed_forward_inputs).chain([feed_forward_output]);
-        (0..self.blocks).flat_map(move |block| {
+        (0..self.blocks.len()).flat_map(move |block| {
             names.clone().map(move |name| Module { block, name: format!("{blocks}.{block}.{name}") })
         })
     }
@@ -121,33 +137,12 @@ impl Decoder {
         embedding.iter_mut().chain([attention]).chain(residual).for_each(|old| *old = probability);
     }
 
-    /// The operations that training takes for a row: three products for each weight, or two for a frozen one, and seven over attention's
-    /// triangle of scores.
-    pub fn row_flops(&self, length: usize) -> f64 {
-        let [blocks, length] = [self.blocks, length].map(|size| size as f64);
-        let weights = blocks * self.block_weights() + self.width as f64 * self.vocabulary as f64;
-        let scores: f64 =
-            self.windows.iter().map(|&window| Self::squares_within(window, length, length * length)).sum();
-        let products = if self.adapters.is_empty() { 3.0 } else { 2.0 };
-        2.0 * products * weights * length + 7.0 * (self.heads * self.head_width) as f64 * scores
-    }
-
-    /// About twice the scores that a block computes, for rows whose lengths and squared lengths have these sums.
-    pub fn squares_within(window: Option<usize>, tokens: f64, squares: f64) -> f64 {
-        window.map_or(squares, |window| squares.min(2.0 * window as f64 * tokens))
-    }
-
-    /// The weights of one block's linear maps.
-    pub fn block_weights(&self) -> f64 {
-        let attention = 2 * (self.heads + self.key_heads) * self.head_width;
-        self.width as f64 * (attention + (self.family.feed_forward_inputs.len() + 1) * self.inner) as f64
-    }
-
     /// Settings that no tensor's shape shows. Checkpoints hold these, so their spelling must never change.
     pub fn notes(&self) -> Vec<(&'static str, String)> {
+        let Block { attention, feed_forward } = self.blocks[0];
         let mut notes =
-            vec![("attention_heads", self.heads.to_string()), ("norm_epsilon", format!("{:e}", self.epsilon))];
-        match self.activation {
+            vec![("attention_heads", attention.heads.to_string()), ("norm_epsilon", format!("{:e}", self.epsilon))];
+        match feed_forward.activation {
             Activation::Gelu => notes.push(("activation", "gelu_new".into())),
             Activation::ExactGelu => notes.push(("activation", "gelu".into())),
             Activation::SwiGlu => {}
@@ -156,9 +151,11 @@ impl Decoder {
             notes.extend(frequencies.last().map(|slowest| ("slowest_rotary_frequency", format!("{slowest:.4e}"))));
         }
         if matches!(self.positions, Positions::Rotary(_)) {
-            let runs = self.windows.chunk_by(|a, b| a == b).map(|run| match run[0] {
-                Some(window) => format!("{window} in {} blocks", run.len()),
-                None => format!("none in {} blocks", run.len()),
+            let runs = self.blocks.chunk_by(|a, b| a.attention.window == b.attention.window).map(|run| {
+                match run[0].attention.window {
+                    Some(window) => format!("{window} in {} blocks", run.len()),
+                    None => format!("none in {} blocks", run.len()),
+                }
             });
             notes.push(("sliding_window", runs.collect::<Vec<_>>().join(", ")));
         }

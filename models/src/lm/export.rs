@@ -5,13 +5,13 @@ use std::fs;
 use std::path::Path;
 
 use candle_core::DType;
-use girandole_runtime::{Checkpoint, Export, Pipeline, Trained, Writers};
-use serde_json::{Map, Value, json};
+use girandole_runtime::{Checkpoint, Export, Pipeline, Trained};
+use serde_json::{Value, json};
 
 use super::{LanguageModel, lora};
-use crate::source::is_present;
-use crate::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES, byte_tokenizer_json};
 use crate::{Error, Result};
+use girandole_data::text_file::is_present;
+use girandole_data::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES, byte_tokenizer_json};
 
 /// What is kept of a folder beside its config, weights and tokenizer.
 pub(super) const GENERATION_FILES: [&str; 2] = ["generation_config.json", "chat_template.jinja"];
@@ -25,16 +25,6 @@ const OTHER_WEIGHTS: [&str; 6] = [
     "adapter_model.bin",
     lora::CONFIG,
     lora::WEIGHTS,
-];
-
-/// What version 0.1 wrote beside the weights.
-const UNLISTED_FILES: [&str; 6] = [
-    "config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
 ];
 
 fn kept_files() -> impl Iterator<Item = &'static str> {
@@ -58,7 +48,7 @@ impl LanguageModel {
         export.check()?;
         let trained = Trained::of(checkpoint)?;
         self.check_base(&trained)?;
-        self.export_adapted(&export, &trained, Writers(None))
+        self.export_adapted(&export, &trained, None)
     }
 
     /// Writes the config, the pipeline's weights and the tokenizer into `folder`. All ranks call this together.
@@ -69,7 +59,7 @@ impl LanguageModel {
     pub fn export(&self, pipeline: &mut Pipeline, folder: impl AsRef<Path>) -> Result<()> {
         let export = self.describe_export(folder.as_ref())?;
         match self.adapter {
-            Some(_) => self.export_adapted(&export, &pipeline.trained()?, Writers(Some(pipeline.comm()))),
+            Some(_) => self.export_adapted(&export, &pipeline.trained()?, Some(pipeline.comm())),
             None => Ok(pipeline.export_with(&export)?),
         }
     }
@@ -92,11 +82,8 @@ impl LanguageModel {
         if is_present(&folder.join(other)) {
             return Err(Error::file(folder, format!("its {other} is of {what} would replace: give another folder")));
         }
-        let mut export =
+        let export =
             Export::new(folder).dtype(self.export_dtype).reserve(kept_files().chain(OTHER_WEIGHTS).chain([TEMPLATES]));
-        if is_unlisted_export(folder) {
-            export = export.adopt(UNLISTED_FILES);
-        }
         Ok(self.files_beside_weights()?.into_iter().fold(export, |export, (name, bytes)| export.file(name, bytes)))
     }
 
@@ -118,7 +105,7 @@ impl LanguageModel {
 
         let (name, text) = match self.adapter.as_ref().filter(|adapter| !adapter.merges) {
             Some(adapter) => (lora::CONFIG, adapter.config_text(self.name.as_deref())),
-            None => ("config.json", config_text(config)),
+            None => ("config.json", format!("{:#}\n", Value::Object(config))),
         };
         let mut files = BTreeMap::from([(name.into(), text.into_bytes())]);
         let of_adapter = self.adapter.as_ref().and_then(|adapter| adapter.tokenizer_folder.as_ref());
@@ -141,22 +128,4 @@ impl LanguageModel {
         }
         Ok(files)
     }
-}
-
-fn config_text(config: Map<String, Value>) -> String {
-    format!("{:#}\n", Value::Object(config))
-}
-
-/// Whether the folder is an export of version 0.1, which listed no files. Its config is known by its exact text:
-/// transformers keeps nulls, and spells a norm's epsilon `1e-05`. One that both could have written is not ours.
-fn is_unlisted_export(folder: &Path) -> bool {
-    let text = fs::read_to_string(folder.join("config.json")).unwrap_or_default();
-    let Ok(config) = serde_json::from_str::<Map<String, Value>>(&text) else { return false };
-    let has = |key: &str, value: Value| config.get(key) == Some(&value);
-    let python_spells_otherwise = |value: &Value| value.as_f64().is_some_and(|number| (1e-9..1e-4).contains(&number));
-    (!config.contains_key("transformers_version") || config.values().any(python_spells_otherwise))
-        && has("dtype", json!("float32"))
-        && (has("architectures", json!(["GPT2LMHeadModel"])) || has("architectures", json!(["LlamaForCausalLM"])))
-        && config.iter().all(|(key, value)| !value.is_null() || key.ends_with("_token_id"))
-        && config_text(config) == text
 }

@@ -3,56 +3,33 @@
 mod building;
 mod config;
 mod decoder;
-mod estimate;
 mod export;
-mod gpt2;
+mod families;
 #[cfg(feature = "hub")]
 mod hub;
-mod llama;
 mod lora;
-mod mistral;
-mod qwen2;
-mod qwen3;
-mod rope;
 mod sample;
-mod tensors;
+mod training;
 mod weights;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Tensor};
-use candle_nn::VarBuilder;
-use girandole_runtime::{Activations, Checkpoint, Context, Estimate, Layer, Loss, Model, Role, TensorFile};
-use serde_json::json;
+use candle_core::DType;
+use girandole_runtime::{Checkpoint, Model, Pretrained, TensorSpecs};
 
 use self::config::Config;
 use self::decoder::Decoder;
+use self::families::read_decoder;
+use self::lora::Adapter;
 pub use self::lora::Lora;
-use self::lora::{Adapter, is_adapters};
 pub use self::sample::Sampling;
-use self::tensors::{Shapes, Uses};
-use self::weights::Weights;
-use crate::layers::CrossEntropy;
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, Result, TextModel, Tokenizer};
 
 const HEAD: &str = "lm_head.weight";
 
-fn read_decoder(config: &Config) -> Result<Decoder> {
-    config.only("quantization_config", &[])?;
-    config.only("pruned_heads", &[json!({})])?;
-    config.only("is_causal", &[json!(true)])?;
-    const KNOWN: &str = "gpt2, llama, mistral, qwen2 or qwen3";
-    match config.find(&["model_type"]).map(|(_, kind)| kind) {
-        Some(kind) if kind == "gpt2" => gpt2::read(config),
-        Some(kind) if kind == "llama" => llama::read(config),
-        Some(kind) if kind == "mistral" => mistral::read(config),
-        Some(kind) if kind == "qwen2" => qwen2::read(config),
-        Some(kind) if kind == "qwen3" => qwen3::read(config),
-        Some(kind) => Err(config.error(format!("model_type is {kind}, which is not implemented: it must be {KNOWN}"))),
-        None => Err(config.error(format!("it has no model_type, which must be {KNOWN}"))),
-    }
-}
+/// The shape of each of a model's tensors.
+type Shapes = BTreeMap<String, Vec<usize>>;
 
 /// GPT-2, Llama, Mistral, Qwen2 or Qwen3. Its layers are the embedding, each block, and the head with its final norm.
 ///
@@ -61,21 +38,24 @@ fn read_decoder(config: &Config) -> Result<Decoder> {
 /// reads its own.
 ///
 /// A model of your own that calls this one's `build_layer` gets padded rows between the layers, and logits from the last.
+/// It must hand on `pretrained` or `initial_value` too, and `role` if there is an adapter.
 pub struct LanguageModel {
     decoder: Decoder,
     config: Config,
-    shapes: Shapes,
-    uses: BTreeMap<String, Uses>,
+    tensors: TensorSpecs,
+    /// The elements of the matrices that each token is multiplied by.
+    product_weights: usize,
     folder: Option<PathBuf>,
     /// Its hub id, or its folder's whole path.
     name: Option<String>,
-    weights: Option<Weights>,
+    /// Those of its files, and of its adapter's.
+    weights: Option<Pretrained>,
+    is_pretrained: bool,
     adapter: Option<Adapter>,
     is_frozen: bool,
     tokenizer: Tokenizer,
     /// The end tokens of `generation_config.json`, or else of the config.
     end_tokens: Vec<u32>,
-    composed: bool,
     export_dtype: DType,
 }
 
@@ -87,7 +67,8 @@ impl LanguageModel {
     pub fn open(folder_or_id: impl AsRef<Path>) -> Result<Self> {
         let (folder, lacks_cached_tokenizer) = locate(folder_or_id.as_ref(), false)?;
         let mut model = Self::new(Config::read(&folder.join("config.json"))?)?;
-        model.weights = Weights::open(&folder, &model.shapes, model.decoder.family.token_table)?;
+        model.weights = weights::open(&folder, &model.shapes(), model.decoder.family.token_table)?;
+        model.is_pretrained = model.weights.is_some();
         model.tokenizer = match lacks_cached_tokenizer {
             true => {
                 Tokenizer::unusable(Error::file(&folder, "its tokenizer is not in the cache, and the hub is offline"))
@@ -116,18 +97,34 @@ impl LanguageModel {
             decoder,
             end_tokens: config.end_tokens(),
             config: config.clone(),
-            shapes: Shapes::new(),
-            uses: BTreeMap::new(),
+            tensors: TensorSpecs::default(),
+            product_weights: 0,
+            is_pretrained: false,
             folder: None,
             name: None,
             weights: None,
             adapter: None,
             is_frozen: false,
             tokenizer,
-            composed: false,
             export_dtype: DType::F32,
         };
         model.find_tensors(&config)
+    }
+
+    /// A layer that cannot be built is an error in `config`.
+    fn find_tensors(self, config: &Config) -> Result<Self> {
+        let mut tensors = TensorSpecs::default();
+        for index in 0..self.layer_count() {
+            let layer = tensors.record(index, DType::F32, &|_| false, |vb| self.decoder.layer(index, &vb, Vec::new()));
+            layer.map_err(|error| config.error(error))?;
+        }
+        let after_lookups = tensors.0.values().filter(|spec| spec.layers != [0] && spec.stand_in.rank() == 2);
+        let product_weights = after_lookups.map(|spec| spec.stand_in.elem_count()).sum();
+        Ok(Self { tensors, product_weights, ..self })
+    }
+
+    fn shapes(&self) -> Shapes {
+        self.tensors.0.iter().map(|(name, spec)| (name.clone(), spec.stand_in.dims().into())).collect()
     }
 
     /// Replaces every dropout probability of the config.
@@ -135,12 +132,6 @@ impl LanguageModel {
     pub fn dropout(mut self, probability: f64) -> Self {
         self.decoder.set_dropout(probability);
         self
-    }
-
-    /// Runs its layers as candle operations, even where there are faster kernels.
-    #[must_use]
-    pub fn force_composed(self, composed: bool) -> Self {
-        Self { composed, ..self }
     }
 
     /// Trains nothing, so that a pipeline which only evaluates or generates holds the weights alone.
@@ -161,12 +152,12 @@ impl LanguageModel {
 
     /// The number of weights, with tied ones counted once.
     pub fn parameter_count(&self) -> usize {
-        self.shapes.values().map(|shape| shape.iter().product::<usize>()).sum()
+        self.tensors.0.values().map(|spec| spec.stand_in.elem_count()).sum()
     }
 
     /// Whether its folder has weights.
     pub fn is_pretrained(&self) -> bool {
-        self.weights.is_some()
+        self.is_pretrained
     }
 
     /// Whether its weights were trained for more tokens than bytes, yet its folder has no tokenizer.
@@ -185,20 +176,10 @@ impl LanguageModel {
         all.filter(|&token| (token as usize) < self.vocabulary()).collect()
     }
 
-    /// Whether `token_type_ids` change its output in transformers. Only GPT-2 reads them.
-    pub(crate) fn reads_token_types(&self) -> bool {
-        self.decoder.family.reads_token_types
-    }
-
-    /// Notes for `Pipeline::save`, of what tensors' shapes do not tell about the model.
-    pub fn checkpoint_notes(&self) -> Vec<(&'static str, String)> {
-        self.decoder.notes().into_iter().chain(self.adapter_notes()).collect()
-    }
-
     /// Refuses the checkpoint of another model, before a job is started on it.
     pub fn check_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
         self.check_adapter_of(checkpoint)?;
-        let saved = self.shapes.clone().into_iter().filter(|(name, _)| self.role(name) != Role::Base);
+        let saved = self.shapes().into_iter().filter(|(name, _)| !self.role(name).is_base());
         checkpoint.check_shapes(&saved.collect())?;
         Ok(self.decoder.notes().iter().try_for_each(|(key, value)| checkpoint.check_note(key, value))?)
     }
@@ -222,64 +203,29 @@ fn locate(folder_or_id: &Path, config_only: bool) -> Result<(PathBuf, bool)> {
     let id = folder_or_id.to_string_lossy().into_owned();
     #[cfg(feature = "hub")]
     return hub::fetch(&id, config_only)
-        .map_err(|error| Error::Hub { id, reason: format!("cannot be fetched from the hub: {error}") });
+        .map_err(|error| Error::hub(&id, format!("cannot be fetched from the hub: {error}")));
     #[cfg(not(feature = "hub"))]
-    Err(Error::Hub { id, reason: "this build lacks the hub feature".into() })
+    Err(Error::hub(id, "this build lacks the hub feature"))
 }
 
-impl Model for LanguageModel {
-    fn layer_count(&self) -> usize {
-        self.decoder.blocks + 2
+impl TextModel for LanguageModel {
+    fn tokenizer(&self) -> &Tokenizer {
+        self.tokenizer()
     }
 
-    fn build_layer(&self, index: usize, vb: VarBuilder) -> candle_core::Result<Box<dyn Layer>> {
-        self.decoder.layer(index, &vb, self.composed)
+    fn vocabulary(&self) -> usize {
+        self.vocabulary()
     }
 
-    fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> candle_core::Result<Loss> {
-        CrossEntropy::new().force_composed(self.composed).apply(output.single()?, labels.single()?, context)
+    fn context(&self) -> usize {
+        self.context()
     }
 
-    fn unpadded_row_cost(&self, length: usize) -> Option<f64> {
-        Some(self.decoder.row_flops(length))
+    fn end_tokens(&self) -> Vec<u32> {
+        self.end_tokens()
     }
 
-    fn last_layer_has_loss(&self) -> bool {
-        true
-    }
-
-    fn initial_value(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
-        match &self.adapter {
-            Some(adapter) if is_adapters(name) => adapter.read(name),
-            _ => self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name)),
-        }
-    }
-
-    fn weight_file(&self, name: &str) -> Option<(&TensorFile, &str)> {
-        self.weights.as_ref()?.place(name)
-    }
-
-    fn role(&self, name: &str) -> Role {
-        match self.adapter {
-            _ if self.is_frozen => Role::Frozen,
-            Some(_) if !is_adapters(name) => Role::Base,
-            _ => Role::Trainable,
-        }
-    }
-
-    fn continues_rows(&self) -> bool {
-        true
-    }
-
-    fn chance_loss(&self) -> Option<f64> {
-        Some((self.vocabulary() as f64).ln())
-    }
-
-    fn estimate(&self) -> Option<Box<dyn Estimate + '_>> {
-        Some(Box::new(estimate::OfConfig(self)))
-    }
-
-    fn describe(&self) -> String {
-        format!("{:?}, pretrained: {}", self.decoder, self.is_pretrained())
+    fn reads_token_types(&self) -> bool {
+        self.decoder.family.reads_token_types
     }
 }

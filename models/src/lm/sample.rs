@@ -72,7 +72,7 @@ impl Batch for Continuation<'_> {
         Ok(Activations::default())
     }
 
-    fn earlier_positions(&self) -> Option<usize> {
+    fn earlier_positions(&self, _: usize) -> Option<usize> {
         self.earlier_positions
     }
 }
@@ -110,7 +110,7 @@ impl LanguageModel {
             if answers.map_err(girandole_runtime::Error::from)?.iter().any(|answer| answer[..] == [1]) {
                 break;
             }
-            let (seen, continues) = (&tokens[tokens.len().saturating_sub(window)..], pipeline.continues_rows());
+            let (seen, continues) = (&tokens[tokens.len().saturating_sub(window)..], pipeline.model().keeps_kv_cache());
             let earlier = if continues && index > 0 && tokens.len() <= window { seen.len() - 1 } else { 0 };
             let batch = Continuation { tokens: &seen[earlier..], earlier_positions: continues.then_some(earlier) };
             let sampler = Sampler { key: Key::new(seed).with_text("sample").with(index as u64), temperature, min_p };

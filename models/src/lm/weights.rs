@@ -1,27 +1,20 @@
 //! Finds a model's tensors in the safetensors files of a Hugging Face folder.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::{DType, Tensor};
-use girandole_runtime::TensorFile;
+use candle_core::DType;
+use girandole_runtime::{Pretrained, TensorFile};
 
 use super::config::Config;
 use super::{HEAD, Shapes};
-use crate::source::is_present;
 use crate::{Error, Result};
+use girandole_data::text_file::is_present;
 
 pub(super) const SINGLE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// Tables that old files hold and that follow from the config.
-const DERIVED: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
-
-pub(super) struct Weights {
-    files: Vec<TensorFile>,
-    /// For each of the model's names, its file and its name there.
-    places: BTreeMap<String, (usize, String)>,
-}
+const DERIVED: [&str; 3] = ["*.attn.bias", "*.attn.masked_bias", "*.rotary_emb.inv_freq"];
 
 /// The files that an index names.
 pub(super) fn shards(index: &Path) -> Result<Vec<String>> {
@@ -34,69 +27,60 @@ pub(super) fn shards(index: &Path) -> Result<Vec<String>> {
     Ok(names.into_iter().collect())
 }
 
-impl Weights {
-    /// Checks the files' headers against `shapes`. Returns `None` if the folder has no weights.
-    pub fn open(folder: &Path, shapes: &Shapes, token_table: &str) -> Result<Option<Self>> {
-        let is_there = |name: &str| is_present(&folder.join(name));
-        let names = match (is_there(SINGLE), is_there(INDEX)) {
-            (true, _) => vec![SINGLE.into()],
-            (false, true) => shards(&folder.join(INDEX))?,
-            (false, false) => return refuse_other_formats(folder).map(|()| None),
+/// Checks the files' headers against `shapes`. Returns `None` if the folder has no weights.
+pub(super) fn open(folder: &Path, shapes: &Shapes, token_table: &str) -> Result<Option<Pretrained>> {
+    let is_there = |name: &str| is_present(&folder.join(name));
+    let names = match (is_there(SINGLE), is_there(INDEX)) {
+        (true, _) => vec![SINGLE.into()],
+        (false, true) => shards(&folder.join(INDEX))?,
+        (false, false) => return refuse_other_formats(folder).map(|()| None),
+    };
+    let add = |all: Pretrained, name: &String| all.join(TensorFile::open(&folder.join(name))?.into());
+    // A base model's file leaves out the prefix that its language model adds.
+    let prefix = token_table.split_inclusive('.').next().unwrap_or_default();
+    let whole_name =
+        |name: &str| format!("{}{name}", if name == HEAD || name.starts_with(prefix) { "" } else { prefix });
+    let mut weights = names.iter().try_fold(Pretrained::default(), add)?.without(DERIVED).rename(whole_name)?;
+    if !shapes.contains_key(HEAD) {
+        weights = tie(weights, token_table)?;
+    }
+    check(&weights, shapes, (&folder.join(if is_there(SINGLE) { SINGLE } else { INDEX }), "config.json"))?;
+    Ok(Some(weights))
+}
+
+/// A tied model's files may hold its one table under either name, or under both.
+fn tie(weights: Pretrained, token_table: &str) -> Result<Pretrained> {
+    let Some((file, _)) = weights.place(HEAD) else { return Ok(weights) };
+    if weights.place(token_table).is_none() {
+        return Ok(weights.rename(|name| if name == HEAD { token_table } else { name }.into())?);
+    }
+    let values = |name| {
+        let tensor = weights.read(name)?.map(|tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>());
+        Ok::<_, Error>(tensor.transpose()?)
+    };
+    if values(HEAD)? != values(token_table)? {
+        let reason = format!("its {HEAD} is not its {token_table}, so set tie_word_embeddings to false");
+        return Err(Error::file(file.path(), reason));
+    }
+    Ok(weights.without([HEAD]))
+}
+
+/// Refuses weights unless they have exactly these shapes, which follow from the file `config`. `listing` names them all.
+pub(super) fn check(weights: &Pretrained, shapes: &Shapes, (listing, config): (&Path, &str)) -> Result<()> {
+    for (name, (file, stored)) in weights.names().filter_map(|name| Some((name, weights.place(name)?))) {
+        let reason = match (shapes.get(name), file.form(stored)?) {
+            (None, _) => format!("it holds {stored}, which the model of {config} does not have"),
+            (Some(wanted), (_, shape)) if wanted != shape => {
+                format!("{stored} is {shape:?}, but {config} makes it {wanted:?}")
+            }
+            (_, (DType::F32 | DType::F16 | DType::BF16 | DType::F64, _)) => continue,
+            (_, (dtype, _)) => format!("{stored} is {dtype:?}, but weights must be f32, f16, bf16 or f64"),
         };
-        let files = names.iter().map(|name| TensorFile::open(&folder.join(name))).collect::<Result<Vec<_>, _>>()?;
-
-        // A base model's file leaves out the prefix that its language model adds.
-        let prefix = token_table.split_inclusive('.').next().unwrap_or_default();
-        let mut places = BTreeMap::new();
-        for (index, file) in files.iter().enumerate() {
-            for stored in file.names().into_iter().filter(|name| !DERIVED.iter().any(|end| name.ends_with(end))) {
-                let name = if stored == HEAD || stored.starts_with(prefix) {
-                    stored.clone()
-                } else {
-                    format!("{prefix}{stored}")
-                };
-                places.insert(name, (index, stored));
-            }
-        }
-        if !shapes.contains_key(HEAD)
-            && let Some(head) = places.remove(HEAD)
-        {
-            let table = places.entry(token_table.into()).or_insert(head.clone());
-            let values = |(file, stored): &(usize, String)| {
-                Ok::<_, Error>(files[*file].read(stored)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?)
-            };
-            if *table != head && values(table)? != values(&head)? {
-                let reason = format!("its {HEAD} is not its {token_table}, so set tie_word_embeddings to false");
-                return Err(Error::file(files[head.0].path(), reason));
-            }
-        }
-
-        for (name, (index, stored)) in &places {
-            let (file, (dtype, shape)) = (&files[*index], files[*index].form(stored)?);
-            let reason = match shapes.get(name) {
-                None => format!("it holds {stored}, which the model of config.json does not have"),
-                Some(wanted) if wanted != shape => {
-                    format!("{stored} is {shape:?}, but config.json makes it {wanted:?}")
-                }
-                _ if matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F64) => continue,
-                _ => format!("{stored} is {dtype:?}, but weights must be f32, f16, bf16 or f64"),
-            };
-            return Err(Error::file(file.path(), reason));
-        }
-        if let Some(missing) = shapes.keys().find(|name| !places.contains_key(*name)) {
-            let listing = folder.join(if is_there(SINGLE) { SINGLE } else { INDEX });
-            return Err(Error::file(&listing, format!("it has no {missing}, which the model of config.json needs")));
-        }
-        Ok(Some(Self { files, places }))
+        return Err(Error::file(file.path(), reason));
     }
-
-    /// A tensor's file, and its name there.
-    pub fn place(&self, name: &str) -> Option<(&TensorFile, &str)> {
-        self.places.get(name).map(|(file, stored)| (&self.files[*file], stored.as_str()))
-    }
-
-    pub fn read(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
-        self.place(name).map(|(file, stored)| file.read(stored).map_err(candle_core::Error::wrap)).transpose()
+    match shapes.keys().find(|name| weights.place(name).is_none()) {
+        Some(missing) => Err(Error::file(listing, format!("it has no {missing}, which the model of {config} needs"))),
+        None => Ok(()),
     }
 }
 

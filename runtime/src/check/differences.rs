@@ -1,13 +1,15 @@
 //! Gradients against finite differences of the loss.
 
+use crate::execution::Boundary;
 use candle_core::Tensor;
 use candle_nn::Init;
-use girandole_comm::Message;
 
 use super::subject::{Gradients, Sample, Subject, norm, projection, total};
 use super::{suspects, wrong_gradient};
-use crate::random::Drawn;
-use crate::{Error, Key, Result};
+use girandole_kernels::Key;
+
+use crate::error::{Error, Result};
+use crate::parameters::Drawn;
 
 /// Long steps suffer from curvature and kinks, and short ones from rounding, so one that agrees is enough.
 const STEPS: [f64; 4] = [1e-2, 5e-2, 2e-3, 4e-4];
@@ -96,14 +98,14 @@ struct Tail<'a> {
     subject: &'a Subject<'a>,
     sample: &'a Sample,
     start: usize,
-    input: &'a Message,
+    input: &'a Boundary,
     gradients: Gradients,
     /// Whether only the first runs, with a [`projection`] for its loss.
     is_alone: bool,
 }
 
 impl Tail<'_> {
-    fn loss(&self, input: &Message) -> Result<f64> {
+    fn loss(&self, input: &Boundary) -> Result<f64> {
         match self.is_alone {
             true => projection(&self.subject.run_one(self.start, input, self.sample)?),
             false => self.subject.loss(self.start, input, self.sample),
@@ -113,7 +115,7 @@ impl Tail<'_> {
     fn wrong_parameters<'n>(&self, names: impl Iterator<Item = &'n String>) -> Result<Vec<String>> {
         let mut wrong = Vec::new();
         for name in names {
-            let parameter = &self.subject.shard.parameters.by_name[name];
+            let parameter = &self.subject.local_layers.parameters.by_name[name];
             let set = |value: &Tensor| parameter.master.variable().set(value).and_then(|()| parameter.refresh());
             let original = parameter.master.detach().copy()?;
             let is_right = self.agrees(name, &self.gradients.of_parameters[name], |change| {
@@ -130,8 +132,8 @@ impl Tail<'_> {
         for (index, gradient) in &self.gradients.of_inputs {
             let is_right = self.agrees("input", gradient, |change| {
                 let mut tensors = self.input.tensors.clone();
-                tensors[*index] = tensors[*index].as_ref().map(|tensor| tensor + change).transpose()?;
-                self.loss(&Message::new(tensors))
+                tensors[*index] = (&tensors[*index] + change)?;
+                self.loss(&Boundary::constant(&tensors))
             })?;
             if !is_right {
                 return Ok(true);

@@ -3,24 +3,23 @@
 mod differences;
 mod precision;
 mod split;
+mod standalone;
 mod subject;
 mod suspects;
 
-use std::collections::BTreeMap;
-
 use candle_core::{DType, Device};
-use parking_lot::Mutex;
 
+pub use self::standalone::Standalone;
 use self::subject::Subject;
-use crate::error::some_of;
-use crate::{Batch, Error, Model, Result};
+use crate::error::{Error, Result, some_of};
+use crate::model::{Batch, Model};
 
 /// Checks that training `model` gives the gradients of its loss, however the rows are split. Call it once, on a small
 /// version of your model: it builds all the layers on the CPU in f32, and runs them some ten times for each parameter.
 ///
 /// Some of candle's operations have a wrong backward pass, or none, and raise no error. This compares every trained
 /// parameter's gradient with finite differences of the loss on `batch`, auxiliary losses included. It then compares the
-/// whole batch with two parts of it. Give it several rows. Dropout that draws from
+/// whole batch with two parts of it, and with its shortest row alone. Give it several rows. Dropout that draws from
 /// [`Context::key`](crate::Context::key) may stay on. [`GradientCheck`] has options.
 ///
 /// # Errors
@@ -94,20 +93,7 @@ impl GradientCheck {
     }
 }
 
-/// The message of each [`Error::WrongGradient`] that a check has returned, by the address of its names. That variant is
-/// public with the names as its only field, so it cannot hold the message itself.
-static MESSAGES: Mutex<BTreeMap<usize, (Vec<String>, String)>> = Mutex::new(BTreeMap::new());
-
-/// `names` is not empty.
 fn wrong_gradient(names: Vec<String>, compared_with: &str, fault: &str) -> Error {
-    let message = format!("the gradient differs from {compared_with} for {}. {fault}", some_of(&names));
-    MESSAGES.lock().insert(names.as_ptr().addr(), (names.clone(), message));
-    Error::WrongGradient(names)
-}
-
-pub(crate) fn explanation(names: &[String]) -> String {
-    match MESSAGES.lock().get(&names.as_ptr().addr()) {
-        Some((same, message)) if same == names => message.clone(),
-        _ => format!("the gradient is wrong for {}", some_of(names)),
-    }
+    let reason = format!("the gradient differs from {compared_with} for {}. {fault}", some_of(&names));
+    Error::WrongGradient { names, reason }
 }

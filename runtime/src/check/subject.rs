@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use crate::execution::Boundary;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::Init;
-use girandole_comm::Message;
 
-use crate::context::PassSettings;
-use crate::error::{some_of, within};
-use crate::microbatch::{Selection, unpadded_lengths};
-use crate::parameters::{Buffers, Source};
-use crate::random::Drawn;
-use crate::shard::{Pass, PassInput, Shard, boundary};
-use crate::{Activations, Batch, Error, Key, Model, Result};
+use girandole_kernels::Key;
+
+use crate::error::{Error, Result, some_of, within};
+use crate::execution::{LocalLayers, Pass, PassInput};
+use crate::model::{Activations, Batch, MicrobatchRows, Model, PassSettings, unpadded_lengths};
+use crate::parameters::{Buffers, Drawn, Source};
 
 pub(super) struct Subject<'a> {
-    pub shard: Shard<'a>,
+    pub local_layers: LocalLayers<'a>,
     pub batch: &'a dyn Batch,
     buffers: Buffers,
     /// Whether the batch's bf16 tensors become f32.
@@ -25,9 +24,9 @@ pub(super) struct Subject<'a> {
 
 /// Some rows of the batch.
 pub(super) struct Sample {
-    pub input: Message,
+    pub input: Boundary,
     labels: Activations,
-    selection: Selection,
+    rows: MicrobatchRows,
 }
 
 /// The result of a forward and a backward pass.
@@ -56,12 +55,12 @@ impl<'a> Subject<'a> {
             return Err(Error::Invalid("the model has no layers, so there is nothing to check".into()));
         }
         crate::device::prepare(device, dtype, false)?;
-        let shard = Shard::build(model, 0..model.layer_count(), Source::fresh(model, 0, dtype, device))?;
-        Ok(Self { buffers: shard.parameters.snapshot_buffers(None)?, shard, batch, widens })
+        let local_layers = LocalLayers::build(model, 0..model.layer_count(), Source::fresh(model, 0, dtype, device))?;
+        Ok(Self { buffers: local_layers.parameters.snapshot_buffers(None)?, local_layers, batch, widens })
     }
 
     pub fn layer_count(&self) -> usize {
-        self.shard.model.layer_count()
+        self.local_layers.model.layer_count()
     }
 
     pub fn whole(&self) -> Result<Sample> {
@@ -69,25 +68,25 @@ impl<'a> Subject<'a> {
     }
 
     pub fn sample(&self, rows: Range<usize>) -> Result<Sample> {
-        let selection = Selection::new(rows.collect(), 0, unpadded_lengths(self.shard.model, self.batch).as_deref());
+        let rows =
+            MicrobatchRows::new(self.batch, rows, 0, unpadded_lengths(self.local_layers.model, self.batch).as_deref());
         let prepare = |tensors: Activations| if self.widens { tensors.map(widen) } else { Ok(tensors) };
-        let (input, labels) = (prepare(selection.inputs(self.batch)?)?, prepare(selection.labels(self.batch)?)?);
-        Ok(Sample { input: boundary(&input), labels, selection })
+        let (input, labels) = (prepare(rows.inputs(self.batch)?)?, prepare(rows.labels(self.batch)?)?);
+        Ok(Sample { input: Boundary::constant(&input), labels, rows })
     }
 
     /// How many places a pass can start at: each layer, and then the loss unless the last layer has it.
     pub fn starts(&self) -> usize {
-        self.layer_count() + usize::from(!self.shard.model.last_layer_has_loss())
+        self.layer_count() + usize::from(!self.local_layers.model.last_layer_has_loss())
     }
 
-    fn forward(&self, layers: Range<usize>, input: &Message, sample: &Sample, training: (bool, bool)) -> Result<Pass> {
+    fn forward(&self, layers: Range<usize>, input: &Boundary, sample: &Sample, training: (bool, bool)) -> Result<Pass> {
         let (is_scored, needs_gradients) = training;
         self.buffers.restore()?;
         // Some layers add to the sums in their forward pass.
-        self.shard.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
-        let input =
-            PassInput { message: input, labels: is_scored.then_some(&sample.labels), selection: &sample.selection };
-        Ok(self.shard.forward(
+        self.local_layers.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
+        let input = PassInput { boundary: input, labels: is_scored.then_some(&sample.labels), rows: &sample.rows };
+        Ok(self.local_layers.forward(
             layers,
             input,
             PassSettings { needs_gradients, is_checked: true, ..PassSettings::training(0, 1) },
@@ -95,33 +94,33 @@ impl<'a> Subject<'a> {
     }
 
     /// Runs only the layer at `start`, or the loss if that comes there.
-    pub fn run_one(&self, start: usize, input: &Message, sample: &Sample) -> Result<Pass> {
+    pub fn run_one(&self, start: usize, input: &Boundary, sample: &Sample) -> Result<Pass> {
         self.forward(start..self.layer_count().min(start + 1), input, sample, (start + 1 == self.starts(), true))
     }
 
     /// The input at each place that a pass can start at.
-    pub fn inputs(&self, sample: &Sample) -> Result<Vec<Message>> {
-        let mut inputs = vec![Message::new(sample.input.tensors.clone())];
+    pub fn inputs(&self, sample: &Sample) -> Result<Vec<Boundary>> {
+        let mut inputs = vec![sample.input.clone()];
         for start in 0..self.starts() - 1 {
-            inputs.push(self.run_one(start, &inputs[start], sample)?.message());
+            inputs.push(self.run_one(start, &inputs[start], sample)?.boundary());
         }
         Ok(inputs)
     }
 
     /// The sum of all losses from `start` on.
-    pub fn loss(&self, start: usize, input: &Message, sample: &Sample) -> Result<f64> {
+    pub fn loss(&self, start: usize, input: &Boundary, sample: &Sample) -> Result<f64> {
         sum_of_losses(&self.forward(start..self.layer_count(), input, sample, (true, false))?)
     }
 
     /// Of the layers from `start` on.
-    pub fn gradients(&self, start: usize, input: &Message, sample: &Sample) -> Result<Gradients> {
+    pub fn gradients(&self, start: usize, input: &Boundary, sample: &Sample) -> Result<Gradients> {
         let pass = self.forward(start..self.layer_count(), input, sample, (true, true))?;
         let (loss, weight) = (sum_of_losses(&pass)?, pass.loss.as_ref().map_or(0.0, |loss| loss.weight));
         self.backward(pass, &[], input, (loss, weight))
     }
 
     /// Of the layer at `start` alone, for a loss of [`projection`].
-    pub fn gradients_alone(&self, start: usize, input: &Message, sample: &Sample) -> Result<Gradients> {
+    pub fn gradients_alone(&self, start: usize, input: &Boundary, sample: &Sample) -> Result<Gradients> {
         let pass = self.run_one(start, input, sample)?;
         let (seeds, mut size) = (directions(&pass)?, sum_of_losses(&pass)?.abs());
         for (output, _) in pass.output.iter().zip(&seeds).filter(|(_, seed)| seed.is_some()) {
@@ -130,16 +129,25 @@ impl<'a> Subject<'a> {
         self.backward(pass, &seeds, input, (size, 1.0))
     }
 
-    fn backward(&self, pass: Pass, seeds: &[Option<Tensor>], input: &Message, scored: (f64, f64)) -> Result<Gradients> {
-        let ((loss, weight), found) = (scored, self.shard.backward(pass, seeds, false)?.0.tensors);
+    fn backward(
+        &self,
+        pass: Pass,
+        seeds: &[Option<Tensor>],
+        input: &Boundary,
+        scored: (f64, f64),
+    ) -> Result<Gradients> {
+        let ((loss, weight), found) = (scored, self.local_layers.backward(pass, seeds, false)?.0);
         let mut of_inputs = Vec::new();
-        for (index, (tensor, gradient)) in input.tensors.iter().flatten().zip(found).enumerate() {
-            if input.note.get(index) == Some(&1) {
+        for (index, (tensor, gradient)) in input.tensors.iter().zip(found).enumerate() {
+            if input.wants_gradient[index] {
                 of_inputs.push((index, gradient.map_or_else(|| tensor.zeros_like(), Ok)?));
             }
         }
-        let sums =
-            self.shard.parameters.optimized().map(|(name, held)| Ok((name.clone(), held.gradient.take_or_zero()?)));
+        let sums = self
+            .local_layers
+            .parameters
+            .optimized()
+            .map(|(name, held)| Ok((name.clone(), held.gradient.take_or_zero()?)));
         Ok(Gradients { loss, weight, of_parameters: sums.collect::<Result<_>>()?, of_inputs })
     }
 
@@ -162,13 +170,13 @@ impl<'a> Subject<'a> {
 
     /// The names of the tensors that a layer has asked for.
     pub fn names_in(&self, layer: usize) -> impl Iterator<Item = &String> {
-        let all = self.shard.parameters.by_name.iter();
+        let all = self.local_layers.parameters.by_name.iter();
         all.filter(move |(_, parameter)| parameter.layers.contains(&layer)).map(|(name, _)| name)
     }
 
     /// Such as `layer 2 (Conv1d, with 2.bias, 2.weight)`.
     pub fn describe(&self, start: usize) -> String {
-        let Some(layer) = self.shard.layer(start) else { return "the loss".into() };
+        let Some(layer) = self.local_layers.layer(start) else { return "the loss".into() };
         let path = layer.layer_type_name().split('<').next().unwrap_or_default();
         let kind = path.rsplit("::").next().filter(|name| !name.contains('{')).unwrap_or("a closure");
         match self.names_in(start).map(String::as_str).collect::<Vec<_>>() {
@@ -245,7 +253,7 @@ pub(super) fn differing(
     let sizes = expected.iter().map(|(name, tensor)| Ok((name, size(tensor)?))).collect::<Result<BTreeMap<_, _>>>()?;
     let mut names = Vec::new();
     for (name, tensor) in expected {
-        let layers = subject.shard.parameters.by_name[name].layers.iter();
+        let layers = subject.local_layers.parameters.by_name[name].layers.iter();
         let others = layers.flat_map(|&layer| subject.names_in(layer)).filter_map(|other| sizes.get(other));
         let size = others.fold(sizes[name], |size, other| size.max(0.1 * other));
         if distance(&found[name], tensor)? > tolerance * size * (tensor.elem_count() as f64).sqrt() {

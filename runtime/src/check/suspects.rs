@@ -3,12 +3,12 @@
 
 use std::collections::BTreeSet;
 
+use crate::execution::Boundary;
 use candle_core::Tensor;
-use girandole_comm::Message;
 
 use super::subject::{Sample, Subject, distance};
-use crate::Result;
-use crate::shard::Pass;
+use crate::error::Result;
+use crate::execution::Pass;
 
 const CONV1D: &str = "candle's Conv1d gives its weight a wrong gradient: use girandole::models::nn::conv1d";
 const MAX_POOL: &str = "candle's max_pool2d passes on too small a gradient: use girandole::models::nn::ops::max_pool2d";
@@ -24,7 +24,7 @@ const OTHERS: &str = "Look there for a detach, a hand-written backward pass, a k
                       girandole::models::nn replaces under the same names";
 
 /// Whether two runs of a layer on one input differ.
-pub(super) fn is_random(subject: &Subject, start: usize, input: &Message, sample: &Sample) -> Result<bool> {
+pub(super) fn is_random(subject: &Subject, start: usize, input: &Boundary, sample: &Sample) -> Result<bool> {
     let [first, second] = [subject.run_one(start, input, sample)?, subject.run_one(start, input, sample)?];
     for (first, second) in first.roots().zip(second.roots()) {
         if first.shape() != second.shape() || distance(first, second)? > 1e-4 * super::subject::norm(first)? {
@@ -44,7 +44,7 @@ pub(super) fn blame_randomness(subject: &Subject, start: usize) -> String {
 
 /// `pass` is that of the layer at fault alone, and `wrong` has the parameters whose gradient is wrong.
 pub(super) fn blame(subject: &Subject, start: usize, pass: &Pass, wrong: &[String]) -> Result<String> {
-    let parameters = &subject.shard.parameters.by_name;
+    let parameters = &subject.local_layers.parameters.by_name;
     let nodes: Vec<&Tensor> = pass.roots().flat_map(Tensor::sorted_nodes).collect();
     let is_wrong = |tensor: &Tensor| wrong.iter().any(|name| parameters[name].working().id() == tensor.id());
     let mut causes = BTreeSet::new();

@@ -4,12 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use candle_core::{Device, Result, Tensor, Var, bail};
 use girandole_kernels::{AdamWRule, AdamWUpdate, Buffer};
+use wildmatch::WildMatch;
 
-use super::group::fits;
-use super::{Optimizer, ParameterGroup, Update};
-use crate::device::kernels;
+use super::{Optimizer, OptimizerKind, ParameterGroup, Update};
 use crate::error::some_of;
-use crate::parts::view;
 
 /// AdamW as in PyTorch, except that tensors of fewer than two dimensions do not decay.
 #[derive(Debug)]
@@ -64,14 +62,66 @@ impl AdamW {
         self
     }
 
-    /// Refuses groups that would do nothing or harm. `names` are those of the whole model's trained parameters.
-    pub(crate) fn check_groups(&self, names: &[&str]) -> Result<()> {
+    /// What the kernels need for a parameter whose step has been counted.
+    fn for_kernels<'a>(&'a self, update: &'a Update, gradient: &Tensor) -> Result<AdamWUpdate<'a>> {
+        let (Moments { first, second, steps }, (beta1, beta2)) = (&self.moments[update.name], self.betas);
+        let group = self.groups.iter().find(|group| group.holds(update.name));
+        let rate = group.map_or(self.rate, |group| group.rate(update.step, self.rate));
+        let decay =
+            group.and_then(|group| group.weight_decay).or((update.shape.rank() >= 2).then_some(self.weight_decay));
+        let rule = AdamWRule {
+            scale: update.scale,
+            beta1,
+            beta2,
+            keep: 1.0 - rate * decay.unwrap_or(0.0),
+            rate: rate / (1.0 - beta1.powf(*steps as f64)),
+            unbias: (1.0 - beta2.powf(*steps as f64)).sqrt().recip(),
+            epsilon: self.epsilon,
+        };
+        let (weight, bf16_copy) = (&update.master, update.bf16_copy.as_ref());
+        Ok(AdamWUpdate { weight, bf16_copy, gradient: Buffer::of(gradient)?, first, second, rule })
+    }
+}
+
+fn is_amount(value: &f64) -> bool {
+    value.is_finite() && *value >= 0.0
+}
+
+impl Optimizer for AdamW {
+    fn step(&mut self, updates: &[Update]) -> Result<()> {
+        let (beta1, beta2) = self.betas;
+        if ![beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta))
+            || ![self.rate, self.epsilon, self.weight_decay].iter().all(is_amount)
+        {
+            bail!("AdamW cannot use {}", self.settings().unwrap_or_default());
+        }
+        let mut used: Vec<_> = updates.iter().filter_map(|update| Some((update, update.gradient.as_ref()?))).collect();
+        for (update, _) in &used {
+            self.allocate(update.name, &update.master)?;
+            self.moments.get_mut(update.name).expect("they were just allocated").steps += 1;
+        }
+        used.sort_by_key(|(update, _)| update.master.dtype().as_str());
+        for of_dtype in used.chunk_by(|(a, _), (b, _)| a.master.dtype() == b.master.dtype()) {
+            let all = of_dtype.iter().map(|(update, gradient)| self.for_kernels(update, gradient));
+            of_dtype[0].0.kernels.adamw(&all.collect::<Result<Vec<_>>>()?)?;
+        }
+        Ok(())
+    }
+
+    fn kind(&self) -> OptimizerKind {
+        OptimizerKind::Fused
+    }
+
+    /// Refuses groups that would do nothing or harm.
+    fn check_names(&self, names: &[&str]) -> Result<()> {
         for (index, group) in self.groups.iter().enumerate() {
             let patterns = &group.patterns;
             if let Some(odd) = group.amounts().find(|amount| !is_amount(amount)) {
                 bail!("the parameter group {patterns:?} has a rate, a factor or a decay of {odd}");
             }
-            if let Some(odd) = patterns.iter().find(|pattern| !names.iter().any(|name| fits(pattern, name))) {
+            if let Some(odd) =
+                patterns.iter().find(|pattern| !names.iter().any(|name| WildMatch::new(pattern).matches(name)))
+            {
                 let known = some_of(names);
                 bail!("the group's pattern {odd:?} fits the whole name of no trained parameter. There are {known}");
             }
@@ -84,86 +134,12 @@ impl AdamW {
         Ok(())
     }
 
-    /// Allocates the moments of a master, or of this rank's part of one, unless they exist.
-    pub(crate) fn allocate(&mut self, name: &str, master: &Tensor) -> Result<()> {
+    fn allocate(&mut self, name: &str, master: &Tensor) -> Result<()> {
         if !self.moments.contains_key(name) {
             self.moments
                 .insert(name.into(), Moments { first: master.zeros_like()?, second: master.zeros_like()?, steps: 0 });
         }
         Ok(())
-    }
-
-    /// What the kernels need for a parameter whose step has been counted.
-    fn for_kernels<'a>(&'a self, own: &'a OwnPart) -> Result<AdamWUpdate<'a>> {
-        let (Moments { first, second, steps }, (beta1, beta2)) = (&self.moments[own.update.name], self.betas);
-        let group = self.groups.iter().find(|group| group.holds(own.update.name));
-        let rate = group.map_or(self.rate, |group| group.rate(own.update.step, self.rate));
-        let decay = group.and_then(|group| group.weight_decay).or(own.decays.then_some(self.weight_decay));
-        let rule = AdamWRule {
-            scale: own.update.scale,
-            beta1,
-            beta2,
-            keep: 1.0 - rate * decay.unwrap_or(0.0),
-            rate: rate / (1.0 - beta1.powf(*steps as f64)),
-            unbias: (1.0 - beta2.powf(*steps as f64)).sqrt().recip(),
-            epsilon: self.epsilon,
-        };
-        let (weight, narrow) = (&own.master, own.narrow.as_ref());
-        Ok(AdamWUpdate { weight, narrow, gradient: Buffer::of(&own.gradient)?, first, second, rule })
-    }
-}
-
-fn is_amount(value: &f64) -> bool {
-    value.is_finite() && *value >= 0.0
-}
-
-/// Views of the elements of a parameter that this rank updates.
-struct OwnPart<'a> {
-    update: &'a Update<'a>,
-    master: Tensor,
-    narrow: Option<Tensor>,
-    gradient: Tensor,
-    decays: bool,
-}
-
-impl<'a> OwnPart<'a> {
-    fn of(update: &'a Update, gradient: &Tensor) -> Result<Self> {
-        let Update { weight, narrow, part, .. } = *update;
-        Ok(Self {
-            update,
-            master: view(weight, part.filter(|_| weight.shape() == gradient.shape()))?,
-            narrow: narrow.map(|narrow| view(narrow, part)).transpose()?,
-            gradient: view(gradient, part)?,
-            decays: narrow.unwrap_or(weight).rank() >= 2,
-        })
-    }
-}
-
-impl Optimizer for AdamW {
-    fn step(&mut self, updates: &[Update]) -> Result<()> {
-        let (beta1, beta2) = self.betas;
-        if ![beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta))
-            || ![self.rate, self.epsilon, self.weight_decay].iter().all(is_amount)
-        {
-            bail!("AdamW cannot use {}", self.settings().unwrap_or_default());
-        }
-        let parts = updates.iter().filter_map(|update| Some(OwnPart::of(update, update.gradient.as_ref()?)));
-        let mut parts = parts.collect::<Result<Vec<_>>>()?;
-        for OwnPart { update, master, .. } in &parts {
-            self.allocate(update.name, master)?;
-            self.moments.get_mut(update.name).expect("they were just allocated").steps += 1;
-        }
-        parts.sort_by_key(|part| part.master.dtype().as_str());
-        for of_dtype in parts.chunk_by(|a, b| a.master.dtype() == b.master.dtype()) {
-            let Update { weight, composed, .. } = of_dtype[0].update;
-            let all = of_dtype.iter().map(|part| self.for_kernels(part));
-            kernels(weight.device(), weight.dtype(), *composed).adamw(&all.collect::<Result<Vec<_>>>()?)?;
-        }
-        Ok(())
-    }
-
-    fn as_adamw(&mut self) -> Option<&mut AdamW> {
-        Some(self)
     }
 
     fn set_learning_rate(&mut self, rate: f64) {
@@ -227,9 +203,10 @@ mod tests {
                     gradient,
                     scale: 0.25,
                     step: 1,
-                    narrow: None,
-                    part: None,
-                    composed: false,
+                    shape: start.shape(),
+                    master: ours.as_detached_tensor(),
+                    bf16_copy: None,
+                    kernels: girandole_kernels::fastest(&Device::Cpu, dtype),
                 }])?;
                 reference.backward_step(&theirs.sqr()?.sum_all()?)?;
             }

@@ -1,5 +1,7 @@
 //! Parameters that have a learning rate or a weight decay of their own.
 
+use wildmatch::WildMatch;
+
 use super::LearningRate;
 
 /// Some parameters, chosen by name, and the settings in which they differ from the others. Give it to
@@ -22,7 +24,8 @@ pub struct ParameterGroup {
 }
 
 impl ParameterGroup {
-    /// The parameters whose whole name fits one of the patterns, in which `*` stands for any text, dots included.
+    /// The parameters whose whole name fits one of the patterns, in which `*` stands for any text, dots included, and `?`
+    /// for any one character.
     /// A pattern that fits no trained parameter of the model is an error when the pipeline is built.
     pub fn new(patterns: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { patterns: patterns.into_iter().map(Into::into).collect(), rate: None, factor: 1.0, weight_decay: None }
@@ -44,7 +47,7 @@ impl ParameterGroup {
     }
 
     pub(super) fn holds(&self, name: &str) -> bool {
-        self.patterns.iter().any(|pattern| fits(pattern, name))
+        self.patterns.iter().any(|pattern| WildMatch::new(pattern).matches(name))
     }
 
     /// Its rate in a step in which the other parameters have `rate`.
@@ -54,27 +57,5 @@ impl ParameterGroup {
 
     pub(super) fn amounts(&self) -> impl Iterator<Item = f64> {
         self.rate.iter().flat_map(LearningRate::extremes).chain([self.factor]).chain(self.weight_decay)
-    }
-}
-
-pub(super) fn fits(pattern: &str, name: &str) -> bool {
-    let Some((start, pattern)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, end) = pattern.rsplit_once('*').unwrap_or(("", pattern));
-    let between = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
-    between.and_then(|rest| middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))).is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::fits;
-
-    #[test]
-    fn a_star_stands_for_any_text_and_the_rest_must_fit_the_whole_name() {
-        for pattern in ["1.router.bias", "*", "**", "1.*", "*.bias", "*router*", "1*r*r*s", "1.router.bias*"] {
-            assert!(fits(pattern, "1.router.bias"), "{pattern}");
-        }
-        for pattern in ["", "router", "1.router", "*.weight", "2*", "*bias*router*", "1.router.b*bias", "*r*r*r*"] {
-            assert!(!fits(pattern, "1.router.bias"), "{pattern}");
-        }
     }
 }

@@ -6,9 +6,9 @@ mod group;
 mod rate;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use candle_core::{Result, Tensor, Var, bail};
+use candle_core::{Result, Shape, Tensor, Var, bail};
+use girandole_kernels::Kernels;
 
 pub use self::adamw::AdamW;
 pub use self::candle::CandleOptimizer;
@@ -28,12 +28,30 @@ pub struct Update<'a> {
     pub scale: f64,
     /// The step's number, from 1.
     pub step: u64,
-    /// The copy that layers compute with, if that is narrower than the master.
-    pub(crate) narrow: Option<&'a Var>,
-    /// The elements that this rank updates, if replicas divide them. Only AdamW is given parts.
-    pub(crate) part: Option<&'a Range<usize>>,
-    /// Whether only the composed kernels may run.
-    pub(crate) composed: bool,
+    /// The whole parameter's, of which `weight` and `gradient` may be flat shards.
+    pub shape: &'a Shape,
+    /// For [`OptimizerKind::Fused`]: a view of the elements of `weight` that `gradient` is for.
+    pub master: Tensor,
+    /// The same elements of the copy that layers compute with, if that is in bf16.
+    pub bf16_copy: Option<Tensor>,
+    /// Those for the master's device and dtype.
+    pub kernels: &'static dyn Kernels,
+}
+
+/// What an optimizer needs of a parameter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OptimizerKind {
+    /// All of it, as one that takes a tensor's norm does. Every replica makes the whole update.
+    #[default]
+    WholeTensors,
+    /// Each element's update depends on that element alone. So each replica is given only its shard, as a flat
+    /// [`weight`](Update::weight), and keeps only that shard's state (ZeRO-1). Checkpoints put together the tensors of
+    /// the [state](Optimizer::state) that have the shard's shape. It must give its [settings](Optimizer::settings).
+    Elementwise,
+    /// As `Elementwise`, but it writes to [`master`](Update::master) and to [`bf16_copy`](Update::bf16_copy) itself, which
+    /// saves a copy.
+    Fused,
 }
 
 /// Turns gradients into new weights. It must be deterministic, since each copy of a shared weight is updated apart.
@@ -50,10 +68,26 @@ pub trait Optimizer {
         None
     }
 
-    /// Girandole's own optimizer can update a part of a tensor, and writes the layers' bf16 copies in the same pass.
-    #[doc(hidden)]
-    fn as_adamw(&mut self) -> Option<&mut AdamW> {
-        None
+    /// Whether replicas may divide its work and its state.
+    fn kind(&self) -> OptimizerKind {
+        OptimizerKind::WholeTensors
+    }
+
+    /// Checkpoints hold it, and are refused to an optimizer of another name. By default it is the type's.
+    fn name(&self) -> String {
+        let path = std::any::type_name::<Self>().split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or(path).into()
+    }
+
+    /// Refuses settings that do not suit the whole model's optimized parameters. It is called at the start.
+    fn check_names(&self, _names: &[&str]) -> Result<()> {
+        Ok(())
+    }
+
+    /// May allocate the state for these elements of a master. It is called before the first batch, so that a job that
+    /// does not fit fails in its first step.
+    fn allocate(&mut self, _name: &str, _master: &Tensor) -> Result<()> {
+        Ok(())
     }
 
     /// What a checkpoint must hold for the named parameter. By default, saving is refused.

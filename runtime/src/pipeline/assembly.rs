@@ -1,89 +1,123 @@
 //! The steps by which all ranks turn their settings into one pipeline.
 
-use candle_core::{DType, Tensor, Var};
+use std::collections::BTreeMap;
+
+use candle_core::{DType, Var};
 use girandole_schedules::{Layout, Rank};
 
-use super::training::Accumulated;
+use super::training::{Accumulated, FirstChecks};
 use super::{Pipeline, PipelineBuilder};
-use crate::checkpoint::Retention;
-use crate::coordinates::Coordinates;
-use crate::directory::Directory;
-use crate::divergence::Divergence;
+use crate::batching::PlanCache;
+use crate::device;
+use crate::error::{Error, Result};
+use crate::execution::LocalLayers;
+use crate::gather::gather;
+use crate::model::{LossKind, Setting};
+use crate::optimizer::OptimizerKind;
+use crate::parallel::{GradientSync, Mesh, Ownership, zero1};
 use crate::parameters::{Parameters, Source};
-use crate::parts::{Replicas, view};
-use crate::planning::{Capacity, Measured, Planned, Planning};
-use crate::plans::Plans;
-use crate::reduction::Reducer;
-use crate::shard::Shard;
-use crate::timing::Timer;
-use crate::{Checkpoint, Choices, Error, Result, device};
+use crate::planning::{Capacity, Choices, Planned, Planning};
+use crate::storage::{Checkpoint, Checkpointer};
+use crate::telemetry::Timer;
+
+/// The checkpoint's note that holds `Optimizer::name`.
+const OPTIMIZER_NOTE: &str = "girandole.optimizer";
 
 impl<'m> PipelineBuilder<'m> {
     pub(super) fn assemble(mut self) -> Result<Pipeline<'m>> {
         let (comm, model, checkpoint) = (self.comm.clone(), self.model, self.checkpoint);
-        let coordinates = self.coordinates()?;
+        let mesh = self.mesh()?;
         self.settings.seed = checkpoint.map_or(self.settings.seed, Checkpoint::seed);
-        self.choices.shares_optimizer &= self.optimizer.as_adamw().is_some();
-        self.agree(coordinates)?;
+        self.choices.optimizer = self.optimizer.kind();
+        self.agree(mesh)?;
 
-        let (choices, capacity) = (self.choices.clone(), Capacity::gather(&comm)?);
-        let (seed, Choices { dtype, composed, .. }) = (self.settings.seed, choices.clone());
+        let (capacity, dtype, composed) = (Capacity::gather(&comm)?, self.choices.dtype, self.choices.force_composed);
         device::prepare(comm.device(), dtype, composed)?;
-        let (device, own_capacity) = (comm.device(), capacity.of_rank(comm.rank()));
+        let (seed, device, own_capacity) = (self.settings.seed, comm.device(), capacity.of_rank(comm.rank()));
         let source = Source { model, checkpoint, seed, dtype, device, composed, capacity: own_capacity };
         let (sample, largest) = (self.sample, self.largest);
-        let planning = Planning { comm: &comm, coordinates, choices: &choices, source, sample, largest };
-        let smallest = (0..comm.world_size()).map(|rank| capacity.of_rank(rank)).fold(u64::MAX, u64::min);
-        let sizing = model.estimate().filter(|_| device.is_cuda()).map(|estimate| planning.sizing(estimate));
-        self.choices.microbatch_tokens = sizing.and_then(|sizing| sizing.microbatch_tokens(smallest));
-        let planning = Planning { choices: &self.choices, ..planning };
-        let Planned { mut layout, forecast, fitter, note, is_checked } = planning.plan(&capacity)?;
+        let mut planning = Planning { comm: &comm, mesh, choices: &mut self.choices, source, sample, largest };
+        let Planned { mut layout, forecast, fitter, note, is_checked, stated } = planning.plan(&capacity)?;
 
-        let stages = layout.placement().stages_of(coordinates.rank);
-        let mut shard = Shard::build(model, stages.flat_map(|stage| layout.layers(stage)), source)?;
-        let directory = Directory::gather(&comm, &shard.parameters)?;
-        if let Some(adamw) = self.optimizer.as_adamw() {
-            let trained = directory.entries.iter().filter(|(_, entry)| entry.usage.is_optimized);
-            let checked = adamw.check_groups(&trained.map(|(name, _)| name.as_str()).collect::<Vec<_>>());
-            checked.map_err(|cause| Error::Invalid(cause.to_string()))?;
-        }
-        checkpoint.map_or(Ok(()), |checkpoint| directory.base.check(checkpoint))?;
-        let unchecked_size = (!is_checked).then(|| {
-            let tensors = || directory.entries.values().map(|entry| entry.usage.clone()).collect();
-            let of_tensors = || Box::new(Measured::without_activations(tensors(), model.layer_count())) as _;
-            (capacity, planning.sizing(model.estimate().unwrap_or_else(of_tensors)))
-        });
-        self.connect(coordinates, &layout, &directory)?;
-        let (replicas, reducer) = (Replicas::new(&comm, coordinates), Reducer::new(&directory, &layout));
-        layout.set_reductions(reducer.stages());
-        self.start_weights(&directory, &replicas, &mut shard.parameters)?;
+        let stages = layout.placement().stages_of(mesh.rank);
+        let mut local_layers = LocalLayers::build(model, stages.flat_map(|stage| layout.layers(stage)), source)?;
+        let ownership = Ownership::gather(&comm, &local_layers.parameters)?;
+        let tensors = || ownership.entries.values().map(|entry| entry.usage.clone()).collect();
+        let size = (!is_checked).then(|| planning.size_check(stated, tensors(), capacity));
+        let mut checkpointer = Checkpointer::new(self.keep, self.lock, model.chance_loss(), checkpoint);
+        checkpointer.notes.extend(self.check_start(&ownership, &local_layers)?.into_iter().chain(note));
 
+        self.connect(mesh, &layout, &ownership)?;
+        let parameters = &mut local_layers.parameters;
+        let gradient_sync =
+            GradientSync::new((&comm, mesh), &ownership, parameters, &layout, self.choices.is_sharded());
+        layout.set_reductions(gradient_sync.stages());
+        self.start_weights(mesh, &ownership, parameters)?;
+
+        let optimizer = self.optimizer.settings().is_none();
         Ok(Pipeline {
             timer: Timer::start(&comm, self.trace)?,
             comm,
-            coordinates,
-            splitter: self.choices.splitter(coordinates),
+            mesh,
+            splitter: self.choices.splitter(mesh),
             layout,
-            shard,
-            directory,
-            optimizer_unchecked: self.optimizer.settings().is_none(),
+            plans: PlanCache::default(),
+            budget: forecast.zip(fitter),
+            local_layers,
+            ownership,
+            gradient_sync,
             optimizer: self.optimizer,
             settings: self.settings,
-            plans: Plans::default(),
-            reducer,
-            replicas,
-            forecast,
-            fitter,
-            planning_note: note,
-            unchecked_size,
             steps: checkpoint.map_or(0, Checkpoint::step),
-            checkpoints: Retention::new(self.keep, self.lock, checkpoint),
-            divergence: Divergence::new(model.chance_loss(), checkpoint),
+            checkpointer,
+            unchecked: FirstChecks { size, optimizer, coupling: true, any_gradient: checkpoint.is_none() },
             accumulated: Accumulated::default(),
         })
     }
 
-    fn coordinates(&self) -> Result<Coordinates> {
+    /// Refuses weights, a checkpoint or an optimizer that do not suit the layers. Returns the notes by which a resumed run
+    /// does so.
+    fn check_start(&self, ownership: &Ownership, local_layers: &LocalLayers) -> Result<BTreeMap<String, String>> {
+        let names = || ownership.entries.iter().map(|(name, entry)| (name.as_str(), entry));
+        let trained: Vec<_> = names().filter(|(_, entry)| entry.usage.is_optimized).map(|(name, _)| name).collect();
+        self.optimizer.check_names(&trained).map_err(|cause| Error::Invalid(cause.to_string()))?;
+
+        let own: Vec<_> = local_layers.iter().map(|(index, layer)| (index, layer.checkpoint_settings())).collect();
+        let by_layer: BTreeMap<usize, Vec<Setting>> =
+            gather::<Vec<_>>(&self.comm, &own)?.into_iter().flatten().collect();
+        let mut settings: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for Setting { name, value, is_fixed } in by_layer.into_values().flatten() {
+            let values = settings.entry((name, is_fixed)).or_default();
+            if values.last() != Some(&value) {
+                values.push(value);
+            }
+        }
+        let optimizer = (!trained.is_empty()).then(|| (OPTIMIZER_NOTE.to_string(), self.optimizer.name()));
+
+        let is_used = |name: &str| ownership.entries.contains_key(name);
+        if let Some(checkpoint) = self.checkpoint {
+            ownership.base.check(checkpoint)?;
+            checkpoint.check_names(is_used)?;
+            let mut fixed = settings.iter().filter(|((_, is_fixed), _)| *is_fixed);
+            fixed.try_for_each(|((name, _), values)| checkpoint.check_note(name, &values.join(", ")))?;
+            if let Some((saved, (_, own))) =
+                checkpoint.note(OPTIMIZER_NOTE).zip(optimizer.as_ref()).filter(|(a, (_, b))| a != b)
+            {
+                let advice =
+                    "Start from its export to change the optimizer. If it was only renamed, override Optimizer::name";
+                return Err(Error::foreign(
+                    checkpoint.path(),
+                    format!("its optimizer is {saved}, not {own}. {advice}"),
+                ));
+            }
+        } else if let Some(weights) = self.model.pretrained() {
+            weights.check(names().filter(|(_, entry)| entry.is_drawn).map(|(name, _)| name), is_used)?;
+        }
+        let settings = settings.into_iter().map(|((name, _), values)| (name, values.join(", ")));
+        Ok(settings.chain(optimizer).chain(ownership.base.note()).collect())
+    }
+
+    fn mesh(&self) -> Result<Mesh> {
         let (world, Choices { replicas, dtype, .. }) = (self.comm.world_size(), &self.choices);
         if !world.is_multiple_of(*replicas) {
             return Err(Error::Invalid(format!("{world} ranks cannot form {replicas} replicas of equal depth")));
@@ -94,55 +128,58 @@ impl<'m> PipelineBuilder<'m> {
         if !matches!(dtype, DType::F32 | DType::F64 | DType::BF16) {
             return Err(Error::Invalid(format!("training in {dtype:?} is not supported: use F32, F64 or BF16")));
         }
+        if self.optimizer.kind() != OptimizerKind::WholeTensors && self.optimizer.settings().is_none() {
+            let reason =
+                "an element-wise optimizer must give Optimizer::settings, since no two replicas make one update";
+            return Err(Error::Invalid(reason.into()));
+        }
+        if self.model.loss_kind() == LossKind::WholeBatch && self.model.last_layer_has_loss() {
+            return Err(Error::Invalid("a loss over the whole batch takes outputs, so no layer can have it".into()));
+        }
         if self.keep == 0 {
             return Err(Error::Invalid("at least 1 checkpoint must be kept".into()));
         }
         let (depth, rank) = (world / replicas, self.comm.rank());
-        Ok(Coordinates { rank: Rank(rank % depth), replica: rank / depth, depth, replicas: *replicas })
+        Ok(Mesh { rank: Rank(rank % depth), replica: rank / depth, depth, replicas: *replicas })
     }
 
-    fn agree(&self, coordinates: Coordinates) -> Result<()> {
+    fn agree(&self, mesh: Mesh) -> Result<()> {
         let Self { comm, model, choices, settings, largest, .. } = self;
         comm.agree("model", &format!("{} layers {}", model.layer_count(), model.describe()))?;
         let unplanned = Choices { schedule: None, chunks: None, max_held: None, partition: None, ..choices.clone() };
+        comm.agree("loss", &format!("{:?}", model.loss_kind()))?;
         comm.agree("settings", &format!("{settings:?} {unplanned:?} {largest:?}"))?;
         comm.agree("checkpoint", &format!("{:?}", self.checkpoint.map(Checkpoint::identity)))?;
         comm.agree("optimizer", &self.optimizer.settings().unwrap_or_default())?;
-        let planner = choices.planner(coordinates.depth, model.layer_count());
+        let planner = choices.planner(mesh.depth, model.layer_count());
         planner.check()?;
         Ok(comm.agree("plan", &format!("{planner:?}"))?)
     }
 
-    fn connect(&self, coordinates: Coordinates, layout: &Layout, directory: &Directory) -> Result<()> {
-        let (mut links, mut groups) = (Vec::new(), directory.groups());
-        for coordinates in (0..coordinates.replicas).map(|replica| Coordinates { replica, ..coordinates }) {
-            links.extend(layout.links().into_iter().map(|(from, to)| (coordinates.peer(from), coordinates.peer(to))));
+    fn connect(&self, mesh: Mesh, layout: &Layout, ownership: &Ownership) -> Result<()> {
+        let (mut links, mut groups) = (Vec::new(), ownership.groups());
+        for mesh in (0..mesh.replicas).map(|replica| Mesh { replica, ..mesh }) {
+            links.extend(layout.links().into_iter().map(|(from, to)| (mesh.peer(from), mesh.peer(to))));
         }
-        groups.extend((0..coordinates.depth).map(|rank| coordinates.replicas_of(Rank(rank))));
+        groups.extend((0..mesh.depth).map(|rank| mesh.replicas_of(Rank(rank))));
         Ok(self.comm.connect(&links, &groups)?)
     }
 
     /// Makes all copies equal, divides them among the replicas, and takes the optimizer's state from a checkpoint.
-    fn start_weights(&mut self, directory: &Directory, replicas: &Replicas, parameters: &mut Parameters) -> Result<()> {
-        match self.checkpoint {
-            None => directory.broadcast_weights(&self.comm, parameters)?,
-            Some(checkpoint) => checkpoint.check_names(|name| directory.entries.contains_key(name))?,
+    fn start_weights(&mut self, mesh: Mesh, ownership: &Ownership, parameters: &mut Parameters) -> Result<()> {
+        if self.checkpoint.is_none() {
+            ownership.broadcast_weights(&self.comm, parameters)?;
         }
-        if self.choices.shares_optimizer {
-            replicas.divide(parameters, self.choices.shares_masters)?;
+        if self.choices.is_sharded() {
+            zero1::shard(parameters, mesh, self.optimizer.kind())?;
         }
         let Some(checkpoint) = self.checkpoint else { return Ok(()) };
         for (name, parameter) in parameters.optimized() {
-            let mut state = checkpoint.optimizer_state(name)?;
-            let Some(part) = &parameter.part else {
-                self.optimizer.restore(name, parameter.master.variable(), state)?;
-                continue;
-            };
-            let is_whole = |tensor: &&mut Tensor| tensor.shape() == parameter.whole().shape();
-            for tensor in state.values_mut().filter(is_whole) {
-                *tensor = view(tensor, Some(part))?;
-            }
-            self.optimizer.restore(name, &Var::from_tensor(&parameter.own_master()?)?, state)?;
+            let saved = checkpoint.optimizer_state(name)?.into_iter();
+            let state = saved.map(|(key, tensor)| Ok((key, parameter.own_state(tensor)?))).collect::<Result<_>>()?;
+            let (master, own) = (parameter.master.variable(), parameter.own_master()?);
+            let weight = if own.shape() == master.shape() { master.clone() } else { Var::from_tensor(&own)? };
+            self.optimizer.restore(name, &weight, state)?;
         }
         Ok(())
     }

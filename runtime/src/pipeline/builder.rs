@@ -5,8 +5,11 @@ use girandole_comm::Communicator;
 use girandole_schedules::{Microbatches, Partition, ScheduleKind};
 
 use super::{Pipeline, Settings, or_abort};
-use crate::planning::EqualRows;
-use crate::{AdamW, Batch, Checkpoint, Choices, Error, FolderLock, LearningRate, Model, Optimizer, Result};
+use crate::error::{Error, Result};
+use crate::model::{Batch, Model};
+use crate::optimizer::{AdamW, LearningRate, Optimizer};
+use crate::planning::{Choices, EqualRows};
+use crate::storage::{Checkpoint, FolderLock};
 
 /// The settings of a [`Pipeline`]. Every rank must give the same ones, which is checked.
 #[must_use]
@@ -41,8 +44,7 @@ impl<'m> PipelineBuilder<'m> {
         }
     }
 
-    /// For Girandole's own commands.
-    #[doc(hidden)]
+    /// Replaces all the settings that decide a layout, such as those that [`preview`](crate::preview) was given.
     pub fn choices(self, choices: Choices) -> Self {
         Self { choices, ..self }
     }
@@ -99,11 +101,11 @@ impl<'m> PipelineBuilder<'m> {
         self
     }
 
-    /// Whether each replica keeps only its part of [`AdamW`]'s state and of the f32 masters of bf16 weights (ZeRO-1).
-    /// Training gives the same bits either way. By default the state is divided but the masters are not, so that
-    /// [`Pipeline::weights`] can return them. Any other optimizer's state is never divided.
+    /// Whether each replica updates only its shard of every weight, and keeps the optimizer's state and the f32 master
+    /// for that alone (ZeRO-1). It is on by default, and applies to an [element-wise](crate::OptimizerKind) optimizer.
+    /// On the CPU, training gives the same bits either way.
     pub fn share_optimizer(mut self, shares: bool) -> Self {
-        (self.choices.shares_optimizer, self.choices.shares_masters) = (shares, shares);
+        self.choices.share_optimizer = shares;
         self
     }
 
@@ -145,13 +147,13 @@ impl<'m> PipelineBuilder<'m> {
 
     /// [`recompute`](Self::recompute) for these layers alone.
     pub fn recompute_layers(mut self, layers: impl IntoIterator<Item = usize>) -> Self {
-        self.choices.recomputed = Some(layers.into_iter().collect());
+        self.choices.recompute_layers = Some(layers.into_iter().collect());
         self
     }
 
     /// Runs Girandole's layers and AdamW as candle operations, in place of its own kernels. Off by default.
     pub fn force_composed(mut self, composed: bool) -> Self {
-        self.choices.composed = composed;
+        self.choices.force_composed = composed;
         self
     }
 

@@ -3,13 +3,14 @@
 use girandole_comm::Group;
 
 use super::Pipeline;
+use crate::batching::Splitter;
+use crate::error::Result;
+use crate::execution::Goal;
 use crate::gather::gather;
-use crate::interpreter::Goal;
-use crate::scores::Names;
-use crate::{Activations, Batch, Metrics, Result};
+use crate::model::{Activations, Batch, LossKind, LossNames, Metrics};
 
 /// The loss and the metrics of some batches. Add evaluations with `+` to get that of all their rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
     /// The sum of the losses, auxiliary ones included.
@@ -36,11 +37,22 @@ impl std::ops::Add for Evaluation {
 }
 
 impl Pipeline<'_> {
+    fn inference_splitter(&self, batch: &dyn Batch) -> Result<Splitter> {
+        self.budget
+            .as_ref()
+            .map_or(Ok(self.splitter.clone()), |(_, fitter)| fitter.for_inference(&self.splitter, batch))
+    }
+
     /// The loss of a batch, on every rank, with layers told that they are not training.
     pub fn evaluate(&mut self, batch: &dyn Batch) -> Result<Evaluation> {
         self.or_abort("evaluating", |this| {
-            let scores = this.infer(batch, Goal::Evaluate)?.scores;
-            let names = Names::of_ranks(&gather(&this.comm, scores.names())?)?;
+            let (splitter, settings) = (this.inference_splitter(batch)?, this.pass_settings(false));
+            let split = splitter.split(this.model(), batch, 0)?;
+            let scores = match this.model().loss_kind() {
+                LossKind::WholeBatch => this.whole_batch_loss(batch, &[&split], settings)?.scores,
+                _ => this.run(batch, &split, (Goal::Evaluate, settings), false)?.scores,
+            };
+            let names = LossNames::of_ranks(&gather(&this.comm, scores.names())?)?;
             let (sum, metrics) = names.report(&this.totals(&scores.lists(&names))?);
             Ok(Evaluation { sum, weight: names.weight, metrics })
         })
@@ -58,7 +70,9 @@ impl Pipeline<'_> {
         select: impl Fn(Activations) -> candle_core::Result<Activations>,
     ) -> Result<Vec<Activations>> {
         self.or_abort("predicting", |this| {
-            let own = this.infer(batch, Goal::Predict(&select))?.predictions;
+            let (split, settings) =
+                (this.inference_splitter(batch)?.in_order(batch, 0, None)?, this.pass_settings(false));
+            let own = this.run(batch, &split, (Goal::Predict(&select), settings), false)?.predictions;
             let (comm, world) = (&this.comm, Group::world(this.comm.world_size()));
             let counts: Vec<Vec<usize>> = gather(comm, &own.iter().map(|output| output.len()).collect::<Vec<_>>())?;
             let mut outputs = Vec::new();

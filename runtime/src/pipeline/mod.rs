@@ -3,8 +3,11 @@
 mod assembly;
 mod builder;
 mod inference;
+mod report;
 mod saving;
 mod training;
+mod update;
+mod whole_batch;
 
 use std::collections::BTreeMap;
 
@@ -12,55 +15,43 @@ use candle_core::{DType, Tensor};
 use girandole_comm::{Communicator, Group};
 use girandole_schedules::{Layout, Timeline};
 
+use self::training::{Accumulated, FirstChecks};
+use crate::batching::{BatchSplit, PlanCache, Splitter};
+use crate::device::{Allocating, explain};
+use crate::error::Result;
+use crate::execution::{Goal, Interpreter, LocalLayers, Outputs};
+use crate::gather::gather;
+use crate::model::{Batch, Model, PassSettings};
+use crate::optimizer::{LearningRate, Optimizer};
+use crate::parallel::{GradientSync, Mesh, Ownership};
+use crate::planning::{BatchFitter, Forecast};
+use crate::storage::Checkpointer;
+use crate::telemetry::Timer;
+
 pub use self::builder::PipelineBuilder;
 pub use self::inference::Evaluation;
-use self::training::Accumulated;
-pub use self::training::{Outcome, StepReport};
-use crate::checkpoint::Retention;
-use crate::coordinates::Coordinates;
-use crate::device::{Allocating, explain};
-use crate::directory::Directory;
-use crate::divergence::Divergence;
-use crate::gather::gather;
-use crate::interpreter::{Goal, Interpreter, Outputs};
-use crate::parts::Replicas;
-use crate::planning::{BatchFitter, Capacity, Sizing};
-use crate::plans::Plans;
-use crate::reduction::Reducer;
-use crate::shard::Shard;
-use crate::splitting::{Split, Splitter};
-use crate::timing::Timer;
-use crate::{Batch, Forecast, LearningRate, Model, Optimizer, Result};
-
+pub use self::report::{Outcome, StepReport};
 /// One rank's part of a model, and the means to train it together with the other ranks.
 ///
 /// Methods that take `&mut self` are collective: every rank calls them in the same order, with the same arguments.
 /// When one fails part-way, the whole job is stopped, so that no rank waits for it.
 pub struct Pipeline<'m> {
     comm: Communicator,
-    coordinates: Coordinates,
+    mesh: Mesh,
     splitter: Splitter,
     layout: Layout,
-    shard: Shard<'m>,
-    directory: Directory,
+    plans: PlanCache,
+    budget: Option<(Forecast, BatchFitter<'m>)>,
+    local_layers: LocalLayers<'m>,
+    ownership: Ownership,
+    gradient_sync: GradientSync,
     optimizer: Box<dyn Optimizer + 'm>,
     settings: Settings,
-    plans: Plans,
-    reducer: Reducer,
-    replicas: Replicas,
-    /// Both are there under a budget.
-    forecast: Option<Forecast>,
-    fitter: Option<BatchFitter<'m>>,
-    planning_note: Option<(String, String)>,
-    /// Until a batch has shown that training can fit.
-    unchecked_size: Option<(Capacity, Sizing<'m>)>,
-    timer: Timer,
     steps: u64,
-    checkpoints: Retention<'m>,
-    divergence: Divergence,
-    /// The optimizer does not tell its settings, so the ranks have yet to compare its first update.
-    optimizer_unchecked: bool,
     accumulated: Accumulated,
+    unchecked: FirstChecks<'m>,
+    checkpointer: Checkpointer<'m>,
+    timer: Timer,
 }
 
 #[derive(Debug)]
@@ -81,10 +72,9 @@ impl<'m> Pipeline<'m> {
         &self.comm
     }
 
-    /// For Girandole's own models.
-    #[doc(hidden)]
-    pub fn continues_rows(&self) -> bool {
-        self.shard.model.continues_rows()
+    /// The model that it was built for.
+    pub fn model(&self) -> &'m dyn Model {
+        self.local_layers.model
     }
 
     /// The schedule, and which rank runs which layers.
@@ -94,7 +84,7 @@ impl<'m> Pipeline<'m> {
 
     /// What the [memory budget](PipelineBuilder::memory) chose, if there is one.
     pub fn forecast(&self) -> Option<&Forecast> {
-        self.forecast.as_ref()
+        self.budget.as_ref().map(|(forecast, _)| forecast)
     }
 
     /// The steps taken since the start of training, skipped ones included.
@@ -102,10 +92,11 @@ impl<'m> Pipeline<'m> {
         self.steps
     }
 
-    /// Copies of the weights and buffers that this rank holds. Where replicas were told to
-    /// [share](PipelineBuilder::share_optimizer) the masters of bf16 weights, these are the bf16 values in f32.
+    /// Copies of the weights and buffers that this rank holds. Where replicas
+    /// [divide](PipelineBuilder::share_optimizer) the masters of bf16 weights, these are the bf16 values in f32:
+    /// [`trained`](Self::trained) has the masters.
     pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
-        let held = self.shard.parameters.by_name.iter();
+        let held = self.local_layers.parameters.by_name.iter();
         held.map(|(name, parameter)| Ok((name.clone(), parameter.copy()?))).collect()
     }
 
@@ -121,7 +112,7 @@ impl<'m> Pipeline<'m> {
 
     /// All ranks' training actions and transfers so far. Empty unless [`PipelineBuilder::trace`] was set.
     pub fn timeline(&mut self) -> Result<Timeline> {
-        self.timer.timeline(&self.comm, self.coordinates.depth)
+        self.timer.timeline(&self.comm, self.mesh.depth)
     }
 
     /// Runs work that other ranks wait for, and stops the job if it fails.
@@ -130,44 +121,47 @@ impl<'m> Pipeline<'m> {
         or_abort(&comm, activity, || work(self))
     }
 
-    /// Runs this replica's share of `batch` through the stages, with no backward pass.
-    fn infer(&mut self, batch: &dyn Batch, goal: Goal) -> Result<Outputs> {
-        let fitted = self.fitter.as_ref().map(|fitter| fitter.for_inference(&self.splitter, batch)).transpose()?;
-        let splitter = fitted.as_ref().unwrap_or(&self.splitter);
-        let mut split = match goal {
-            Goal::Predict(_) => splitter.in_order(batch.rows(), 0, None),
-            _ => splitter.split(self.shard.model, batch, 0),
-        }?;
-        split.selections.iter_mut().for_each(|selection| selection.earlier_positions = batch.earlier_positions());
-        self.run(batch, split, goal, false)
+    /// For the passes of the next step, or of an evaluation.
+    fn pass_settings(&self, training: bool) -> PassSettings {
+        PassSettings { training, needs_gradients: false, ..PassSettings::training(self.settings.seed, self.steps + 1) }
     }
 
     /// Runs the microbatches of `split`. If they end a step, their gradients are summed over ranks meanwhile.
-    fn run(&mut self, batch: &dyn Batch, split: Split, goal: Goal, ends_step: bool) -> Result<Outputs> {
+    fn run(
+        &mut self,
+        batch: &dyn Batch,
+        split: &BatchSplit,
+        (goal, settings): (Goal, PassSettings),
+        ends_step: bool,
+    ) -> Result<Outputs> {
         if split.sizes.is_empty() {
             return Ok(Outputs::default());
         }
-        let training = matches!(goal, Goal::Train(_));
-        let plan = self.plans.get(&mut self.layout, training, &split.sizes)?;
+        let has_backward = matches!(goal, Goal::Train { .. });
+        let plan = self.plans.get(&mut self.layout, has_backward, &split.sizes)?;
         let interpreter = Interpreter {
             comm: &self.comm,
-            coordinates: self.coordinates,
+            mesh: self.mesh,
             layout: &self.layout,
-            shard: &self.shard,
+            local_layers: &self.local_layers,
             batch,
-            selections: &split.selections,
-            seed: self.settings.seed,
-            step: self.steps + 1,
+            microbatches: &split.microbatches,
+            settings,
             goal,
         };
-        interpreter.execute(plan, training.then_some(&mut self.timer), ends_step.then_some(&mut self.reducer))
+        self.timer.next_batch();
+        interpreter.execute(
+            plan,
+            settings.training.then_some(&mut self.timer),
+            ends_step.then_some(&self.gradient_sync),
+        )
     }
 
     /// The sums of the tensors' squares, as f64 scalars on the device: one for each dtype among them.
     fn sums_of_squares(&self, tensors: impl Iterator<Item = Tensor>) -> Result<Vec<Tensor>> {
         let mut tensors: Vec<_> = tensors.collect();
         tensors.sort_by_key(|tensor| tensor.dtype().as_str());
-        let of_dtype = |tensors: &[Tensor]| self.shard.kernels(tensors[0].dtype()).sum_of_squares(tensors);
+        let of_dtype = |tensors: &[Tensor]| self.local_layers.kernels(tensors[0].dtype()).sum_of_squares(tensors);
         Ok(tensors.chunk_by(|a, b| a.dtype() == b.dtype()).map(of_dtype).collect::<candle_core::Result<_>>()?)
     }
 

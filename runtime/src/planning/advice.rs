@@ -4,7 +4,8 @@ use girandole_schedules::ScheduleKind;
 
 use super::forecast::describe;
 use super::{Choices, EqualRows, Sizing};
-use crate::{Batch, Result};
+use crate::error::Result;
+use crate::model::Batch;
 
 /// Rounded up to three digits, in a form that `--memory` takes.
 fn at_least(bytes: u64) -> String {

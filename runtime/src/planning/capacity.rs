@@ -1,9 +1,6 @@
 //! The memory that the job's devices and hosts have, and the refusal of a job that clearly needs more.
 
 use std::collections::BTreeMap;
-use std::fs::read_to_string;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use bytesize::ByteSize;
 use girandole_comm::Communicator;
@@ -12,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::sizing::Lengths;
 use super::{EqualRows, Sizing, on_first_rank};
+use crate::error::{Error, Result};
 use crate::gather::gather;
-use crate::{Batch, Error, Result};
+use crate::model::Batch;
 
 /// A job is refused only if it would still not fit with this share of its forecast.
 const CERTAIN_SHARE: f64 = 0.9;
@@ -122,21 +120,30 @@ impl Capacity {
     }
 }
 
-/// The host's memory and swap, the limits of the process's control groups, and that of its address space.
+#[cfg(not(target_os = "linux"))]
 fn host_pools() -> Option<Vec<Pool>> {
-    let text = |path: &str| read_to_string(path).ok();
-    let number_after = |text: &str, key: &str| text.split_once(key)?.1.split_whitespace().next()?.parse::<u64>().ok();
-    let (memory, host) =
-        (text("/proc/meminfo")?, text("/proc/sys/kernel/random/boot_id")? + &text("/proc/sys/kernel/hostname")?);
-    let swap = number_after(&memory, "SwapTotal:")? << 10;
+    None
+}
+
+/// The host's memory and swap, the limits of the process's control groups, and that of its address space.
+#[cfg(target_os = "linux")]
+fn host_pools() -> Option<Vec<Pool>> {
+    use std::os::unix::fs::MetadataExt;
+
+    use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+    let text = |path: &str| std::fs::read_to_string(path).ok();
+    let host = text("/proc/sys/kernel/random/boot_id")? + &text("/proc/sys/kernel/hostname")?;
+    let memory = nix::sys::sysinfo::sysinfo().ok()?;
+    let swap = memory.swap_total();
     let pool =
         |kind: &str, identity: &str, bytes| Pool { kind: kind.into(), identity: format!("{host} {identity}"), bytes };
 
     // Containers on one host may have the same process ids, and the same paths for their control groups.
     let inode = |path: &str| std::fs::metadata(path).map_or(0, |metadata| metadata.ino());
 
-    let mut pools = vec![pool("host", "", (number_after(&memory, "MemTotal:")? << 10) + swap)];
-    let address_space = text("/proc/self/limits").and_then(|limits| number_after(&limits, "Max address space"));
+    let mut pools = vec![pool("host", "", memory.ram_total() + swap)];
+    let address_space = getrlimit(Resource::RLIMIT_AS).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY);
     pools.extend(address_space.map(|bytes| {
         pool("process's address space", &format!("{} {}", inode("/proc/self/ns/pid"), std::process::id()), bytes)
     }));
@@ -146,7 +153,7 @@ fn host_pools() -> Option<Vec<Pool>> {
             [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
             _ => continue,
         };
-        for folder in Path::new(group).ancestors().map(|folder| format!("{root}{}", folder.display())) {
+        for folder in std::path::Path::new(group).ancestors().map(|folder| format!("{root}{}", folder.display())) {
             let limit = text(&format!("{folder}/{file}")).and_then(|limit| limit.trim().parse::<u64>().ok());
             pools.extend(
                 limit.map(|bytes| pool("control group", &inode(&folder).to_string(), bytes.saturating_add(swap))),

@@ -1,30 +1,44 @@
 //! The settings that decide a layout and its memory.
 
 use candle_core::DType;
+use girandole_kernels::Backend;
 use girandole_schedules::{Microbatches, Partition, Planner, ScheduleKind};
 
-use crate::coordinates::Coordinates;
-use crate::splitting::Splitter;
+use crate::batching::Splitter;
+use crate::model::operation::Target;
+use crate::optimizer::OptimizerKind;
+use crate::parallel::Mesh;
 
-/// For Girandole's own commands. What is `None` is open: a budget chooses it, and otherwise it has its default.
+/// The settings of a [`PipelineBuilder`](crate::PipelineBuilder) that decide a layout and its memory, each under the name
+/// of its method there. What is `None` is open: a budget chooses it, and otherwise it has its default.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Choices {
+    /// The order of work.
     pub schedule: Option<ScheduleKind>,
+    /// Stages per rank.
     pub chunks: Option<usize>,
+    /// The most microbatches that the `Auto` schedule may hold.
     pub max_held: Option<usize>,
+    /// How layers are dealt to stages.
     pub partition: Option<Partition>,
+    /// How a replica's share of a batch is cut.
     pub microbatches: Microbatches,
-    pub recomputed: Option<Vec<usize>>,
+    /// The layers that keep only their input.
+    pub recompute_layers: Option<Vec<usize>>,
+    /// Data-parallel copies of the pipeline.
     pub replicas: usize,
+    /// Of layers' weights.
     pub dtype: DType,
-    pub composed: bool,
-    pub shares_optimizer: bool,
-    /// Whether that includes the masters of bf16 weights.
-    pub shares_masters: bool,
+    /// Whether candle's operations run in place of Girandole's kernels.
+    pub force_composed: bool,
+    /// Whether replicas divide the optimizer (ZeRO-1).
+    pub share_optimizer: bool,
+    /// The most bytes that one rank's tensors may take.
     pub memory: Option<u64>,
+    pub(crate) optimizer: OptimizerKind,
     /// What `Auto` fills a microbatch up to in a pipeline of one rank. Planning sets it for a GPU.
-    pub microbatch_tokens: Option<usize>,
+    pub(crate) microbatch_tokens: Option<usize>,
 }
 
 impl Default for Choices {
@@ -35,12 +49,12 @@ impl Default for Choices {
             max_held: None,
             partition: None,
             microbatches: Microbatches::Auto,
-            recomputed: None,
+            recompute_layers: None,
             replicas: 1,
             dtype: DType::F32,
-            composed: false,
-            shares_optimizer: true,
-            shares_masters: false,
+            force_composed: false,
+            share_optimizer: true,
+            optimizer: OptimizerKind::Fused,
             memory: None,
             microbatch_tokens: None,
         }
@@ -57,17 +71,35 @@ impl Choices {
     pub fn planner(&self, depth: usize, layers: usize) -> Planner {
         let partition = self.partition.clone().or(self.memory.map(|_| Partition::Auto)).unwrap_or_default();
         let planner = Planner::new(self.schedule(), depth, layers).chunks(self.chunks).max_held(self.max_held);
-        planner.partition(partition).recompute(self.recomputed.iter().flatten().copied())
+        planner.partition(partition).recompute(self.recompute_layers.iter().flatten().copied())
     }
 
-    pub(crate) fn splitter(&self, coordinates: Coordinates) -> Splitter {
-        Splitter::new(self.microbatches.clone(), &self.schedule(), self.max_held.is_some(), coordinates)
+    pub(crate) fn splitter(&self, mesh: Mesh) -> Splitter {
+        Splitter::new(self.microbatches.clone(), &self.schedule(), self.max_held.is_some(), mesh)
             .filling(self.microbatch_tokens)
+    }
+
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.share_optimizer && self.replicas > 1 && self.optimizer != OptimizerKind::WholeTensors
+    }
+
+    pub(crate) fn target(&self, is_gpu: bool) -> Target {
+        let backend = match self.dtype {
+            DType::F32 | DType::BF16 if !self.force_composed => {
+                if is_gpu {
+                    Backend::Cuda
+                } else {
+                    Backend::Cpu
+                }
+            }
+            _ => Backend::Composed,
+        };
+        Target { is_gpu, dtype: self.dtype, backend }
     }
 
     /// The same, with all left open that a budget can choose.
     pub(super) fn opened(&self) -> Self {
-        let Self { replicas, dtype, composed, shares_optimizer, shares_masters, memory, .. } = *self;
-        Self { replicas, dtype, composed, shares_optimizer, shares_masters, memory, ..Self::default() }
+        let Self { replicas, dtype, force_composed, share_optimizer, optimizer, memory, .. } = *self;
+        Self { replicas, dtype, force_composed, share_optimizer, optimizer, memory, ..Self::default() }
     }
 }

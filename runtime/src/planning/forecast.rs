@@ -3,15 +3,17 @@
 use std::fmt;
 
 use bytesize::ByteSize;
-use girandole_kernels::Backend;
-use girandole_schedules::memory::{Budget, Load, Outcome, Usage};
+use candle_core::Device;
+use girandole_schedules::memory::{Budget, Load, SearchResult, Usage};
 use girandole_schedules::{Layout, Plan, RankMemory};
 use serde::{Deserialize, Serialize};
 
 use super::sizing::Lengths;
-use super::{Choices, EqualRows, Sizing, Target};
-use crate::splitting::Splitter;
-use crate::{Batch, Error, Model, Result};
+use super::{Choices, EqualRows, Sizing, Stated};
+use crate::batching::Splitter;
+use crate::error::{Error, Result};
+use crate::model::{Batch, Model};
+use crate::parameters::Source;
 
 /// What a [memory budget](crate::PipelineBuilder::memory) chose for the typical batch. `Display` says what and why.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -69,7 +71,7 @@ impl Sizing<'_> {
         batch: &dyn Batch,
         largest: Option<EqualRows>,
         finest_only: bool,
-    ) -> Result<(Outcome, Vec<Load>)> {
+    ) -> Result<(SearchResult, Vec<Load>)> {
         let (splitter, lengths) = (Self::splitter(choices, depth), Lengths::of(self.model, batch)?);
         let splitters = splitter.choices(batch.rows());
         let load = |splitter: &Splitter| Ok(self.load(&splitter.split(self.model, batch, 0)?, &lengths));
@@ -78,7 +80,7 @@ impl Sizing<'_> {
 
         let largest = largest.unwrap_or_else(|| lengths.largest());
         let finest = splitter.finest(self.model).split(self.model, &largest, 0)?;
-        let alone = finest.chunks(1).max_by_key(|alone| alone.selections[0].rows().len()).expect("it has rows");
+        let alone = finest.chunks(1).max_by_key(|alone| alone.microbatches[0].rows().len()).expect("it has rows");
         let largest =
             Load { has_gradients: finest.sizes.len() > 1, ..self.load(&alone, &Lengths::of(self.model, &largest)?) };
         let budget = Budget {
@@ -86,7 +88,7 @@ impl Sizing<'_> {
             model: &self.memory,
             loads: &loads,
             largest: &largest,
-            may_recompute: choices.recomputed.is_none(),
+            may_recompute: choices.recompute_layers.is_none(),
         };
         Ok((choices.planner(depth, self.model.layer_count()).within(&budget)?, loads))
     }
@@ -94,7 +96,7 @@ impl Sizing<'_> {
     /// The fastest layout for `batch` within `bytes`, under which the largest batch fits too.
     pub(super) fn choose(&self, bytes: u64, batch: &dyn Batch, largest: Option<EqualRows>) -> Result<Chosen> {
         let (outcome, mut loads) = self.search((&self.choices, self.depth), batch, largest, false)?;
-        let Outcome { best, unlimited, candidates } = outcome;
+        let SearchResult { best, unlimited, candidates } = outcome;
         if best.peak > bytes {
             let advice = self.advice(bytes, best.peak, batch, largest)?;
             return Err(Error::TooLarge { reason: format!("nothing fits in {:.2} a rank. {advice}", ByteSize(bytes)) });
@@ -123,30 +125,37 @@ impl Sizing<'_> {
     }
 }
 
-/// For `girandole plan`: what training would do.
-#[allow(missing_docs)]
+/// What training would do.
+#[non_exhaustive]
 pub struct Preview {
+    /// The schedule and the partition.
     pub layout: Layout,
+    /// Of one step.
     pub plan: Plan,
+    /// Each rank's peak.
     pub forecast: Forecast,
+    /// Each rank's memory over the step.
     pub usage: Usage,
 }
 
-/// For `girandole plan`: plans batches of `rows` rows of `length` tokens, with no weights and no device.
+/// Plans batches of `rows` rows of `length` tokens on a pipeline of `depth` ranks, with no weights and no device.
+/// Every layer must [state its cost](crate::Layer::layer_cost). The optimizer is taken to be AdamW.
 pub fn preview(
     model: &dyn Model,
     choices: &Choices,
     (depth, is_gpu): (usize, bool),
     (rows, length): (usize, usize),
 ) -> Result<Preview> {
-    let estimate = model.estimate().ok_or_else(|| Error::Invalid("only running this model tells its memory".into()))?;
-    let backend = match is_gpu {
-        _ if choices.composed => Backend::Composed,
-        true => Backend::Cuda,
-        false => Backend::Cpu,
+    if rows == 0 || choices.replicas == 0 {
+        return Err(Error::Invalid("a preview needs at least one row and one replica".into()));
+    }
+    let target = choices.target(is_gpu);
+    let Some(stated) = Stated::of(Source::fresh(model, 0, choices.dtype, &Device::Cpu), target, None) else {
+        return Err(Error::Invalid(
+            "not all layers of this model state their cost, so only a run tells its memory".into(),
+        ));
     };
-    let mut sizing =
-        Sizing::new(model, estimate, choices.clone(), depth, Target { is_gpu, dtype: choices.dtype, backend });
+    let mut sizing = Sizing::new(model, Box::new(stated), choices.clone(), depth, target);
     sizing.choices.microbatch_tokens = sizing.microbatch_tokens(u64::MAX);
     let choices = &sizing.choices;
     let (batch, planner) = (EqualRows { rows, length }, choices.planner(depth, model.layer_count()));

@@ -7,9 +7,11 @@ use girandole_schedules::memory::LayerMemory;
 use girandole_schedules::{Cost, Profile};
 use serde::{Deserialize, Serialize};
 
-use super::{Estimate, MicrobatchSize, Target, TensorUse};
+use super::CostModel;
+use crate::execution::Pass;
+use crate::model::operation::MicrobatchSize;
+use crate::parameters::TensorUse;
 use crate::parameters::{Parameters, Source};
-use crate::shard::Pass;
 
 /// The share of the measured time that a microbatch is taken to cost however small it is.
 const FIXED_TIME: f64 = 0.1;
@@ -79,12 +81,12 @@ impl Measured {
     }
 }
 
-impl Estimate for Measured {
-    fn tensors(&self, _: Target) -> Vec<TensorUse> {
-        self.tensors.clone()
+impl CostModel for Measured {
+    fn tensors(&self) -> &[TensorUse] {
+        &self.tensors
     }
 
-    fn memory(&self, size: MicrobatchSize, _: Target) -> Vec<LayerMemory> {
+    fn memory(&self, size: MicrobatchSize) -> Vec<LayerMemory> {
         let scale = size.tokens / self.tokens;
         let scaled = |MeasuredLayer { memory, largest_weight }: &MeasuredLayer| {
             // candle adds a new gradient to zeros, and the runtime adds that to its sum.
@@ -105,7 +107,7 @@ impl Estimate for Measured {
         self.layers.iter().map(scaled).collect()
     }
 
-    fn profile(&self, size: MicrobatchSize, _: Target) -> Profile {
+    fn profile(&self, size: MicrobatchSize) -> Profile {
         self.times.scaled(FIXED_TIME + (1.0 - FIXED_TIME) * size.tokens / self.tokens)
     }
 }

@@ -1,40 +1,44 @@
 //! How all ranks come to one layout, what it will take in memory, and how a budget is kept.
 
 mod advice;
-mod budget;
 mod capacity;
 mod choices;
-mod estimate;
+mod cost_model;
+mod fitter;
 mod forecast;
 mod measured;
 mod profile;
 mod sizing;
+mod stated;
 
 use girandole_comm::Communicator;
 use girandole_schedules::Layout;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::budget::{BatchFitter, Round};
 pub(crate) use self::capacity::Capacity;
 pub use self::choices::Choices;
-pub use self::estimate::{Estimate, MicrobatchSize, Target, TensorUse};
+use self::cost_model::CostModel;
+pub(crate) use self::fitter::BatchFitter;
 use self::forecast::Chosen;
 pub use self::forecast::{Forecast, Preview, preview};
-pub(crate) use self::measured::Measured;
+use self::measured::Measured;
 pub(crate) use self::sizing::{EqualRows, Sizing};
-use crate::coordinates::Coordinates;
-use crate::device::kernels;
+use self::stated::Stated;
+use crate::batching::BatchSplit;
+use crate::error::{Error, Result};
 use crate::gather::gather;
+use crate::model::Batch;
+use crate::model::operation::Target;
+use crate::parallel::Mesh;
 use crate::parameters::Source;
-use crate::splitting::Split;
-use crate::{Batch, Error, Result};
+use crate::parameters::TensorUse;
 
 /// One rank's side of the planning. All ranks call its methods together.
 pub(crate) struct Planning<'a, 'm> {
     pub comm: &'a Communicator,
-    pub coordinates: Coordinates,
-    pub choices: &'a Choices,
+    pub mesh: Mesh,
+    pub choices: &'a mut Choices,
     pub source: Source<'a, 'm>,
     pub sample: Option<&'a dyn Batch>,
     pub largest: Option<EqualRows>,
@@ -50,6 +54,8 @@ pub(crate) struct Planned<'m> {
     pub note: Option<(String, String)>,
     /// Whether training has been compared with the devices' memory.
     pub is_checked: bool,
+    /// For that comparison, if the layers state their costs.
+    pub stated: Option<Sizing<'m>>,
 }
 
 /// Rank 0 alone runs `search`, and all ranks get its result. A job that is too large is refused on all of them alike.
@@ -71,17 +77,25 @@ fn needs_sample(purpose: &str) -> Error {
 }
 
 impl<'m> Planning<'_, 'm> {
-    pub fn plan(&self, capacity: &Capacity) -> Result<Planned<'m>> {
-        let (model, depth) = (self.source.model, self.coordinates.depth);
+    pub fn plan(&mut self, capacity: &Capacity) -> Result<Planned<'m>> {
+        let (model, depth) = (self.source.model, self.mesh.depth);
+        // Every rank builds every layer for this, so it is done only where the microbatches' size is of interest.
+        let is_wanted = self.choices.memory.is_some() || self.largest.is_some() || model.unpadded_row_cost(1).is_some();
+        let stated = is_wanted.then(|| Stated::of(self.source, self.target(), self.sample)).flatten();
+        let mut sizing = stated.map(|stated| self.sizing(Box::new(stated)));
+        if let Some(sizing) = &mut sizing {
+            let smallest = (0..self.comm.world_size()).map(|rank| capacity.of_rank(rank)).fold(u64::MAX, u64::min);
+            self.choices.microbatch_tokens = sizing.microbatch_tokens(smallest);
+            sizing.choices = self.choices.clone();
+        }
         let planner = self.choices.planner(depth, model.layer_count());
         // Every replica plans for the first one's share, which is the largest.
         let split = |sample| Sizing::splitter(self.choices, depth).split(model, sample, 0);
         let typical = self.sample.map(split).transpose()?.filter(|split| !split.sizes.is_empty());
         let batch = self.sample.filter(|_| typical.is_some()).or(self.largest.as_ref().map(|rows| rows as _));
         if let Some(bytes) = self.choices.memory {
-            return self.plan_within(bytes, typical, batch, capacity);
+            return self.plan_within(bytes, typical, batch, sizing, capacity);
         }
-        let sizing = model.estimate().map(|estimate| self.sizing(estimate));
         let training = sizing.as_ref().zip(batch.map(|batch| (batch, self.largest))).filter(|_| self.largest.is_some());
         let layout = if planner.needs_profile() {
             training.map_or(Ok(()), |(sizing, batches)| capacity.check_any_layout(self.comm, sizing, batches))?;
@@ -100,35 +114,37 @@ impl<'m> Planning<'_, 'm> {
             (None, Some(sizing)) => capacity.check_weights(sizing, &layout)?,
             (None, None) => {}
         }
-        Ok(Planned { layout, forecast: None, fitter: None, note: None, is_checked: training.is_some() })
+        let is_checked = training.is_some();
+        Ok(Planned { layout, forecast: None, fitter: None, note: None, is_checked, stated: sizing })
     }
 
     /// Also returns the sizes of the typical microbatches.
-    fn measure(&self, typical: Option<Split>, purpose: &str) -> Result<(Measured, Vec<usize>)> {
+    fn measure(&self, typical: Option<BatchSplit>, purpose: &str) -> Result<(Measured, Vec<usize>)> {
         let (sample, typical) = self.sample.zip(typical).ok_or_else(|| needs_sample(purpose))?;
         self.comm.agree("plan", &format!("microbatches {:?}", typical.sizes))?;
-        let selection = typical.of_mean_size(self.source.model, sample);
-        Ok((profile::measure(self.comm, self.coordinates, self.source, sample, &selection)?, typical.sizes))
+        let rows = typical.of_mean_size(self.source.model, sample);
+        Ok((profile::measure(self.comm, self.mesh, self.source, sample, &rows)?, typical.sizes))
     }
 
     fn plan_within(
         &self,
         bytes: u64,
-        typical: Option<Split>,
+        typical: Option<BatchSplit>,
         batch: Option<&dyn Batch>,
+        stated: Option<Sizing<'m>>,
         capacity: &Capacity,
     ) -> Result<Planned<'m>> {
         let model = self.source.model;
         let batch = batch.ok_or_else(|| needs_sample("a memory budget"))?;
-        let (estimate, note) = match model.estimate() {
-            Some(estimate) => (estimate, None),
+        // A loss of the model's own states nothing, so it is better measured.
+        let (sizing, note) = match stated.filter(|_| model.last_layer_has_loss() || typical.is_none()) {
+            Some(stated) => (stated, None),
             None => {
                 let mut measured = self.measure(typical, "a memory budget")?.0;
                 let note = measured.keep_times(self.source);
-                (Box::new(measured) as _, Some(note))
+                (self.sizing(Box::new(measured)), Some(note))
             }
         };
-        let sizing = self.sizing(estimate);
         let (layout, forecast): (String, Forecast) = on_first_rank(self.comm, || {
             let Chosen { layout, forecast, .. } = sizing.choose(bytes, batch, self.largest)?;
             capacity.check_peaks(&sizing, &forecast.peaks(), (batch, self.largest))?;
@@ -136,12 +152,37 @@ impl<'m> Planning<'_, 'm> {
         })?;
         let layout = self.choices.planner(sizing.depth, model.layer_count()).take_over(&layout)?;
         let fitter = BatchFitter::new(sizing, bytes, forecast.microbatches, batch)?;
-        Ok(Planned { layout, forecast: Some(forecast), fitter: Some(fitter), note, is_checked: true })
+        Ok(Planned { layout, forecast: Some(forecast), fitter: Some(fitter), note, is_checked: true, stated: None })
     }
 
-    pub fn sizing(&self, estimate: Box<dyn Estimate + 'm>) -> Sizing<'m> {
-        let Source { model, dtype, device, composed, .. } = self.source;
-        let target = Target { is_gpu: device.is_cuda(), dtype, backend: kernels(device, dtype, composed).backend() };
-        Sizing::new(model, estimate, self.choices.clone(), self.coordinates.depth, target)
+    fn target(&self) -> Target {
+        self.choices.target(self.source.device.is_cuda())
+    }
+
+    fn sizing(&self, costs: Box<dyn CostModel + 'm>) -> Sizing<'m> {
+        Sizing::new(self.source.model, costs, self.choices.clone(), self.mesh.depth, self.target())
+    }
+
+    /// What is left to check on the first batch. A model that states no costs is judged by its `tensors` alone.
+    pub fn size_check(&self, stated: Option<Sizing<'m>>, tensors: Vec<TensorUse>, capacity: Capacity) -> SizeCheck<'m> {
+        let (has_activations, layers) = (stated.is_some(), self.source.model.layer_count());
+        let sizing = stated.unwrap_or_else(|| self.sizing(Box::new(Measured::without_activations(tensors, layers))));
+        SizeCheck { capacity, sizing, has_activations }
+    }
+}
+
+/// Compares training with the devices' memory.
+pub(crate) struct SizeCheck<'m> {
+    capacity: Capacity,
+    sizing: Sizing<'m>,
+    has_activations: bool,
+}
+
+impl SizeCheck<'_> {
+    /// All ranks call this together.
+    pub fn run(self, comm: &Communicator, batch: &dyn Batch, layout: &Layout) -> Result<()> {
+        let only_rows = EqualRows { rows: batch.rows(), length: 1 };
+        let batch = if self.has_activations { batch } else { &only_rows };
+        self.capacity.check_training(comm, &self.sizing, (batch, None), layout)
     }
 }

@@ -3,22 +3,21 @@
 use std::collections::BTreeMap;
 
 use candle_core::Tensor;
-use girandole_comm::{Communicator, Message};
+use girandole_comm::Communicator;
 use girandole_schedules::Rank;
 use serde::{Deserialize, Serialize};
 
-use super::TensorUse;
 use super::measured::{Measured, MeasuredLayer, Times, address, bytes};
 use super::sizing::Lengths;
-use crate::batch::share;
-use crate::context::PassSettings;
-use crate::coordinates::Coordinates;
 use crate::device::{Allocating, explain};
+use crate::error::Result;
+use crate::execution::{Boundary, LocalLayers, PassInput};
 use crate::gather::gather;
-use crate::microbatch::Selection;
+use crate::model::{Activations, Batch, MicrobatchRows, PassSettings};
+use crate::parallel::Mesh;
 use crate::parameters::Source;
-use crate::shard::{PassInput, Shard, boundary};
-use crate::{Activations, Batch, Result};
+use crate::parameters::TensorUse;
+use crate::ranges::share;
 
 /// Timed runs of each layer. The fastest counts, since noise only ever adds.
 const RUNS: usize = 6;
@@ -30,42 +29,39 @@ const TAG: u64 = 1 << 62;
 /// buffers that will be trained are never touched. Every rank returns the first replica's figures.
 pub(crate) fn measure(
     comm: &Communicator,
-    coordinates: Coordinates,
+    mesh: Mesh,
     source: Source,
     batch: &dyn Batch,
-    selection: &Selection,
+    rows: &MicrobatchRows,
 ) -> Result<Measured> {
     let ranks = 0..comm.world_size();
-    let links: Vec<_> =
-        ranks.filter(|rank| rank % coordinates.depth > 0).flat_map(|r| [(r - 1, r), (r, r - 1)]).collect();
+    let links: Vec<_> = ranks.filter(|rank| rank % mesh.depth > 0).flat_map(|r| [(r - 1, r), (r, r - 1)]).collect();
     comm.connect(&links, &[])?;
 
-    let (rank, layer_count) = (coordinates.rank.0, source.model.layer_count());
-    let (mut input, mut hop) = (boundary(&selection.inputs(batch)?), 0.0);
-    if let Some(previous) = rank.checked_sub(1).map(|previous| coordinates.peer(Rank(previous))) {
+    let (rank, layer_count) = (mesh.rank.0, source.model.layer_count());
+    let (mut input, mut hop) = (Boundary::constant(&rows.inputs(batch)?), 0.0);
+    if let Some(previous) = rank.checked_sub(1).map(|previous| mesh.peer(Rank(previous))) {
         for _ in 0..RUNS {
-            input = comm.irecv(previous, TAG)?.describe("the activations of the profile".into()).wait()?;
-            comm.isend(previous, TAG, copy(&input))?.wait()?;
+            input = comm.irecv(previous, TAG)?.describe("the activations of the profile".into()).wait()?.into();
+            comm.isend(previous, TAG, input.clone().into())?.wait()?;
         }
     }
     let mut layers = Vec::new();
-    for layer in share(layer_count, coordinates.depth, rank) {
+    for layer in share(layer_count, mesh.depth, rank) {
         comm.set_activity(format!("the profile of layer {layer}"));
-        let labels = (layer + 1 == layer_count).then(|| selection.labels(batch)).transpose()?;
-        let of_inputs = (layer == 0).then(|| added_bytes(comm, || selection.inputs(batch))).transpose()?;
-        let of_labels = labels.as_ref().map(|_| added_bytes(comm, || selection.labels(batch))).transpose()?;
+        let labels = (layer + 1 == layer_count).then(|| rows.labels(batch)).transpose()?;
+        let of_inputs = (layer == 0).then(|| added_bytes(comm, || rows.inputs(batch))).transpose()?;
+        let of_labels = labels.as_ref().map(|_| added_bytes(comm, || rows.labels(batch))).transpose()?;
         let of_batch = of_inputs.into_iter().chain(of_labels).sum();
         let blame = |error| comm.abort(&format!("in the profile: {}", explain(&error, Allocating::Activations)));
-        layers.push(
-            measure_layer(comm, source, layer, &mut input, (labels.as_ref(), of_batch), selection).map_err(blame)?,
-        );
+        layers.push(measure_layer(comm, source, layer, &mut input, (labels.as_ref(), of_batch), rows).map_err(blame)?);
     }
-    if rank + 1 < coordinates.depth {
-        let next = coordinates.peer(Rank(rank + 1));
+    if rank + 1 < mesh.depth {
+        let next = mesh.peer(Rank(rank + 1));
         hop = f64::INFINITY;
         for _ in 0..RUNS {
             let start = comm.mark()?;
-            comm.isend(next, TAG, copy(&input))?.wait()?;
+            comm.isend(next, TAG, input.clone().into())?.wait()?;
             comm.irecv(next, TAG)?.wait()?;
             let end = comm.mark()?;
             comm.synchronize()?;
@@ -74,9 +70,9 @@ pub(crate) fn measure(
     }
 
     let all: Vec<(Vec<Layer>, f64)> = gather(comm, &(layers, hop))?;
-    let first = &all[..coordinates.depth];
+    let first = &all[..mesh.depth];
     let hop = first.iter().map(|&(_, hop)| hop).fold(0.0, f64::max);
-    let tokens = Lengths::of(source.model, batch)?.size(selection).tokens.max(1.0);
+    let tokens = Lengths::of(source.model, batch)?.size(rows).tokens.max(1.0);
     Ok(combine(&first.iter().flat_map(|(layers, _)| layers).collect::<Vec<_>>(), hop, tokens))
 }
 
@@ -99,10 +95,6 @@ fn combine(layers: &[&Layer], hop: f64, tokens: f64) -> Measured {
     Measured { tensors: tensors.into_values().collect(), layers, tokens, times }
 }
 
-fn copy(message: &Message) -> Message {
-    Message::new(message.tensors.clone()).with_note(message.note.clone())
-}
-
 /// The bytes that a microbatch's inputs or labels add to a rank. On the CPU, a view of the batch adds none.
 fn added_bytes(comm: &Communicator, take: impl Fn() -> candle_core::Result<Activations>) -> Result<f64> {
     let (once, again) = (take()?, take()?);
@@ -115,29 +107,31 @@ fn measure_layer(
     comm: &Communicator,
     source: Source,
     layer: usize,
-    input: &mut Message,
+    input: &mut Boundary,
     (labels, of_batch): (Option<&Activations>, f64),
-    selection: &Selection,
+    rows: &MicrobatchRows,
 ) -> Result<Layer> {
-    let shard = Shard::build(source.model, layer..layer + 1, source)?;
-    let (settings, saved) = (PassSettings::training(source.seed, 0), || shard.saved_bytes.now() as f64);
-    let forward = |settings| shard.forward(layer..layer + 1, PassInput { message: input, labels, selection }, settings);
+    let local_layers = LocalLayers::build(source.model, layer..layer + 1, source)?;
+    let (settings, saved) = (PassSettings::training(source.seed, 0), || local_layers.saved_bytes.now() as f64);
+    let forward =
+        |settings| local_layers.forward(layer..layer + 1, PassInput { boundary: input, labels, rows }, settings);
     // The input counts as the output of the layer before, or as the batch's.
-    let of_input: f64 = input.tensors.iter().flatten().map(bytes).sum();
+    let of_input: f64 = input.tensors.iter().map(bytes).sum();
     let beside_input = || if saved() > of_input { saved() - of_input } else { saved() };
-    let (mut seconds, mut output, mut measured) = ([f64::INFINITY; 4], copy(input), MeasuredLayer::default());
+    let (mut seconds, mut output, mut measured) = ([f64::INFINITY; 4], input.clone(), MeasuredLayer::default());
     // The first run is the slowest anyway, so it is the one whose memory is read.
     for is_first in (0..RUNS).map(|run| run == 0) {
         let start = comm.mark()?;
         let pass = forward(settings)?;
         let forward_end = comm.mark()?;
         if is_first {
-            let is_operation = shard.layer(layer).is_some_and(|own| own.as_operation().is_some());
-            measured = MeasuredLayer::of(&pass, is_operation, of_batch, &shard.parameters, beside_input());
+            let is_operation = local_layers.layer(layer).is_some_and(|own| own.as_operation().is_some());
+            measured = MeasuredLayer::of(&pass, is_operation, of_batch, &local_layers.parameters, beside_input());
         }
-        output = pass.message();
+        output = pass.boundary();
         // Any values of the right shape do as gradients.
-        let (_, deferred) = shard.backward(pass, &output.tensors, true)?;
+        let (_, deferred) =
+            local_layers.backward(pass, &Vec::from_iter(output.tensors.iter().cloned().map(Some)), true)?;
         let input_grad_end = comm.mark()?;
         if is_first {
             measured.note_split(saved());
@@ -157,6 +151,7 @@ fn measure_layer(
         seconds[3] = seconds[0];
     }
     *input = output;
-    let tensors = shard.parameters.by_name.iter().map(|(name, parameter)| (name.clone(), parameter.usage())).collect();
+    let tensors =
+        local_layers.parameters.by_name.iter().map(|(name, parameter)| (name.clone(), parameter.usage())).collect();
     Ok(Layer { seconds, measured, tensors })
 }

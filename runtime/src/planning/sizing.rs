@@ -1,4 +1,4 @@
-//! From a model's estimate and a batch's rows to what the planner's memory model takes.
+//! From a model's costs and a batch's rows to what the planner's memory model takes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,12 +7,14 @@ use candle_core::bail;
 use girandole_schedules::Profile;
 use girandole_schedules::memory::{LayerMemory, Load, ModelMemory, TensorMemory};
 
-use super::{Choices, Estimate, MicrobatchSize, Target, TensorUse};
-use crate::coordinates::Coordinates;
-use crate::microbatch::{Selection, unpadded_lengths};
-use crate::parts::part_of;
-use crate::splitting::{Split, Splitter};
-use crate::{Activations, Batch, Model, Result};
+use super::{Choices, CostModel};
+use crate::batching::{BatchSplit, Splitter};
+use crate::error::Result;
+use crate::model::operation::{MicrobatchSize, Target};
+use crate::model::{Activations, Batch, MicrobatchRows, Model, unpadded_lengths};
+use crate::optimizer::OptimizerKind;
+use crate::parallel::{Mesh, zero1};
+use crate::parameters::TensorUse;
 
 /// The most that the copies of a bucket take while it is summed in CPU memory.
 const CPU_SUM_BYTES: f64 = (3 << 20) as f64;
@@ -68,15 +70,15 @@ impl Lengths {
         EqualRows { rows: self.rows.len(), length: self.rows.iter().copied().max().unwrap_or(0) }
     }
 
-    pub fn size(&self, selection: &Selection) -> MicrobatchSize {
-        MicrobatchSize::of(selection.rows().iter().map(|&row| self.rows[row]), self.is_padded)
+    pub fn size(&self, rows: &MicrobatchRows) -> MicrobatchSize {
+        MicrobatchSize::of(rows.rows().map(|row| self.rows[row]), self.is_padded)
     }
 }
 
 /// A model under given settings.
 pub(crate) struct Sizing<'m> {
     pub model: &'m dyn Model,
-    estimate: Box<dyn Estimate + 'm>,
+    costs: Box<dyn CostModel + 'm>,
     pub choices: Choices,
     pub depth: usize,
     target: Target,
@@ -86,24 +88,24 @@ pub(crate) struct Sizing<'m> {
 impl<'m> Sizing<'m> {
     pub fn new(
         model: &'m dyn Model,
-        estimate: Box<dyn Estimate + 'm>,
+        costs: Box<dyn CostModel + 'm>,
         choices: Choices,
         depth: usize,
         target: Target,
     ) -> Self {
         let mut groups: BTreeMap<Vec<usize>, TensorMemory> = BTreeMap::new();
-        for tensor in estimate.tensors(target) {
+        for tensor in costs.tensors() {
             let layers = tensor.layers.clone();
             let group = groups.entry(layers.clone()).or_insert(TensorMemory { layers, ..TensorMemory::default() });
-            add_tensor(group, &tensor, &choices, target);
+            add_tensor(group, tensor, &choices, target);
         }
         let memory = ModelMemory { tensors: groups.into_values().collect() };
-        Self { model, estimate, choices, depth, target, memory }
+        Self { model, costs, choices, depth, target, memory }
     }
 
     /// How the first replica cuts batches in a pipeline of this depth.
     pub fn splitter(choices: &Choices, depth: usize) -> Splitter {
-        choices.splitter(Coordinates::first(depth, choices))
+        choices.splitter(Mesh::first(depth, choices.replicas))
     }
 
     /// For [`Choices::microbatch_tokens`], on GPUs of this size. A microbatch may take half of what the weights and their
@@ -111,7 +113,7 @@ impl<'m> Sizing<'m> {
     pub fn microbatch_tokens(&self, capacity: u64) -> Option<usize> {
         let fixed: f64 = self.memory.tensors.iter().map(|own| own.weights + own.gradients + own.optimizer).sum();
         let fits = |&tokens: &usize| {
-            let layers = self.estimate.memory(MicrobatchSize::of([tokens].into_iter(), false), self.target);
+            let layers = self.costs.memory(MicrobatchSize::of([tokens].into_iter(), false));
             let workspace = |layer: &LayerMemory| layer.forward_workspace.max(layer.split_workspace);
             let saved: f64 = layers.iter().map(|layer| layer.graph + layer.saved).sum();
             fixed + 2.0 * (saved + layers.iter().map(workspace).fold(0.0, f64::max)) <= capacity as f64
@@ -121,12 +123,12 @@ impl<'m> Sizing<'m> {
 
     /// The costs of a microbatch of one row, of this length or of a common one.
     pub fn profile_of_row(&self, length: Option<usize>) -> Profile {
-        self.estimate.profile(MicrobatchSize::of([length.unwrap_or(2048)].into_iter(), false), self.target)
+        self.costs.profile(MicrobatchSize::of([length.unwrap_or(2048)].into_iter(), false))
     }
 
     /// `split` has at least one microbatch.
-    pub fn load(&self, split: &Split, lengths: &Lengths) -> Load {
-        let sizes: Vec<_> = split.selections.iter().map(|selection| lengths.size(selection)).collect();
+    pub fn load(&self, split: &BatchSplit, lengths: &Lengths) -> Load {
+        let sizes: Vec<_> = split.microbatches.iter().map(|rows| lengths.size(rows)).collect();
         let mut distinct: Vec<MicrobatchSize> = Vec::new();
         let mut index_of = |size: &MicrobatchSize| {
             distinct.iter().rposition(|known| known == size).unwrap_or_else(|| {
@@ -139,9 +141,8 @@ impl<'m> Sizing<'m> {
         Load {
             sizes: split.sizes.clone(),
             work: sizes.iter().map(|size| (1000.0 * size.tokens / mean.tokens.max(1.0)) as usize + 1).collect(),
-            profile: self.estimate.profile(mean, self.target),
-            scratch: distinct.iter().map(|&size| self.estimate.scratch(size, self.target)).fold(0.0, f64::max),
-            shapes: distinct.into_iter().map(|size| self.estimate.memory(size, self.target)).collect(),
+            profile: self.costs.profile(mean),
+            shapes: distinct.into_iter().map(|size| self.costs.memory(size)).collect(),
             shape_of,
             has_gradients: false,
         }
@@ -150,21 +151,21 @@ impl<'m> Sizing<'m> {
 
 /// An optimizer of the user's own is taken to keep two numbers for a weight, as AdamW does.
 fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, target: Target) {
-    let (elements, is_narrow) = (tensor.elements as f64, tensor.element_bytes < 4);
+    let (elements, is_bf16) = (tensor.elements as f64, tensor.element_bytes < 4);
     group.weights += elements * tensor.element_bytes as f64;
     if !tensor.is_optimized {
         return;
     }
-    let part = part_of(tensor.elements, choices.replicas, 0).filter(|_| choices.shares_optimizer);
-    let (own, wide) = (part.map_or(elements, |part| part.len() as f64), tensor.element_bytes.max(4) as f64);
-    let master = if choices.shares_masters { own } else { elements };
-    let state = wide * (2.0 * own + if is_narrow { master } else { 0.0 });
+    let shard = zero1::shard_of(tensor.elements, Mesh::first(1, choices.replicas)).filter(|_| choices.is_sharded());
+    let has_master = is_bf16 || (shard.is_some() && choices.optimizer != OptimizerKind::Fused);
+    let (own, wide) = (shard.map_or(elements, |shard| shard.len() as f64), tensor.element_bytes.max(4) as f64);
+    let state = wide * own * if has_master { 3.0 } else { 2.0 };
     group.gradients += elements * wide;
     group.optimizer += state;
 
     group.tied_workspace = if target.is_gpu { 0.0 } else { CPU_SUM_BYTES.min(3.0 * group.gradients) };
     let summing = if choices.replicas > 1 { group.tied_workspace } else { 0.0 };
     // A master is whole, beside a copy, when it is made.
-    let loading = if is_narrow { 2.0 * elements - state } else { 0.0 };
+    let loading = if is_bf16 { 2.0 * elements - state } else { 0.0 };
     group.workspace = group.workspace.max(summing).max(loading).max(target.backend.temporaries(6.0, own));
 }

@@ -1,7 +1,6 @@
 //! What each rank holds along a schedule, in bytes, and the search for the fastest layout within a budget.
 //!
-//! Apart from [`RankMemory`], this is for Girandole's runtime, and any version may change it. Bytes are `f64`, so that
-//! no model's products of sizes overflow.
+//! Bytes are `f64`, so that no model's products of sizes overflow.
 
 mod picture;
 mod rank;
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::picture::Usage;
 use self::rank::RankModel;
-pub use self::search::{Budget, Fit, Outcome};
+pub use self::search::{Budget, Fit, SearchResult};
 use crate::{Layout, Plan, Profile, Rank, Schedule};
 
 /// What one rank holds at its peak, in bytes.
@@ -62,8 +61,10 @@ pub struct LayerMemory {
     pub split_workspace: f64,
     /// If it ends a stage, what is kept free from the forward pass on, in case the output's gradient comes early.
     pub early_gradient: f64,
-    /// What the layer keeps between microbatches.
-    pub tables: f64,
+    /// What the kernels keep for its products. A rank has one such buffer, for the largest.
+    pub scratch: f64,
+    /// What it keeps between microbatches, if all the layers of a rank share that.
+    pub shared_table: f64,
     /// Whether it takes its weight gradients in the forward pass.
     pub has_early_gradients: bool,
     /// Whether it is one node of the graph with a neighbour of this kind. The output between two such layers is freed by
@@ -104,8 +105,6 @@ pub struct Load {
     pub work: Vec<usize>,
     /// The costs of the mean one.
     pub profile: Profile,
-    /// What the kernels keep on each rank.
-    pub scratch: f64,
     /// Each layer's memory, for each different microbatch.
     pub shapes: Vec<Vec<LayerMemory>>,
     /// The index of each microbatch in `shapes`.

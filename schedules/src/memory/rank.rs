@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::stage::{Pass, Peak, Stage};
-use super::{Load, ModelMemory, RankMemory};
+use super::stage::{ActionMemory, Peak, Stage};
+use super::{LayerMemory, Load, ModelMemory, RankMemory};
 use crate::{Action, ActionKind, Rank, Schedule, StageId};
 
 /// The share that is added for small tensors, and for the allocator's rounding.
@@ -69,7 +69,10 @@ impl<'a> RankModel<'a> {
         let chunks: Vec<_> = stages.iter().map(|stage| cuts[stage.0]..cuts[stage.0 + 1]).collect();
         let is_own = |layer: usize| chunks.iter().any(|chunk| chunk.contains(&layer));
 
-        let mut base = Level { workspace: load.scratch, ..Level::default() };
+        let own = || load.shapes.iter().flat_map(|layers| chunks.iter().flat_map(|chunk| &layers[chunk.clone()]));
+        let most = |bytes: fn(&LayerMemory) -> f64| own().map(bytes).fold(0.0, f64::max);
+        let workspace = most(|layer| layer.scratch) + most(|layer| layer.shared_table);
+        let mut base = Level { workspace, ..Level::default() };
         let (mut gradients, mut update_workspace) = (vec![0.0; layer_count], 0f64);
         for tensors in &model.tensors {
             let Some(&last_user) = tensors.layers.iter().rfind(|&&layer| is_own(layer)) else { continue };
@@ -82,8 +85,6 @@ impl<'a> RankModel<'a> {
         // The largest tensor that passes between the rank and each of its neighbours.
         let mut crossing = BTreeMap::new();
         for (chunk, stage) in chunks.iter().zip(stages) {
-            let tables = |layer: usize| load.shapes.iter().map(|layers| layers[layer].tables).fold(0.0, f64::max);
-            base.workspace += chunk.clone().map(tables).sum::<f64>();
             let ends = [(chunk.start, stage.0.wrapping_sub(1)), (chunk.end, stage.0 + 1)];
             for (cut, beyond) in ends.into_iter().filter(|&(_, beyond)| beyond < placement.stages()) {
                 let mean =
@@ -107,7 +108,7 @@ impl<'a> RankModel<'a> {
             let stage = |layers| Stage { range: range.clone(), layers, recomputed, gradients: &self.gradients };
             self.load.shapes.iter().map(|layers| stage(layers).passes()).collect()
         };
-        let passes: Vec<Vec<[Pass; 4]>> = self.chunks.iter().map(of_chunk).collect();
+        let passes: Vec<Vec<[ActionMemory; 4]>> = self.chunks.iter().map(of_chunk).collect();
         // For each chunk, the gradient sums that its forward and its backward passes have allocated.
         let (mut level, mut allocated) = (self.base, vec![[0f64; 2]; self.chunks.len()]);
         for action in self.actions {

@@ -53,7 +53,7 @@ pub struct Fit {
 }
 
 /// What the search found.
-pub struct Outcome {
+pub struct SearchResult {
     /// The fastest layout that fits or, if none does, the one that needs the least memory.
     pub best: Fit,
     /// The fastest with no budget.
@@ -78,8 +78,7 @@ type Question = (u64, Rank, Vec<usize>);
 
 impl Planner {
     /// The fastest layout within a budget. An `Auto` schedule or partition is chosen for it, and all else is kept.
-    #[doc(hidden)]
-    pub fn within(&self, budget: &Budget) -> Result<Outcome> {
+    pub fn within(&self, budget: &Budget) -> Result<SearchResult> {
         let mut candidates: Vec<_> = self.candidates(budget)?.into_iter().map(|c| (c.start(u64::MAX), c)).collect();
         candidates.sort_by(|a, b| a.0.time.total_cmp(&b.0.time));
         let is_open = self.partition == Partition::Auto;
@@ -101,7 +100,7 @@ impl Planner {
         };
         let (count, near_fastest) = (candidates.len(), candidates[0].0.time * EQUAL_TIME);
         let unlimited = candidates.into_iter().map(|(fit, _)| fit).filter(|fit| fit.time <= near_fastest);
-        Ok(Outcome {
+        Ok(SearchResult {
             best,
             candidates: count,
             unlimited: unlimited.min_by_key(|fit| fit.peak).expect("one is fastest"),

@@ -21,7 +21,7 @@ impl Peak {
 
 /// One kind of action. The stage's first one of a step also allocates gradient sums.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Pass {
+pub(super) struct ActionMemory {
     pub first: Peak,
     pub later: Peak,
     /// All the sums that it adds to.
@@ -30,7 +30,7 @@ pub(super) struct Pass {
     pub held: f64,
 }
 
-impl Pass {
+impl ActionMemory {
     /// Notes a moment at which it needs `workspace` beside these activations.
     fn reach(&mut self, activations: f64, workspace: f64) {
         for (peak, gradients) in [(&mut self.first, self.gradients), (&mut self.later, 0.0)] {
@@ -53,11 +53,11 @@ pub(super) struct Stage<'a> {
 
 impl Stage<'_> {
     /// The forward, the whole backward, the input gradient and the weight gradient.
-    pub fn passes(&self) -> [Pass; 4] {
+    pub fn passes(&self) -> [ActionMemory; 4] {
         let mut forward = self.forward();
         let [backward, input_grad] = [false, true].map(|is_split| self.backward(forward.held, is_split));
         forward.held += self.layers[self.range.end - 1].early_gradient;
-        let mut weight_grad = Pass { gradients: backward.gradients, ..Pass::default() };
+        let mut weight_grad = ActionMemory { gradients: backward.gradients, ..ActionMemory::default() };
         weight_grad.reach(input_grad.held, 0.0);
         [forward, backward, input_grad, weight_grad]
     }
@@ -88,8 +88,8 @@ impl Stage<'_> {
         self.layers[layer].has_early_gradients && !self.recomputed[layer]
     }
 
-    fn forward(&self) -> Pass {
-        let mut pass = Pass::default();
+    fn forward(&self) -> ActionMemory {
+        let mut pass = ActionMemory::default();
         for layer in self.range.clone() {
             let LayerMemory { graph, saved, forward_workspace, .. } = self.layers[layer];
             pass.held += self.held_input(layer);
@@ -104,8 +104,8 @@ impl Stage<'_> {
         pass
     }
 
-    fn backward(&self, held: f64, is_split: bool) -> Pass {
-        let mut pass = Pass { held, ..Pass::default() };
+    fn backward(&self, held: f64, is_split: bool) -> ActionMemory {
+        let mut pass = ActionMemory { held, ..ActionMemory::default() };
         // Of the graph that the pass is in: its tensors so far, and the gradients that candle holds.
         let (mut graph, mut in_candle) = (0.0, None);
         for layer in self.range.clone().rev() {

@@ -186,10 +186,12 @@ fn reductions_are_planned_in_one_order_for_any_batch_and_start_as_soon_as_gradie
         for sizes in [&[][..], &[1], &[3, 1, 3], &[1; 12]] {
             let plan = layout.plan(sizes).unwrap();
             for rank in (0..ranks).map(Rank) {
-                let (reductions, chunks) = (plan.reductions(rank), layout.placement().stages_of(rank).count());
-                assert!(reductions.len() >= chunks && reductions.is_sorted_by_key(|reduction| reduction.index));
-                let rest = &plan.steps(rank)[reductions[0].after_steps..];
-                let overlaps = rest.iter().any(|step| matches!(step, Step::Compute(_)));
+                let (steps, chunks) = (plan.steps(rank), layout.placement().stages_of(rank).count());
+                let index = |step: &Step| if let Step::Reduce(index) = step { Some(*index) } else { None };
+                let reductions: Vec<_> = steps.iter().filter_map(index).collect();
+                assert!(reductions.len() >= chunks && reductions.is_sorted());
+                let overlaps =
+                    steps.iter().skip_while(|step| index(step).is_none()).any(|step| matches!(step, Step::Compute(_)));
                 assert!(overlaps || chunks == 1 || sizes.len() < 12, "{kind} on {ranks} ranks");
             }
         }

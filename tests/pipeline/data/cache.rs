@@ -117,8 +117,7 @@ fn processes_that_start_together_tokenize_once_and_a_killed_one_leaves_nothing()
     drop(killed);
     assert_eq!(cached(&folder, ".cache/tokens", "tokens").len(), 0);
 
-    let printed =
-        succeed(command("--transport tcp --ranks 3 --metrics cached").env("RUST_LOG", "girandole_models=info"));
+    let printed = succeed(command("--transport tcp --ranks 3 --metrics cached").env("RUST_LOG", "girandole_data=info"));
     let writes = printed.lines().filter(|line| line.contains("writing to the token cache") && line.ends_with("tokens"));
     assert_eq!((writes.count(), cached(&folder, ".cache/tokens", "partial").len()), (1, 0), "{printed}");
 

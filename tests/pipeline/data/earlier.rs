@@ -32,3 +32,17 @@ fn earlier_checkpoints_have_the_same_positions_hashes_and_order_of_rows() {
         assert_near(lines.iter().rev().find_map(|line| line["loss"].as_f64()).unwrap(), loss, 1e-5, flags);
     }
 }
+
+#[test]
+fn an_adapters_checkpoint_of_version_0_1_resumes_with_that_versions_losses() {
+    let (folder, case) = (Folder::new(), reference("llama-lora"));
+    let fixture = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/version-0.1/adapter-run");
+    copy_folder(&fixture, &folder.path("run"));
+    let model = format!("--model {0} --adapter {0}/adapter --data {0}/data.jsonl", case.display());
+    let flags =
+        "--batch-size 4 --lr 3e-4 --weight-decay 0.01 --steps 4 --replicas 2 --checkpoint run --resume --metrics m";
+    succeed(&mut gpt(&folder.path(""), &format!("{model} {flags}")));
+    let losses: Vec<_> = metrics(&folder.path("m")).iter().map(|line| line["loss"].as_f64().unwrap()).collect();
+    assert_near(losses[0], 4.7895894342539265, 1e-6, "step 3");
+    assert_near(losses[1], 4.6802981694539385, 1e-6, "step 4");
+}

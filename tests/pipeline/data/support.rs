@@ -74,13 +74,13 @@ impl Folder {
             };
             tokens.chunk_by(|left, right| left.1 == right.1).map(run).collect()
         };
-        data.batches(1).map(show).collect()
+        data.batches(1).map(Result::unwrap).map(show).collect()
     }
 }
 
 /// The tokens of each row.
 pub fn tokens(data: &Dataset) -> Vec<Vec<u32>> {
-    data.batches(1).flat_map(|batch| batch.tokens().map(Vec::from).collect::<Vec<_>>()).collect()
+    data.batches(1).map(Result::unwrap).flat_map(|batch| batch.tokens().map(Vec::from).collect::<Vec<_>>()).collect()
 }
 
 /// At least this many bytes of words, with some lines and some letters of several bytes.

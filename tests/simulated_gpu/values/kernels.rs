@@ -78,7 +78,7 @@ fn the_optimizer_takes_more_tensors_than_fit_one_launch() -> candle_core::Result
         let rule = AdamWRule { scale: 0.5, beta1: 0.9, beta2: 0.8, keep: 0.9, rate: 0.7, unbias: 1.5, epsilon: 0.01 };
         let updates = states.iter().zip(&gradients).map(|([weight, first, second], gradient)| AdamWUpdate {
             weight,
-            narrow: None,
+            bf16_copy: None,
             gradient: Buffer::of(gradient).unwrap(),
             first,
             second,

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::io::Read;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -16,6 +17,8 @@ use super::{Failure, environment};
 const REACH: Duration = Duration::from_secs(15);
 const PATIENCE: Duration = Duration::from_secs(60);
 const DOWNLOAD_LIMIT: Duration = Duration::from_secs(2 * 3600);
+/// What is escaped in a file's path.
+const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
 const REDIRECTS: usize = 10;
 /// The pauses before each new try, when the hub says that it is busy.
 const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
@@ -45,22 +48,8 @@ fn origin(url: &str) -> Option<(String, String, u16)> {
 
 /// Where a redirect from `url` leads.
 fn follow(url: &str, location: &str) -> Option<String> {
-    let base: Uri = url.parse().ok()?;
-    let (scheme, host) = (base.scheme_str()?, base.authority()?);
-    Some(match location {
-        _ if location.starts_with("http://") || location.starts_with("https://") => location.into(),
-        _ if location.starts_with("//") => format!("{scheme}:{location}"),
-        _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
-        _ => format!("{scheme}://{host}{}/{location}", base.path().rsplit_once('/')?.0),
-    })
-}
-
-fn percent_encoded(path: &str) -> String {
-    let encode = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"-._~/".contains(&byte) => char::from(byte).into(),
-        _ => format!("%{byte:02X}"),
-    };
-    path.bytes().map(encode).collect()
+    let base = fluent_uri::Uri::parse(url).ok()?;
+    Some(fluent_uri::UriRef::parse(location).ok()?.resolve_against(&base.strip_fragment()).ok()?.into_string())
 }
 
 impl Client {
@@ -101,7 +90,7 @@ impl Client {
     /// `None` if the commit has no such file.
     pub fn download(&self, commit: &str, name: &str) -> Result<Option<impl Read>, Failure> {
         tracing::info!(name, "downloading");
-        let url = format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.id, percent_encoded(name));
+        let url = format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.id, utf8_percent_encode(name, IN_PATH));
         let limit = if name.ends_with(".safetensors") { DOWNLOAD_LIMIT } else { 5 * PATIENCE };
         let response = self.ask(Method::GET, url, limit).and_then(|response| self.found(response));
         Ok(response.map_err(|error| format!("{name}: {error}"))?.map(|response| response.into_body().into_reader()))

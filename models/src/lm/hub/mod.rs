@@ -10,7 +10,7 @@ use self::cache::{Repository, Snapshot};
 use self::client::Client;
 use super::export::{GENERATION_FILES, TEMPLATES};
 use super::weights::{INDEX, SINGLE, shards};
-use crate::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES};
+use girandole_data::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES};
 
 type Failure = Box<dyn std::error::Error>;
 

@@ -1,7 +1,8 @@
 //! Writes an adapter as a PEFT folder, or added into the base model's weights.
 
 use candle_core::{DType, Tensor};
-use girandole_runtime::{Export, Trained, Writers};
+use girandole_comm::Communicator;
+use girandole_runtime::{Export, Trained};
 use serde_json::{Value, json};
 
 use super::{Adapter, PREFIX, WEIGHTS, is_adapters};
@@ -20,25 +21,30 @@ impl Adapter {
 }
 
 impl LanguageModel {
-    pub(in crate::lm) fn export_adapted(&self, export: &Export, trained: &Trained, writers: Writers) -> Result<()> {
-        let (adapters, base): (Shapes, Shapes) =
-            self.shapes.clone().into_iter().partition(|(name, _)| is_adapters(name));
+    pub(in crate::lm) fn export_adapted(
+        &self,
+        export: &Export,
+        trained: &Trained,
+        comm: Option<&Communicator>,
+    ) -> Result<()> {
+        let (adapters, base): (Shapes, Shapes) = self.shapes().into_iter().partition(|(name, _)| is_adapters(name));
         if self.adapter.as_ref().is_some_and(|adapter| adapter.merges) {
-            return Ok(export.write_computed(writers, None, &base, |name| self.merged(name, trained))?);
+            return Ok(export.write_computed(comm, None, &base, |name| self.merged(name, trained))?);
         }
         let shapes = adapters.into_iter().map(|(name, shape)| (format!("{PREFIX}{name}"), shape)).collect();
-        Ok(export.write_computed(writers, Some(WEIGHTS), &shapes, |name| weight(trained, &name[PREFIX.len()..]))?)
+        Ok(export.write_computed(comm, Some(WEIGHTS), &shapes, |name| weight(trained, &name[PREFIX.len()..]))?)
     }
 
     /// Refuses a run's weights unless it had this base model. It reads all of that, a tensor at a time.
     pub(in crate::lm) fn check_base(&self, trained: &Trained) -> Result<()> {
-        let mut base = self.shapes.keys().filter(|name| !is_adapters(name));
+        let mut base = self.tensors.0.keys().filter(|name| !is_adapters(name));
         Ok(base.try_for_each(|name| self.base_weight(name, trained).map(drop))?)
     }
 
     /// From the model's files, since a rank may hold it rounded to bf16.
     fn base_weight(&self, name: &str, trained: &Trained) -> girandole_runtime::Result<Tensor> {
-        trained.base_weight(self, name, self.shapes[name].as_slice().into(), self.uses[name].init)
+        let spec = &self.tensors.0[name];
+        trained.base_weight(self, name, spec.stand_in.shape().clone(), spec.init)
     }
 
     fn merged(&self, name: &str, trained: &Trained) -> girandole_runtime::Result<Tensor> {

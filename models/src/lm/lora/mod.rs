@@ -6,16 +6,15 @@ mod peft;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Tensor};
-use girandole_runtime::{Checkpoint, TensorFile};
+use girandole_runtime::{Checkpoint, Pretrained, TensorFile};
 use serde_json::{Value, json};
 
-use super::LanguageModel;
 use super::config::Config;
 use super::decoder::{Decoder, LowRankSize};
-use crate::source::is_present;
-use crate::tokenizer::{VOCABULARY_FILES, byte_tokenizer_json};
+use super::{LanguageModel, weights};
 use crate::{Error, Result, Tokenizer};
+use girandole_data::text_file::is_present;
+use girandole_data::tokenizer::{VOCABULARY_FILES, byte_tokenizer_json};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -55,19 +54,10 @@ impl Lora {
 pub(super) struct Adapter {
     /// PEFT's.
     config: Config,
-    /// What it starts from, unless it is new.
-    file: Option<TensorFile>,
     /// Whether an export is the whole model.
     pub merges: bool,
     /// Its own folder, if that has another tokenizer or chat template than the base model.
     pub tokenizer_folder: Option<PathBuf>,
-}
-
-impl Adapter {
-    pub fn read(&self, name: &str) -> candle_core::Result<Option<Tensor>> {
-        let read = |file: &TensorFile| file.read(&format!("{PREFIX}{name}")).map_err(candle_core::Error::wrap);
-        self.file.as_ref().map(read).transpose()
-    }
 }
 
 /// The last part of a module's name.
@@ -177,8 +167,8 @@ impl LanguageModel {
 
     /// The number of its adapter's weights, if it has one.
     pub fn adapter_parameter_count(&self) -> Option<usize> {
-        let shapes = self.shapes.iter().filter(|(name, _)| is_adapters(name));
-        self.adapter.as_ref().map(|_| shapes.map(|(_, shape)| shape.iter().product::<usize>()).sum())
+        let shapes = self.tensors.0.iter().filter(|(name, _)| is_adapters(name));
+        self.adapter.as_ref().map(|_| shapes.map(|(_, spec)| spec.stand_in.elem_count()).sum())
     }
 
     fn adapter_mut(&mut self) -> Result<&mut Adapter> {
@@ -193,29 +183,22 @@ impl LanguageModel {
         let mut decoder = Decoder { adapters, ..self.decoder };
         decoder.dropouts.adapter = dropout;
         self = Self { decoder, ..self }.find_tensors(&config)?;
-        file.iter().try_for_each(|file| self.check_adapter_file(file))?;
-        Ok(Self { adapter: Some(Adapter { config, file, merges: false, tokenizer_folder: None }), ..self })
-    }
-
-    fn check_adapter_file(&self, file: &TensorFile) -> Result<()> {
-        let stored = file.names();
-        for stored in &stored {
-            let name = stored.strip_prefix(PREFIX).filter(|name| is_adapters(name));
-            let reason = match (name.and_then(|name| self.shapes.get(name)), file.form(stored)?) {
-                (None, _) => format!("it holds {stored}, which {CONFIG} does not give this model"),
-                (Some(wanted), (_, shape)) if wanted != shape => {
-                    format!("{stored} is {shape:?}, but {CONFIG} and the model make it {wanted:?}")
-                }
-                (_, (DType::F32 | DType::F16 | DType::BF16 | DType::F64, _)) => continue,
-                (_, (dtype, _)) => format!("{stored} is {dtype:?}, but weights must be f32, f16, bf16 or f64"),
-            };
-            return Err(Error::file(file.path(), reason));
-        }
-        let mut wanted = self.shapes.keys().filter(|name| is_adapters(name)).map(|name| format!("{PREFIX}{name}"));
-        match wanted.find(|name| !stored.contains(name)) {
-            Some(missing) => Err(Error::file(file.path(), format!("it has no {missing}, which {CONFIG} needs"))),
-            None => Ok(()),
-        }
+        let adapter = match file {
+            Some(file) => {
+                let (path, adapter) = (file.path().to_path_buf(), Pretrained::from(file));
+                let own = self.shapes().into_iter().filter(|(name, _)| is_adapters(name));
+                weights::check(
+                    &adapter,
+                    &own.map(|(name, shape)| (format!("{PREFIX}{name}"), shape)).collect(),
+                    (&path, CONFIG),
+                )?;
+                adapter.rename(|name| name[PREFIX.len()..].into())?
+            }
+            None => Pretrained::default().allow_missing(["*.lora_?.weight"]),
+        };
+        let base = self.weights.take().unwrap_or_else(|| Pretrained::default().allow_missing(["*"]));
+        let weights = Some(base.join(adapter)?);
+        Ok(Self { weights, adapter: Some(Adapter { config, merges: false, tokenizer_folder: None }), ..self })
     }
 
     /// Lets a checkpoint be exported with no flags. They are not compared on a resume.
@@ -227,7 +210,7 @@ impl LanguageModel {
 
     /// Refuses a checkpoint of an adapter for a model with none, and the reverse.
     pub(super) fn check_adapter_of(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let reason = match (checkpoint.note(NOTE), &self.adapter) {
+        let reason = match (checkpoint.names().find(|name| is_adapters(name)), &self.adapter) {
             (Some(_), None) => "it holds an adapter, but the model has none: give the adapter's settings again",
             (None, Some(_)) => "it holds a whole model, not an adapter: export it, and adapt the export",
             _ => return Ok(()),

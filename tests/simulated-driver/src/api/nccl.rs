@@ -44,11 +44,15 @@ enum Kind {
     Transfer { sender: usize },
     Broadcast { root: usize },
     AllReduce,
+    Reduce { root: usize },
+    ReduceScatter,
+    AllGather,
 }
 
 struct Operation {
     kind: Kind,
     element: Element,
+    /// Of one shard, where there are shards.
     bytes: usize,
     from: Option<u64>,
     to: Option<u64>,
@@ -113,16 +117,38 @@ impl Operation {
         Self { kind, element, bytes: count * element.bytes(), from, to }
     }
 
+    /// What the member at `position` sends, if all are in a ring.
+    fn sent_bytes(&self, size: usize, position: usize) -> usize {
+        match self.kind {
+            Kind::Transfer { sender } => usize::from(sender == position) * self.bytes,
+            Kind::Broadcast { root } => usize::from((position + 1) % size != root) * self.bytes,
+            Kind::Reduce { root } => usize::from(position != root) * self.bytes,
+            Kind::AllReduce => 2 * (size - 1) * self.bytes / size,
+            Kind::ReduceScatter | Kind::AllGather => (size - 1) * self.bytes,
+        }
+    }
+
     fn run(&self, shared: &Shared, access: &Access) {
         let Self { kind, element, bytes, .. } = *self;
         let [from, to] = [self.from, self.to].map(|address| address.filter(|_| !only_counts()));
         if shared.is_broken.load(Ordering::Relaxed) {
             return shared.member.wait_until_closed();
         }
-        let (description, term) =
-            (format!("{kind:?} of {bytes} bytes as {element:?}"), from.map(|from| access.read(from, bytes)));
+        let Member { size, position, .. } = shared.member;
+        let term = from.map(|from| match kind {
+            Kind::ReduceScatter => access.read(from, size * bytes),
+            Kind::AllGather => {
+                [vec![0; position * bytes], access.read(from, bytes), vec![0; (size - 1 - position) * bytes]].concat()
+            }
+            _ => access.read(from, bytes),
+        });
+        let description = format!("{kind:?} of {bytes} bytes as {element:?}");
+        // A gather is a sum with zeros, of bytes so that no bit changes.
+        let element = if kind == Kind::AllGather { Element::Integer(1) } else { element };
         if let (Some(result), Some(to)) = (shared.member.exchange(&description, term, element), to) {
-            access.write(to, &result);
+            let own =
+                if kind == Kind::ReduceScatter { position * bytes..(position + 1) * bytes } else { 0..result.len() };
+            access.write(to, &result[own]);
         }
         shared.unfinished.fetch_sub(1, Ordering::Release);
     }
@@ -159,6 +185,7 @@ impl Communicator {
         if self.algorithms.insert(algorithm) && self.algorithms.len() > 1 {
             say(format_args!("the {algorithm} of a collective connects late, after its communicator's first call"));
         }
+        machine.devices[self.device].totals.nccl_bytes += operation.sent_bytes(*size, *position);
         machine.stream(stream).unlaunched += 1;
         self.unlaunched.push((operation, access));
     }
@@ -208,6 +235,20 @@ struct Config {
     cluster_size: c_int,
     min_ctas: c_int,
     max_ctas: c_int,
+}
+
+fn expect_sum(reduction: c_int) {
+    if reduction != 0 {
+        violation(format_args!("the NCCL reduction {reduction} is not simulated: only the sum is"));
+    }
+}
+
+/// A shard that lies within the whole must be at its member's place.
+fn check_in_place(shard: u64, whole: u64, bytes: usize, member: &Member) {
+    let [own, end] = [member.position, member.size].map(|at| whole + (at * bytes) as u64);
+    if shard + bytes as u64 > whole && shard < end && shard != own {
+        violation("a collective's buffers overlap, but not as those of one in place do");
+    }
 }
 
 calls! {
@@ -265,11 +306,30 @@ calls! {
     fn ncclAllReduce(
         from: u64, to: u64, count: usize, data_type: c_int, reduction: c_int, handle: usize, stream: usize
     ) {
-        if reduction != 0 {
-            violation(format_args!("the NCCL reduction {reduction} is not simulated: only the sum is"));
-        }
+        expect_sum(reduction);
         let operation = Operation::new(Kind::AllReduce, count, data_type, Some(from), Some(to));
         communicator(handle).call(handle, "all-reduce", operation, stream)
+    }
+    fn ncclReduce(
+        from: u64, to: u64, count: usize, data_type: c_int, reduction: c_int, root: c_int, handle: usize, stream: usize
+    ) {
+        expect_sum(reduction);
+        let (mut communicator, root) = (communicator(handle), root as usize);
+        let to = (communicator.shared.member.position == root).then_some(to);
+        communicator.call(handle, "reduce", Operation::new(Kind::Reduce { root }, count, data_type, Some(from), to), stream)
+    }
+    fn ncclReduceScatter(
+        from: u64, to: u64, count: usize, data_type: c_int, reduction: c_int, handle: usize, stream: usize
+    ) {
+        expect_sum(reduction);
+        let operation = Operation::new(Kind::ReduceScatter, count, data_type, Some(from), Some(to));
+        check_in_place(to, from, operation.bytes, &communicator(handle).shared.member);
+        communicator(handle).call(handle, "reduce-scatter", operation, stream)
+    }
+    fn ncclAllGather(from: u64, to: u64, count: usize, data_type: c_int, handle: usize, stream: usize) {
+        let operation = Operation::new(Kind::AllGather, count, data_type, Some(from), Some(to));
+        check_in_place(from, to, operation.bytes, &communicator(handle).shared.member);
+        communicator(handle).call(handle, "all-gather", operation, stream)
     }
     fn ncclCommFinalize(handle: usize) {
         let mut communicator = communicator(handle);

@@ -1,0 +1,315 @@
+//! `girandole plan`: verify, simulate and draw a schedule, alone or for a model.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use crate::adapter_flags::AdapterFlags;
+use crate::flags::{LayoutFlags, blame_setting, check_length, count, ranks_of_file, share};
+use girandole_comm::Transport;
+use girandole_models::LanguageModel;
+use girandole_runtime::{Error, Preview};
+use girandole_schedules::{Cost, Plan, Planner, RankMemory, StageId};
+use girandole_schedules::{Microbatches, ScheduleKind};
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+
+use crate::memory;
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
+pub struct PlanArgs {
+    /// A Hugging Face folder or id, of which only config.json is read
+    #[arg(long, value_name = "DIR|HUB_ID")]
+    model: Option<PathBuf>,
+
+    /// Rows in one step, over all replicas [default: 16, or what the sizes of --microbatches add up to]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), requires = "model")]
+    batch_size: Option<usize>,
+
+    /// Tokens in a row [default: the model's context, 256 at most]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 24), requires = "model")]
+    seq_len: Option<usize>,
+
+    /// Overrides the model's config
+    #[arg(long, value_name = "P", value_parser = share, requires = "model")]
+    dropout: Option<f64>,
+
+    /// With no model: one rank's forward, input gradient and weight gradient for a microbatch of the mean size, and a
+    /// hop's latency
+    #[arg(
+        long,
+        value_name = "F,I,W,HOP",
+        default_value = "1,1,1,0",
+        allow_hyphen_values = true,
+        conflicts_with = "model"
+    )]
+    costs: String,
+
+    /// What to print
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    format: Format,
+
+    /// Columns of the text timeline [default: $COLUMNS, or 100]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(20..=10_000))]
+    width: Option<u16>,
+
+    #[command(flatten)]
+    layout: LayoutFlags,
+
+    #[command(flatten)]
+    adapter: AdapterFlags,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// A timeline and its figures, coloured on a terminal unless NO_COLOR is set
+    Text,
+    /// PyTorch's compute-only schedule file
+    Csv,
+    /// The figures
+    Json,
+    /// A picture of the timeline, or with --model of the memory over time
+    Svg,
+    /// Chrome trace events, for Perfetto
+    Trace,
+}
+
+/// Returns the output, or the message for a bad argument.
+pub fn plan(args: &PlanArgs) -> Result<String, String> {
+    let schedule = args.layout.schedule()?;
+    let preview = args.model.as_deref().map(|model| for_model(args, model, schedule.clone())).transpose()?;
+    let (kind, plan) = match &preview {
+        Some(Preview { layout, plan, .. }) => (layout.kind().clone(), plan.clone()),
+        None => (schedule.clone().unwrap_or_default(), without_model(args, schedule)?),
+    };
+    let width = args.width.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).unwrap_or(100).into();
+    Ok(match (args.format, &preview) {
+        (Format::Text, None) => text(&kind, &plan, width),
+        (Format::Text, Some(preview @ Preview { layout, forecast, .. })) => {
+            let bubble = 100.0 * plan.simulate().bubble();
+            let (timeline, memory) = (timeline(&plan, width), memory::text(preview, width));
+            format!("{layout}\n{forecast}\n\n{timeline}bubble {bubble:.1}%, by counts of operations\n\n{memory}")
+        }
+        (Format::Csv, _) => plan.schedule().to_csv(),
+        (Format::Json, _) => {
+            json(&kind, &plan, preview.as_ref().map(|preview| Memory::of(preview, args.layout.replicas())))
+        }
+        (Format::Svg, None) => plan.simulate().to_svg(),
+        (Format::Svg, Some(preview)) => memory::svg(preview),
+        (Format::Trace, _) => plan.simulate().to_trace(),
+    })
+}
+
+fn without_model(args: &PlanArgs, schedule: Option<ScheduleKind>) -> Result<Plan, String> {
+    let LayoutFlags { ranks, microbatches, chunks, max_held, schedule: name, .. } = args.layout.clone();
+    let usable = LayoutFlags { ranks, microbatches, chunks, max_held, schedule: name, ..LayoutFlags::default() };
+    if args.adapter != AdapterFlags::default() {
+        return Err("--model is needed for an adapter".into());
+    }
+    if usable != args.layout {
+        return Err(
+            "--model is needed for any flag of the pipeline but --schedule, --ranks, --microbatches, --chunks \
+                    and --max-held"
+                .into(),
+        );
+    }
+    let needed = |flag: &str| format!("--{flag} is needed, unless --schedule is a file or there is a --model");
+    let ranks = ranks.or(ranks_of_file(schedule.as_ref())).ok_or_else(|| needed("ranks"))?;
+    let sizes = match (usable.microbatches, &schedule) {
+        (Some(Microbatches::Count(count)), _) => vec![1; count],
+        (Some(Microbatches::Sizes(sizes)), _) => sizes,
+        (Some(other), _) => return Err(format!("--microbatches: {other} needs a --model: give a count or sizes")),
+        (None, Some(ScheduleKind::Custom(file))) => vec![1; file.microbatches()],
+        (None, _) => return Err(needed("microbatches")),
+    };
+    let (cost, hop) = parse_costs(&args.costs)?;
+    let planner =
+        Planner::without_model(schedule.unwrap_or_default(), ranks, cost, hop).chunks(chunks).max_held(max_held);
+    planner.layout(None, &sizes).and_then(|layout| layout.plan(&sizes)).map_err(blame_setting)
+}
+
+fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> Result<Preview, String> {
+    let flags = &args.layout;
+    let (ranks, is_gpu) = (flags.ranks.or(ranks_of_file(schedule.as_ref())), flags.transport()? == Transport::Nccl);
+    let rows = flags.batch_size(args.batch_size)?;
+    let mut model = LanguageModel::open_config(folder).map_err(|error| format!("--model: {error}"))?;
+    if let Some(probability) = args.dropout {
+        model = model.dropout(probability);
+    }
+    let model = args.adapter.apply(model)?;
+    check_length(args.seq_len, &model)?;
+    let (choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(256)));
+    girandole_runtime::preview(&model, &choices, (ranks.unwrap_or(2), is_gpu), (rows, length)).map_err(|error| {
+        match error {
+            Error::Schedule(error) => blame_setting(error),
+            Error::TooLarge { reason, .. } => format!("--memory: {reason}"),
+            other => other.to_string(),
+        }
+    })
+}
+
+fn parse_costs(text: &str) -> Result<(Cost, f64), String> {
+    let numbers: Result<Vec<f64>, _> = text.split(',').map(|number| number.trim().parse()).collect();
+    match numbers.as_deref() {
+        Ok(&[0.0, 0.0, 0.0, _]) => Err(format!("--costs: {text:?} has no compute: F, I or W must be above 0")),
+        Ok(&[forward, input_grad, weight_grad, hop]) => Ok((Cost::new(forward, input_grad, weight_grad), hop)),
+        _ => Err(format!("--costs: {text:?} is not four numbers F,I,W,HOP, such as 2,2,1,0.1")),
+    }
+}
+
+/// The counts that describe a plan.
+#[derive(Serialize)]
+struct Shape {
+    ranks: usize,
+    chunks: usize,
+    stages: usize,
+    microbatches: usize,
+}
+
+impl Shape {
+    fn of(plan: &Plan) -> Self {
+        let (placement, microbatches) = (plan.schedule().placement(), plan.schedule().microbatches());
+        let (ranks, stages) = (placement.ranks(), placement.stages());
+        Self { ranks, chunks: stages.div_ceil(ranks), stages, microbatches }
+    }
+}
+
+fn timeline(plan: &Plan, width: usize) -> String {
+    let colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    plan.simulate().to_text(width, colour)
+}
+
+fn text(kind: &ScheduleKind, plan: &Plan, width: usize) -> String {
+    let (picture, timeline) = (timeline(plan, width), plan.simulate());
+    let Shape { ranks, chunks, stages, microbatches } = Shape::of(plan);
+    format!(
+        "{kind}: ranks {ranks}, chunks {chunks}, stages {stages}, microbatches {microbatches}\n\n\
+         {picture}\nmakespan {}, bubble {:.2}%, span bubble {:.2}%, peak held {}\n",
+        rounded(timeline.makespan()),
+        timeline.bubble() * 100.0,
+        timeline.span_bubble() * 100.0,
+        rounded(plan.peak_held()),
+    )
+}
+
+/// A number to six significant digits, since costs come in any unit.
+fn rounded(number: f64) -> f64 {
+    format!("{number:.5e}").parse().unwrap_or(number)
+}
+
+/// The output of `--format json`.
+#[derive(Serialize)]
+struct Summary {
+    schedule: String,
+    #[serde(flatten)]
+    shape: Shape,
+    makespan: Decimal,
+    bubble: Decimal,
+    span_bubble: Decimal,
+    peak_held: Decimal,
+    #[serde(flatten)]
+    memory: Option<Memory>,
+}
+
+/// What `--model` adds to it. The two lists have an entry for each rank of the job, one replica after another.
+#[derive(Serialize)]
+struct Memory {
+    partition: Vec<usize>,
+    recomputed_layers: Vec<usize>,
+    peak_bytes: Vec<u64>,
+    memory: Vec<RankMemory>,
+}
+
+impl Memory {
+    fn of(Preview { layout, forecast, .. }: &Preview, replicas: usize) -> Self {
+        Self {
+            partition: (0..layout.placement().stages()).map(|stage| layout.layers(StageId(stage)).len()).collect(),
+            recomputed_layers: layout.recomputed().collect(),
+            peak_bytes: forecast.peaks().repeat(replicas),
+            memory: forecast.ranks.repeat(replicas),
+        }
+    }
+}
+
+/// A number that is written as `16` or `0.0000001`, where serde_json would write `16.0` or `1e-7`.
+struct Decimal(f64);
+
+impl Serialize for Decimal {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        RawValue::from_string(self.0.to_string()).map_err(serde::ser::Error::custom)?.serialize(serializer)
+    }
+}
+
+fn json(kind: &ScheduleKind, plan: &Plan, memory: Option<Memory>) -> String {
+    let timeline = plan.simulate();
+    let summary = Summary {
+        schedule: kind.to_string(),
+        shape: Shape::of(plan),
+        makespan: Decimal(timeline.makespan()),
+        bubble: Decimal(timeline.bubble()),
+        span_bubble: Decimal(timeline.span_bubble()),
+        peak_held: Decimal(plan.peak_held()),
+        memory,
+    };
+    serde_json::to_string_pretty(&summary).expect("the limit on costs keeps every figure finite") + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        args: super::PlanArgs,
+    }
+
+    fn run(line: &str) -> Result<String, String> {
+        let command = Command::try_parse_from(["plan"].into_iter().chain(line.split(' ')));
+        super::plan(&command.map_err(|error| error.to_string())?.args)
+    }
+
+    #[test]
+    fn json_has_the_figures_of_the_simulation() {
+        let json = run("--schedule gpipe --ranks 2 --microbatches 3 --costs 2,1,1,0 --format json").unwrap();
+        let expected = r#"{
+  "schedule": "gpipe",
+  "ranks": 2,
+  "chunks": 1,
+  "stages": 2,
+  "microbatches": 3,
+  "makespan": 16,
+  "bubble": 0.25,
+  "span_bubble": 0.25,
+  "peak_held": 3
+}
+"#;
+        assert_eq!(json, expected);
+    }
+
+    #[test]
+    fn a_file_gives_its_own_ranks_and_microbatches() {
+        let csv = run("--schedule zbv --ranks 3 --microbatches 5 --format csv").unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, &csv).unwrap();
+        assert_eq!(run(&format!("--schedule {} --format csv", file.path().display())), Ok(csv));
+    }
+
+    #[test]
+    fn a_bad_argument_is_named_by_its_flag() {
+        for (line, flag) in [
+            ("--microbatches 2", "--ranks"),
+            ("--ranks 2", "--microbatches"),
+            ("--ranks 2 --microbatches 2 --memory 1GiB", "--model"),
+            ("--ranks 2 --microbatches 99999999999", "--microbatches"),
+            ("--ranks 2 --microbatches 2 --schedule zbw", "--schedule"),
+            ("--ranks 2 --microbatches 2 --chunks 2", "--chunks"),
+            ("--ranks 2 --microbatches 2 --max-held 1", "--max-held"),
+            ("--ranks 2 --microbatches 2 --costs 1,1,1", "--costs"),
+            ("--ranks 2 --microbatches 2 --costs -1,1,1,nan", "--costs"),
+            ("--ranks 2 --microbatches 2 --costs 0,0,0,1", "--costs"),
+        ] {
+            assert!(run(line).unwrap_err().lines().next().unwrap().contains(flag), "{line}");
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Tokenizes rows and short texts in parallel, a round at a time, and writes them in their order.
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::keys::UnreadLabels;
+use super::rows::Row;
+use super::{Rules, Text, plain_text};
+use crate::dataset::files::some_of;
+use crate::dataset::store::{Blocks, Findings, Writer};
+use crate::{Error, Result};
+
+/// The bytes in a round, for each thread.
+const SHARE: usize = 1 << 19;
+/// What a task counts for beyond its bytes.
+const OVERHEAD: usize = 256;
+
+/// The file that a row is from.
+#[derive(Clone, Copy)]
+pub(super) struct Origin<'a> {
+    pub path: &'a Path,
+    /// Whether its rows are numbered, and not its lines.
+    pub is_table: bool,
+    /// Whether only its first lines said that it has rows.
+    pub is_guessed: bool,
+}
+
+impl Origin<'_> {
+    /// Adds advice to an error in the file.
+    pub fn explain(self, mut error: Error) -> Error {
+        if let Error::File { path, reason, .. } = &mut error
+            && self.is_guessed
+            && path == self.path
+            && !reason.contains("data format")
+        {
+            reason.push_str(". The file looks like rows of JSON; if it is running text, set the data format to text");
+        }
+        error
+    }
+}
+
+pub(super) enum Task<'a> {
+    Row {
+        origin: Origin<'a>,
+        number: usize,
+        json: String,
+    },
+    /// After the last row of a file.
+    EndOfRows(Origin<'a>),
+    /// It holds all of itself.
+    Text(Text<'a>),
+}
+
+enum Done<'a> {
+    Row(Row),
+    EndOfRows(Origin<'a>),
+    Text { path: &'a Path, tokens: Vec<u32> },
+}
+
+impl<'a> Task<'a> {
+    fn run(self, rules: &Rules) -> Result<Done<'a>> {
+        match self {
+            Self::Row { origin, number, json } => Row::read(&json, rules).map(Done::Row).map_err(|reason| {
+                origin.explain(if origin.is_table { Error::row } else { Error::line }(origin.path, number, reason))
+            }),
+            Self::EndOfRows(origin) => Ok(Done::EndOfRows(origin)),
+            Self::Text(text) if text.is_blank() => Ok(Done::Text { path: text.path, tokens: Vec::new() }),
+            Self::Text(mut text) => {
+                let mut tokens = Vec::new();
+                plain_text::tokenize(&mut text, rules, |run| {
+                    tokens.extend_from_slice(run);
+                    Ok(())
+                })?;
+                Ok(Done::Text { path: text.path, tokens })
+            }
+        }
+    }
+}
+
+pub(super) struct Queue<'a> {
+    rules: &'a Rules<'a>,
+    writer: Writer,
+    /// Is called whenever more has been written.
+    report: &'a (dyn Fn() + Sync),
+    tasks: Vec<Task<'a>>,
+    bytes: usize,
+    /// Of the file that is being written.
+    unread_labels: UnreadLabels,
+    has_rows: bool,
+    stream_tokens: usize,
+    pub findings: Findings,
+    unread_chats: usize,
+    /// Files with nothing to train on.
+    empty: Vec<PathBuf>,
+}
+
+impl<'a> Queue<'a> {
+    pub fn new(rules: &'a Rules, writer: Writer, report: &'a (dyn Fn() + Sync)) -> Self {
+        Self {
+            rules,
+            writer,
+            report,
+            tasks: Vec::new(),
+            bytes: 0,
+            unread_labels: UnreadLabels::default(),
+            has_rows: false,
+            stream_tokens: 0,
+            findings: Findings::default(),
+            unread_chats: 0,
+            empty: Vec::new(),
+        }
+    }
+
+    pub fn push(&mut self, task: Task<'a>) -> Result<()> {
+        self.bytes += OVERHEAD;
+        self.bytes += match &task {
+            Task::Row { json, .. } => json.len(),
+            Task::EndOfRows(_) => 0,
+            Task::Text(text) => text.end(),
+        };
+        self.tasks.push(task);
+        if self.bytes >= SHARE * rayon::current_num_threads() { self.flush() } else { Ok(()) }
+    }
+
+    /// Does all tasks. An error is that of the first one to fail.
+    pub fn flush(&mut self) -> Result<()> {
+        let (rules, tasks) = (self.rules, std::mem::take(&mut self.tasks));
+        self.bytes = 0;
+        for done in tasks.into_par_iter().map(|task| task.run(rules)).collect::<Vec<_>>() {
+            match done? {
+                Done::Row(row) => self.write_row(row)?,
+                Done::EndOfRows(origin) => {
+                    let labels = std::mem::take(&mut self.unread_labels);
+                    labels.refuse().map_err(|reason| origin.explain(Error::file(origin.path, reason)))?;
+                    self.empty.extend((!std::mem::take(&mut self.has_rows)).then(|| origin.path.into()));
+                }
+                Done::Text { path, tokens } => {
+                    self.write_tokens(&tokens)?;
+                    self.end_stream(path);
+                }
+            }
+        }
+        (self.report)();
+        Ok(())
+    }
+
+    /// Adds to a stream. There must be no tasks waiting.
+    pub fn write_tokens(&mut self, tokens: &[u32]) -> Result<()> {
+        self.stream_tokens += tokens.len();
+        (self.report)();
+        self.writer.tokens(tokens)
+    }
+
+    pub fn end_stream(&mut self, path: &Path) {
+        let tokens = std::mem::take(&mut self.stream_tokens);
+        self.empty.extend((tokens < if self.rules.pack { 1 } else { 2 }).then(|| path.into()));
+        self.writer.end_stream();
+    }
+
+    fn write_row(&mut self, row: Row) -> Result<()> {
+        self.has_rows = true;
+        self.unread_labels.merge(row.unread_labels);
+        self.unread_chats += usize::from(row.has_unread_chat);
+        if row.is_chat && self.findings.date.is_none() {
+            self.findings.date = self.rules.date.clone();
+        }
+        self.writer.row(&row.documents)
+    }
+
+    /// There must be no tasks waiting. `first` is the file to name if there is nothing to train on.
+    pub fn finish(mut self, first: &Path, files: usize) -> Result<Blocks> {
+        if self.empty.len() == files || (self.rules.pack && self.writer.len() < 2) {
+            let others = if files > 1 { ", and no other file has more" } else { "" };
+            return Err(Error::file(
+                first,
+                match self.writer.len() > 0 {
+                    true => format!("it has fewer than 2 tokens, so there is nothing to predict{others}"),
+                    false => format!("it is empty{others}"),
+                },
+            ));
+        }
+        let unread = |count| {
+            format!(
+                "{count} rows have both text and a conversation, and all of their text is scored. \
+            Remove text to score only the assistant's turns"
+            )
+        };
+        self.findings.warnings.extend(some_of(&self.empty, "left out, for having nothing to predict"));
+        self.findings.warnings.extend((self.unread_chats > 0).then(|| unread(self.unread_chats)));
+        self.writer.finish(self.findings)
+    }
+}

@@ -1,0 +1,102 @@
+//! Llama, and what the families that follow it share.
+
+use girandole_kernels::Activation;
+use serde_json::json;
+
+use super::rope::frequencies;
+use crate::Result;
+use crate::lm::config::Config;
+use crate::lm::decoder::{AttentionSpec, Block, Decoder, Dropouts, Family, FeedForwardSpec, Positions};
+
+pub(super) const LLAMA: Family = Family {
+    class: "LlamaForCausalLM",
+    context_key: "max_position_embeddings",
+    reads_token_types: false,
+    has_layer_norms: false,
+    inputs_first: false,
+    token_table: "model.embed_tokens.weight",
+    blocks: "model.layers",
+    attention_norm: "input_layernorm",
+    attention_inputs: &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    head_norms: None,
+    attention_output: "self_attn.o_proj",
+    feed_forward_norm: "post_attention_layernorm",
+    feed_forward_inputs: &["mlp.gate_proj", "mlp.up_proj"],
+    feed_forward_output: "mlp.down_proj",
+    final_norm: "model.norm",
+};
+
+/// What transformers takes for a key that a family's config lacks. `None` follows from the other sizes.
+#[derive(Clone, Copy)]
+pub(super) struct Defaults {
+    pub vocabulary: usize,
+    pub intermediate_size: usize,
+    pub context: usize,
+    pub key_heads: Option<usize>,
+    pub head_width: Option<usize>,
+}
+
+impl Defaults {
+    pub const LLAMA: Self =
+        Self { vocabulary: 32000, intermediate_size: 11008, context: 2048, key_heads: None, head_width: None };
+}
+
+pub(super) fn read(config: &Config) -> Result<Decoder> {
+    config.only("sliding_window", &[])?;
+    let mut decoder = read_sizes(config, &LLAMA, Defaults::LLAMA)?;
+    let (width, heads) = (decoder.width, decoder.blocks[0].attention.heads);
+    if !width.is_multiple_of(heads) {
+        return Err(
+            config.error(format!("hidden_size is {width}, which num_attention_heads, {heads}, does not divide"))
+        );
+    }
+    let (bias, feed_forward_bias) = (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
+    for Block { attention, feed_forward } in &mut decoder.blocks {
+        (attention.bias, attention.output_bias, feed_forward.bias) = (bias, bias, feed_forward_bias);
+    }
+    Ok(decoder)
+}
+
+/// A decoder with no biases and no windows.
+pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Defaults) -> Result<Decoder> {
+    config.only("hidden_act", &[json!("silu"), json!("swish")])?;
+    config.only("rope_interleaved", &[json!(false)])?;
+    let (vocabulary, width) =
+        (config.size(&["vocab_size"], defaults.vocabulary)?, config.size(&["hidden_size"], 4096)?);
+    let (heads, blocks) = (config.size(&["num_attention_heads"], 32)?, config.blocks(&["num_hidden_layers"], 32)?);
+    let key_heads = config.size_or_null("num_key_value_heads", defaults.key_heads.unwrap_or(heads))?.unwrap_or(heads);
+    if !heads.is_multiple_of(key_heads) {
+        let reason = format!("num_attention_heads is {heads}, which num_key_value_heads, {key_heads}, does not divide");
+        return Err(config.error(reason));
+    }
+    let head_width = config.size(&["head_dim"], defaults.head_width.unwrap_or(width / heads))?;
+    if head_width == 0 || head_width % 2 == 1 {
+        return Err(config.error(format!("head_dim is {head_width}, but rotary embedding needs an even width")));
+    }
+    let init_std = config.positive("initializer_range")?.unwrap_or(0.02);
+    let intermediate_size = config.size(&["intermediate_size"], defaults.intermediate_size)?;
+    let block = Block {
+        attention: AttentionSpec { heads, key_heads, head_width, window: None, bias: false, output_bias: false },
+        feed_forward: FeedForwardSpec { intermediate_size, activation: Activation::SwiGlu, bias: false },
+    };
+    Ok(Decoder {
+        family,
+        vocabulary,
+        context: config.size(&["max_position_embeddings"], defaults.context)?,
+        width,
+        blocks: vec![block; blocks],
+        epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
+        positions: Positions::Rotary(frequencies(config, head_width)?),
+        dropouts: Dropouts {
+            embedding: None,
+            attention: config.probability("attention_dropout", 0.0)?,
+            residual: None,
+            adapter: 0.0,
+        },
+        padding: config.token("pad_token_id", vocabulary)?,
+        tied: config.flag("tie_word_embeddings", false)?,
+        init_std,
+        residual_init_std: init_std,
+        adapters: Default::default(),
+    })
+}

@@ -1,0 +1,49 @@
+//! Qwen2: Llama with biases for queries, keys and values, and a sliding window in some blocks.
+
+use serde_json::Value;
+
+use super::llama::{self, Defaults, LLAMA};
+use crate::Result;
+use crate::lm::config::Config;
+use crate::lm::decoder::{AttentionSpec, Decoder, Family};
+
+const QWEN2: Family = Family { class: "Qwen2ForCausalLM", ..LLAMA };
+
+pub(super) const DEFAULTS: Defaults =
+    Defaults { vocabulary: 151_936, intermediate_size: 22016, context: 32768, key_heads: Some(32), head_width: None };
+
+pub(super) fn read(config: &Config) -> Result<Decoder> {
+    with_attention(llama::read_sizes(config, &QWEN2, DEFAULTS)?, [true, false], config)
+}
+
+/// Gives each block its window, and these biases of attention's inputs and of its output.
+pub(super) fn with_attention(mut decoder: Decoder, [bias, output_bias]: [bool; 2], config: &Config) -> Result<Decoder> {
+    for (window, block) in windows(config, decoder.blocks.len())?.into_iter().zip(&mut decoder.blocks) {
+        block.attention = AttentionSpec { window, bias, output_bias, ..block.attention };
+    }
+    Ok(decoder)
+}
+
+/// `layer_types` says which blocks have the window. Without it, those from `max_window_layers` on do.
+fn windows(config: &Config, blocks: usize) -> Result<Vec<Option<usize>>> {
+    let is_used = config.flag("use_sliding_window", false)?;
+    let window = if is_used { config.size_or_null("sliding_window", 4096)? } else { None };
+    let Some((_, types)) = config.find(&["layer_types"]) else {
+        let first = config.count("max_window_layers", 28)?;
+        return Ok((0..blocks).map(|block| window.filter(|_| block >= first)).collect());
+    };
+    let of_type = |kind: &Value| match kind.as_str() {
+        Some("full_attention") => Ok(None),
+        Some("sliding_attention") if window.is_some() => Ok(window),
+        Some("sliding_attention") => {
+            Err(config.error("layer_types has sliding_attention, but no sliding_window is used"))
+        }
+        _ => Err(config.error(format!("layer_types has {kind}, which is not implemented"))),
+    };
+    let types = types.as_array().filter(|types| types.len() == blocks);
+    types
+        .ok_or_else(|| config.error(format!("layer_types must be a list of {blocks} types")))?
+        .iter()
+        .map(of_type)
+        .collect()
+}

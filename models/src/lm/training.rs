@@ -1,0 +1,108 @@
+//! A language model as a pipeline sees it.
+
+use candle_core::{Result, bail};
+use candle_nn::VarBuilder;
+use girandole_runtime::{Activations, Context, Layer, Loss, LossKind, Model, Pretrained, Role, Setting};
+
+use super::LanguageModel;
+use super::lora::is_adapters;
+use crate::layers::CrossEntropy;
+
+impl LanguageModel {
+    /// Refuses a `VarBuilder` that would draw a pretrained layer at random. The caller may leave out some tensors on
+    /// purpose, so any one will do. Asking may read it, so the smallest go first, after the final norm.
+    fn check_values(&self, layer: usize, vb: &VarBuilder) -> Result<()> {
+        let own = self.tensors.0.iter().filter(|(name, spec)| spec.layers.contains(&layer) && !is_adapters(name));
+        let mut own: Vec<_> = own.map(|(name, spec)| (spec.stand_in.elem_count(), name.as_str())).collect();
+        own.sort_unstable();
+        let final_norm = format!("{}.weight", self.decoder.family.final_norm);
+        if self.is_pretrained
+            && !vb.contains_tensor(&final_norm)
+            && !own.iter().any(|(_, name)| vb.contains_tensor(name))
+        {
+            bail!(
+                "the language model is pretrained, but {} would be drawn at random. A model around it must hand on \
+                 Model::pretrained or initial_value, under the names that it builds the layers with. For random weights, \
+                 use LanguageModel::open_config",
+                prefixed(vb, own[0].1)
+            );
+        }
+        Ok(())
+    }
+
+    fn settings(&self, vb: &VarBuilder) -> Vec<Setting> {
+        let fixed = self.decoder.notes().into_iter().map(|(name, value)| Setting::fixed(prefixed(vb, name), value));
+        fixed
+            .chain(self.adapter_notes().into_iter().map(|(name, value)| Setting::changeable(prefixed(vb, name), value)))
+            .collect()
+    }
+}
+
+fn prefixed(vb: &VarBuilder, name: &str) -> String {
+    vb.pp(name).prefix()
+}
+
+impl Model for LanguageModel {
+    fn layer_count(&self) -> usize {
+        self.decoder.blocks.len() + 2
+    }
+
+    fn build_layer(&self, index: usize, vb: VarBuilder) -> Result<Box<dyn Layer>> {
+        self.check_values(index, &vb)?;
+        self.decoder.layer(index, &vb, if index == 0 { self.settings(&vb) } else { Vec::new() })
+    }
+
+    /// Of logits, or of the rows' losses that its last layer gives.
+    fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> Result<Loss> {
+        match &output[..] {
+            [logits] => CrossEntropy::new().apply(logits, labels.single()?, context),
+            _ => Loss::of_rows(output),
+        }
+    }
+
+    fn loss_kind(&self) -> LossKind {
+        LossKind::PlainSum
+    }
+
+    /// Three products for each weight, or two for a frozen one, and seven over attention's triangle of scores.
+    fn unpadded_row_cost(&self, length: usize) -> Option<f64> {
+        let scores = self.decoder.blocks.iter().map(|block| {
+            let seen = block.attention.window.map_or(length, |window| length.min(2 * window));
+            (block.attention.heads * block.attention.head_width) as f64 * seen as f64
+        });
+        let products = if self.adapter.is_some() { 2.0 } else { 3.0 };
+        Some((2.0 * products * self.product_weights as f64 + 7.0 * scores.sum::<f64>()) * length as f64)
+    }
+
+    fn last_layer_has_loss(&self) -> bool {
+        true
+    }
+
+    fn pretrained(&self) -> Option<&Pretrained> {
+        self.weights.as_ref()
+    }
+
+    /// A name that is not its own, under any prefix, is trainable: that of a new head, say.
+    fn role(&self, name: &str) -> Role {
+        let mut ends = name.match_indices('.').map(|(at, _)| &name[at + 1..]).chain([name]);
+        match self.adapter.is_some() && !is_adapters(name) {
+            _ if !ends.any(|end| self.tensors.0.contains_key(end)) => Role::Trainable,
+            true if self.is_pretrained => Role::Base,
+            true => Role::RandomBase,
+            false if self.is_frozen => Role::Frozen,
+            false => Role::Trainable,
+        }
+    }
+
+    fn keeps_kv_cache(&self) -> bool {
+        true
+    }
+
+    fn chance_loss(&self) -> Option<f64> {
+        Some((self.vocabulary() as f64).ln())
+    }
+
+    fn describe(&self) -> String {
+        format!("{:?}, pretrained: {}", self.decoder, self.is_pretrained)
+    }
+}

@@ -1,0 +1,132 @@
+//! The rows of one microbatch, and their tensors.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor, bail};
+use girandole_kernels::Rows;
+
+use super::{Activations, Batch, Model};
+
+/// The part of one row that a microbatch computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Span {
+    /// The row's place among all the rows of the step.
+    pub row: usize,
+    /// The number of the row's [group](Batch::group).
+    pub group: usize,
+    /// The position at which it goes on from an [earlier pass](Batch::earlier_positions), if layers are to keep those.
+    pub earlier_positions: Option<usize>,
+    /// Its positions, if the rows lie [end to end](Model::unpadded_row_cost).
+    pub length: Option<usize>,
+}
+
+/// The spans of one microbatch.
+#[derive(Clone, Debug)]
+pub(crate) struct MicrobatchRows {
+    /// There is at least one.
+    spans: Vec<Span>,
+    /// The rows of the step's earlier batches.
+    earlier_rows: usize,
+    unpadded: Option<Rows>,
+}
+
+/// The length of each row, if the batch tells them and the model takes its rows end to end.
+pub(crate) fn unpadded_lengths(model: &dyn Model, batch: &dyn Batch) -> Option<Vec<usize>> {
+    model.unpadded_row_cost(1)?;
+    (0..batch.rows()).map(|row| batch.row_length(row)).collect()
+}
+
+impl MicrobatchRows {
+    /// `rows` ascend. With `lengths`, which are those of all the batch's rows, they lie end to end.
+    pub fn new(
+        batch: &dyn Batch,
+        rows: impl IntoIterator<Item = usize>,
+        earlier_rows: usize,
+        lengths: Option<&[usize]>,
+    ) -> Self {
+        let span = |row| Span {
+            row: earlier_rows + row,
+            group: batch.group(row),
+            earlier_positions: batch.earlier_positions(row),
+            length: lengths.map(|lengths| lengths[row]),
+        };
+        Self::of_spans(rows.into_iter().map(span).collect(), earlier_rows)
+    }
+
+    /// For no batch.
+    pub fn starting_at(row: usize) -> Self {
+        Self::of_spans(vec![Span { row, group: 0, earlier_positions: None, length: None }], row)
+    }
+
+    fn of_spans(spans: Vec<Span>, earlier_rows: usize) -> Self {
+        let lengths: Option<Vec<_>> = spans.iter().map(|span| Some((span.row, span.length?))).collect();
+        Self { spans, earlier_rows, unpadded: lengths.map(Rows::new) }
+    }
+
+    /// Its spans at these places, with each list as a group of its own.
+    pub fn select(&self, groups: &[&[usize]]) -> Self {
+        let mut spans: Vec<Span> = Vec::new();
+        for places in groups {
+            let own = self.spans[places[0]].group;
+            let group = own.wrapping_add(usize::from(spans.last().is_some_and(|last| last.group == own)));
+            spans.extend(places.iter().map(|&place| Span { group, ..self.spans[place] }));
+        }
+        Self::of_spans(spans, self.earlier_rows)
+    }
+
+    pub fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
+    /// Each span's row of the batch.
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
+        self.spans.iter().map(|span| span.row - self.earlier_rows)
+    }
+
+    pub fn unpadded(&self) -> Option<&Rows> {
+        self.unpadded.as_ref()
+    }
+
+    /// The place of row `index` in the step. A layer may have made more rows, which count on from the last.
+    pub fn place(&self, index: usize) -> usize {
+        let last = self.spans.len() - 1;
+        self.spans[index.min(last)].row + index.saturating_sub(last)
+    }
+
+    pub fn inputs(&self, batch: &dyn Batch) -> Result<Activations> {
+        self.fetch(|rows| batch.inputs(rows), |rows| batch.inputs_at(rows))
+    }
+
+    pub fn labels(&self, batch: &dyn Batch) -> Result<Activations> {
+        self.fetch(|rows| batch.labels(rows), |rows| batch.labels_at(rows))
+    }
+
+    fn fetch(
+        &self,
+        of_range: impl Fn(Range<usize>) -> Result<Activations>,
+        of_any: impl FnOnce(&[usize]) -> Result<Activations>,
+    ) -> Result<Activations> {
+        let rows: Vec<_> = self.rows().collect();
+        let Some(unpadded) = &self.unpadded else {
+            let are_neighbours = rows.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+            return if are_neighbours { of_range(rows[0]..rows[0] + rows.len()) } else { of_any(&rows) };
+        };
+        let of_row = |(&row, (_, tokens)): (&usize, (usize, Range<usize>))| {
+            of_range(row..row + 1)?.map(|tensor| match tensor.dims() {
+                [1, length, ..] if *length == tokens.len() => tensor.squeeze(0),
+                dims => bail!("row {row} has the length {}, but one of its tensors is {dims:?}", tokens.len()),
+            })
+        };
+        join(&rows.iter().zip(unpadded.spans()).map(of_row).collect::<Result<Vec<_>>>()?)
+    }
+}
+
+/// Joins the parts' tensors along their first dimension.
+pub(crate) fn join(parts: &[Activations]) -> Result<Activations> {
+    let count = parts.first().map_or(0, |first| first.len());
+    if let Some(odd) = parts.iter().find(|part| part.len() != count) {
+        bail!("one row of the batch has {count} tensors, but another has {}", odd.len());
+    }
+    (0..count).map(|index| Tensor::cat(&parts.iter().map(|part| &part[index]).collect::<Vec<_>>(), 0)).collect()
+}

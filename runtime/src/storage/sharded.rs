@@ -1,0 +1,69 @@
+//! Files of whole tensors, from replicas that each hold a shard.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::{DType, Shape, Tensor};
+use girandole_comm::{Communicator, Group, InPlace};
+
+use super::tensor_file::{self, Form};
+use crate::error::Result;
+
+/// A tensor that is to be written.
+pub(crate) struct Stored {
+    pub name: String,
+    pub own: Tensor,
+    /// The shape of the whole, if `own` is only this replica's shard.
+    pub whole: Option<Shape>,
+    /// What it is written as.
+    pub dtype: DType,
+}
+
+impl Stored {
+    pub(super) fn form(&self) -> Form<'_> {
+        Form { name: &self.name, dtype: self.dtype, shape: self.whole.as_ref().unwrap_or(self.own.shape()) }
+    }
+}
+
+/// All of `replicas` call its methods together, with the same tensors.
+pub(crate) struct ShardedWriter<'a> {
+    pub comm: &'a Communicator,
+    /// The ranks that hold this one's stages.
+    pub replicas: Group,
+    /// This rank's place among them.
+    pub replica: usize,
+}
+
+impl ShardedWriter<'_> {
+    pub fn assemble(&self, stored: &Stored) -> Result<Tensor> {
+        let Some(shape) = &stored.whole else { return Ok(stored.own.clone()) };
+        let whole = Tensor::zeros(shape, stored.own.dtype(), stored.own.device())?;
+        let shard = InPlace::shard(shape.elem_count(), self.replicas.ranks().len(), self.replica);
+        whole.flatten_all()?.slice_set(&stored.own, 0, shard.map_or(0, |shard| shard.start))?;
+        self.comm.start_in_place(InPlace::AllGather, std::slice::from_ref(&whole), &self.replicas)?.wait()?;
+        self.comm.synchronize()?;
+        Ok(whole)
+    }
+
+    /// Each replica writes its own entry of `lists`, if that has any tensors, and gets their checksums. They put
+    /// together one tensor of each list at a time, so that all write at once.
+    pub(super) fn write(&self, path: &Path, lists: &[Vec<Stored>]) -> Result<BTreeMap<String, u32>> {
+        let round = |index: usize| {
+            let mut own = None;
+            for (replica, stored) in lists.iter().enumerate().filter_map(|(at, list)| Some((at, list.get(index)?))) {
+                let whole = self.assemble(stored)?;
+                own = own.or((replica == self.replica).then_some(whole));
+            }
+            Ok(own)
+        };
+        let mut wholes = (0..lists.iter().map(Vec::len).max().unwrap_or(0)).map(round).filter_map(Result::transpose);
+        let own = lists.get(self.replica).map_or(&[][..], Vec::as_slice);
+        let mut checksums = Vec::new();
+        if !own.is_empty() {
+            let forms: Vec<_> = own.iter().map(Stored::form).collect();
+            checksums = tensor_file::write(path, &forms, wholes.by_ref().take(own.len()))?;
+        }
+        wholes.try_for_each(|whole| whole.map(drop))?;
+        Ok(own.iter().map(|stored| stored.name.clone()).zip(checksums).collect())
+    }
+}
