@@ -43,7 +43,13 @@ impl Buffer {
     /// A tensor's elements, in rows as wide as its last dimension. It copies only what is not contiguous.
     pub fn of(tensor: &Tensor) -> Result<Self> {
         let (&width, leading) = tensor.dims().split_last().unwrap_or((&1, &[]));
-        let memory = Arc::new(Memory::Shared(tensor.detach().contiguous()?));
+        // A weight holds no graph, and detaching it would allocate at every use.
+        let own = if tensor.is_variable() && tensor.is_contiguous() {
+            tensor.clone()
+        } else {
+            tensor.detach().contiguous()?
+        };
+        let memory = Arc::new(Memory::Shared(own));
         Ok(Self { memory, rows: leading.iter().product(), width })
     }
 
@@ -112,7 +118,7 @@ impl Buffer {
     /// A tensor of this shape, with no copy unless other buffers hold a kernel's output too.
     pub fn into_tensor(self, shape: impl Into<Shape>) -> Result<Tensor> {
         if let Memory::Shared(tensor) = &*self.memory {
-            return tensor.reshape(shape.into());
+            return tensor.detach().reshape(shape.into());
         }
         Ok(Tensor::from_storage(self.into_storage()?, shape, BackpropOp::none(), false))
     }
@@ -128,7 +134,7 @@ impl Buffer {
             Memory::Owned(storage) => storage.try_clone(&candle_core::Layout::contiguous((self.rows, self.width))),
             // A view's storage may hold more than its own elements.
             Memory::Shared(tensor) => {
-                let own = tensor.force_contiguous()?;
+                let own = tensor.detach().force_contiguous()?;
                 let (storage, layout) = own.storage_and_layout();
                 storage.try_clone(layout)
             }

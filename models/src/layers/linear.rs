@@ -72,7 +72,9 @@ impl Linear {
 
     /// Checks that it can take `input`, and finds where its gradients go.
     pub(super) fn bind(&self, input: &Buffer, call: &Call) -> Result<Bound> {
-        let mut bound = Bound { kernels: call.kernels, maps: Vec::new(), sums: Vec::new() };
+        let count = self.0.len();
+        let mut bound =
+            Bound { kernels: call.kernels, maps: Vec::with_capacity(count), sums: Vec::with_capacity(count) };
         for Map { weight, bias, inputs_first, inputs, columns } in &self.0 {
             if (input.dtype(), input.width()) != (weight.dtype(), *inputs) {
                 let (dtype, given, width) = (weight.dtype(), input.dtype(), input.width());

@@ -1,9 +1,9 @@
 //! The running sum of one parameter's gradients.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor, TensorId, bail};
+use foldhash::HashMap;
 use girandole_kernels::{Sum, cpu};
 use parking_lot::Mutex;
 
@@ -50,16 +50,21 @@ impl Gradient {
     /// It takes the sum out to change it, and adds on whatever another thread has put there meanwhile. Holding the lock
     /// instead could deadlock: a rayon thread that waits inside `change` runs other tasks.
     pub fn update<T>(&self, change: impl FnOnce(&mut Sum) -> Result<T>) -> Result<T> {
-        Self::update_all(&[self], |sums| change(&mut sums[0]))
+        let mut sum = self.take_sum();
+        let result = change(&mut sum);
+        self.put_back(sum).and(result)
     }
 
     /// [`update`](Self::update) for several at once.
     pub fn update_all<T>(gradients: &[&Self], change: impl FnOnce(&mut [Sum]) -> Result<T>) -> Result<T> {
-        let mut sums: Vec<_> =
-            gradients.iter().map(|own| Sum { like: own.0.like.clone(), value: own.take() }).collect();
+        let mut sums: Vec<_> = gradients.iter().map(|own| own.take_sum()).collect();
         let result = change(&mut sums);
         gradients.iter().zip(sums).try_for_each(|(gradient, sum)| gradient.put_back(sum))?;
         result
+    }
+
+    fn take_sum(&self) -> Sum {
+        Sum { like: self.0.like.clone(), value: self.take() }
     }
 
     fn put_back(&self, mut sum: Sum) -> Result<()> {

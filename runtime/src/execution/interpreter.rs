@@ -1,7 +1,8 @@
 //! The one loop that runs a rank's part of any plan.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use girandole_comm::{Communicator, Message, RecvHandle, SendHandle};
 use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, StageId, Step, Transfer};
 

@@ -46,7 +46,7 @@ impl Loss {
         Ok(Self { sum, weight, rows: None })
     }
 
-    /// From two vectors: each row's summed loss, with its graph, and each row's weight, on the host.
+    /// From two vectors: each row's summed loss, with its graph, and each row's weight, in f32 on the host.
     ///
     /// If [`Layer::run_with_loss`](crate::Layer::run_with_loss) returns this, [`Model::loss`](crate::Model::loss) gets
     /// the two as its output, and may compute any function of them.
@@ -56,7 +56,7 @@ impl Loss {
             bail!("there are {} losses of rows, but {} weights", losses.elem_count(), weights.elem_count());
         }
         let sum = if losses.elem_count() == 1 { losses.clone() } else { losses.sum_all()? };
-        let weight = weights.to_dtype(DType::F64)?.to_vec1::<f64>()?.iter().sum();
+        let weight = weights.to_dtype(DType::F32)?.to_vec1::<f32>()?.into_iter().map(f64::from).sum();
         Ok(Self { rows: Some(rows.clone()), ..Self::new(sum, weight)? })
     }
 
