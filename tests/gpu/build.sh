@@ -28,6 +28,8 @@ export CARGO_BUILD_BUILD_DIR=${CARGO_BUILD_BUILD_DIR:-$target} CARGO_TARGET_DIR=
 cuda_build=(--manifest-path "$root/Cargo.toml" --workspace --features cuda)
 # This keeps candle's kernels, some of which are left empty, apart from those of a user's own `cuda` build.
 cuda_build+=(--config=profile.{dev,release}.package.candle-kernels.opt-level=2)
+# The kernels' CPU backend and their launches run with Rust's checks here, which a plain dev build leaves out for speed.
+cuda_build+=(--config=profile.dev.package.girandole-kernels.{debug-assertions,overflow-checks}=true)
 # This saves minutes of compiling code that only launches kernels here.
 cuda_build+=(--config=profile.dev.package.candle-{core,nn}.opt-level=0)
 
