@@ -37,7 +37,10 @@ def run_ours(programs: Path, folder: Path, flags: list[str], untimed: int) -> tu
     metrics = folder / "metrics"
     metrics.unlink(missing_ok=True)
     settings = ["--model", str(folder), "--metrics", str(metrics), "--lr", "1e-4", "--clip", "0", "--sample", "0"]
-    memory = re.search(r"memory(.*)MiB", output_of([str(programs / "pipeline_gpt"), *settings, *flags]))
+    program = str(programs / "pipeline_gpt")
+    # A build to compare with may be of a release that lacks the flag.
+    settings += re.findall("--no-save", output_of([program, "--help"]))[:1]
+    memory = re.search(r"memory(.*)MiB", output_of([program, *settings, *flags]))
     steps = [json.loads(line) for line in metrics.read_text().splitlines()][untimed:]
     rate = statistics.median(step["tokens"] / step["seconds"] for step in steps)
     return rate, sum(int(peak) for peak in memory[1].split("+")) if memory else 0

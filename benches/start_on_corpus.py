@@ -73,7 +73,8 @@ def main() -> None:
             small, large = folder / f"data/small.{kind}", folder / f"data/large.{kind}"
             write_corpus(small, 10**5)
             write_corpus(large, args.megabytes * 10**6)
-            command = [str(program), "--model", name, "--batch-size", "2", "--steps", "1", "--sample", "0", "--data"]
+            command = [str(program), "--model", name, "--batch-size", "2", "--steps", "1", "--sample", "0"]
+            command += ["--seq-len", "256", "--no-save", "--data"]
             runs = {
                 "100 kB": [str(small)],
                 "first start": [str(large)],

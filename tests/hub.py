@@ -11,6 +11,7 @@ PIPELINE_GPT and GIRANDOLE may name other builds of the programs.
 import json
 import os
 import shutil
+import shutil
 import subprocess
 import tempfile
 import unittest
@@ -52,7 +53,11 @@ class Hub(unittest.TestCase):
     def train(self, model, data, flags):
         metrics = self.folder / "metrics"
         files = ["--model", model, "--data", data, "--metrics", metrics]
-        settings = f"--no-shuffle --dropout 0 --sample 0 {flags}".split()
+        settings = f"--no-save --no-shuffle --dropout 0 --sample 0 --no-append-eos --export-dtype f32 {flags}".split()
+        if "--lr" not in settings:
+            settings += ["--warmup-steps", "0"]
+        if "--export" in settings:
+            shutil.rmtree(self.folder / settings[settings.index("--export") + 1], ignore_errors=True)
         done = subprocess.run([PROGRAM, *files, *settings], cwd=self.folder, capture_output=True, check=False)
         self.assertEqual(done.returncode, 0, done.stderr.decode())
         return [json.loads(line) for line in metrics.read_text().splitlines()]

@@ -94,7 +94,7 @@ class HubClient(unittest.TestCase):
 
     def start_ours(self, model, *flags, **variables):
         flags = ["--model", model, "--data", CASE / "data.jsonl", "--steps", "1", "--sample", "0", *flags]
-        return self.start([PROGRAM, *flags], variables)
+        return self.start([PROGRAM, "--no-save", *flags], variables)
 
     def ours(self, model, *flags, **variables):
         return self.finish(self.start_ours(model, *flags, **variables))

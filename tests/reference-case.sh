@@ -4,11 +4,11 @@
 nccl_variables=(CUDA_MODULE_LOADING=EAGER CUDA_DEVICE_MAX_CONNECTIONS=32 NCCL_LAUNCH_ORDER_IMPLICIT=1
     NCCL_RUNTIME_CONNECT=0 NCCL_NVLS_ENABLE=0)
 
-# use_case NAME: sets case_flags to a folder of tests/reference.
+# use_case NAME [DATA]: sets case_flags to a folder of tests/reference, and its data or that of the folder DATA.
 use_case() {
     case_folder=tests/reference/$1
-    case_flags=(--model "$case_folder" --data "$case_folder/data.jsonl" --no-shuffle --batch-size 7
-        --lr 0.001 --weight-decay 0.1 --clip 1 --sample 0 --threads 1)
+    case_flags=(--model "$case_folder" --data "tests/reference/${2:-$1}/data.jsonl" --no-shuffle --batch-size 7
+        --lr 0.001 --weight-decay 0.1 --clip 1 --sample 0 --threads 1 --dtype f32 --no-save)
     [ ! -d "$case_folder/adapter" ] || case_flags+=(--adapter "$case_folder/adapter")
 }
 use_case gpt2-tiny

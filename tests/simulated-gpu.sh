@@ -5,7 +5,7 @@
 #   tests/simulated-gpu.sh reference     the part `ranks` of tests/gpu.sh, one process a rank
 #   tests/simulated-gpu.sh rehearse [FILE.tar.xz] [NAME...]
 #                                        all parts of that archive or of a dev build, with PyTorch on the CPU
-#   tests/simulated-gpu.sh gpt FLAGS     pipeline_gpt --device cuda FLAGS
+#   tests/simulated-gpu.sh gpt FLAGS     pipeline_gpt --device cuda FLAGS, with --no-save unless they have --output
 #   tests/simulated-gpu.sh count FLAGS   the same with no kernel run, and then each rank's totals as JSON
 #   tests/simulated-gpu.sh plant [NAME]  plants faults in the kernels, and fails unless the tests catch each
 #   tests/simulated-gpu.sh clippy        lints the `cuda` build
@@ -13,8 +13,8 @@
 set -euo pipefail
 mode=${1:-}
 
-if [ "$mode" = count ] && printf '%s\n' "${@:2}" | grep -qE '^--(checkpoint|export)(=|$)'; then
-    echo "count computes nothing, so --checkpoint and --export would save weights of zeros" >&2
+if [ "$mode" = count ] && printf '%s\n' "${@:2}" | grep -qE '^--(output|checkpoint|export)(=|$)'; then
+    echo "count computes nothing, so --output, --checkpoint and --export would save weights of zeros" >&2
     exit 2
 fi
 . "$(dirname "$0")/gpu/build.sh"
@@ -56,6 +56,7 @@ export LD_LIBRARY_PATH=$driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 if [ "$mode" = gpt ] || [ "$mode" = count ]; then
     cargo build "${cuda_build[@]}" --example pipeline_gpt
     [ "$mode" = gpt ] || export SIMULATED_COUNT_INTO=$scratch
+    [[ " $* " == *" --output"* ]] || set -- "$@" --no-save
     "$CARGO_TARGET_DIR/debug/examples/pipeline_gpt" --device cuda "${@:2}"
     [[ $mode == gpt || " $* " == *" --help "* || " $* " == *" -h "* ]] || echo "[$(paste -d , "$scratch"/*.json)]"
     exit

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use clap::ArgGroup;
 
-use crate::flags::{count, share};
+use crate::flags::{count, positive, share};
 use girandole_models::{LanguageModel, Lora};
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Adapter", group(ArgGroup::new("adapted").args(["lora_rank", "adapter"])))]
 pub struct AdapterFlags {
     /// Freeze the model, and train a new LoRA adapter of this rank
-    #[arg(long, value_name = "R", value_parser = count(1..=1 << 16))]
+    #[arg(long, value_name = "R", value_parser = count(1..=1 << 16), conflicts_with = "adapter")]
     lora_rank: Option<usize>,
     /// The adapter's output is multiplied by A / R [default: R]
     #[arg(long, value_name = "A", value_parser = positive, requires = "lora_rank", conflicts_with = "adapter")]
@@ -48,8 +48,4 @@ impl AdapterFlags {
             None => Ok(model),
         }
     }
-}
-
-fn positive(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0).ok_or("expected a number above 0")
 }

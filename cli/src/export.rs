@@ -1,47 +1,61 @@
-//! `girandole export`: a Hugging Face folder from a checkpoint.
+//! `girandole export`: a Hugging Face folder from a checkpoint, or from an adapter and its base.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::flags::Precision;
 use girandole_models::{self as models, LanguageModel};
 use girandole_runtime::Checkpoint;
 
+use crate::flags::{ExportDtype, blame, export_dtype};
+use crate::paths::within;
+use crate::saved::WeightsFlags;
+use crate::train;
+
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("source").args(["checkpoint", "adapter"]).required(true).multiple(true)))]
 pub struct ExportArgs {
-    /// The Hugging Face folder or id that was trained. It gives the config and the tokenizer
-    #[arg(long, value_name = "DIR|HUB_ID")]
-    model: PathBuf,
-    /// The run's folder of checkpoints, of which the newest is taken
-    #[arg(long, value_name = "DIR")]
-    checkpoint: PathBuf,
+    #[command(flatten)]
+    weights: WeightsFlags,
     /// The folder to write
     #[arg(long, value_name = "DIR")]
     to: PathBuf,
-    /// For an adapter's checkpoint: write the whole model with the adapter added in, not a PEFT folder
+    /// Write the whole model with the adapter added in, not a PEFT folder
     #[arg(long)]
     merge: bool,
-    /// Of the weights
-    #[arg(long, default_value = "f32")]
-    export_dtype: Precision,
+    /// Of the weights [default: that of the model's files, or f32 for new weights]
+    #[arg(long)]
+    export_dtype: Option<ExportDtype>,
+}
+
+fn prepare(args: &ExportArgs) -> Result<(LanguageModel, Option<Checkpoint>), String> {
+    if args.weights.checkpoint.is_none() && !args.merge {
+        return Err("--adapter is a PEFT folder already: add --merge for a whole model".into());
+    }
+    let (mut model, checkpoint) = args.weights.open()?;
+    if args.merge {
+        model = model.merge_on_export().map_err(|_| "--merge: the checkpoint holds no adapter")?;
+    }
+    let checkpoints = checkpoint.as_ref().and_then(|checkpoint| checkpoint.path().parent());
+    if let Some(folder) = checkpoints.filter(|folder| within(&args.to, folder).is_some()) {
+        return Err(format!("--to {} is in the checkpoints' folder {}", args.to.display(), folder.display()));
+    }
+    let of_adapter = |folder: &Path| Some(format!("merge of {}", folder.canonicalize().ok()?.display()));
+    let run = checkpoint.as_ref().map_or_else(|| args.weights.adapter.as_deref().and_then(of_adapter), train::run_of);
+    let dtype = export_dtype(args.export_dtype, &model);
+    let model = model.export_dtype(dtype).of_run(run);
+    model.check_export(&args.to).map_err(blame("to"))?;
+    Ok((model, checkpoint))
 }
 
 /// Returns the output, or an error and its exit code.
 pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
-    let refusal = |flag: &str, error: &dyn std::fmt::Display| (format!("--{flag}: {error}"), 2);
-    let model = LanguageModel::open(&args.model).map_err(|error| refusal("model", &error))?;
-    let model = model.export_dtype(args.export_dtype.into());
-    let checkpoint = Checkpoint::newest(&args.checkpoint).map_err(|error| refusal("checkpoint", &error))?;
-    let missing = || refusal("checkpoint", &format_args!("{} holds no checkpoint", args.checkpoint.display()));
-    let checkpoint = checkpoint.ok_or_else(missing)?;
-    let mut model = model.adapter_of(&checkpoint).map_err(|error| refusal("checkpoint", &error))?;
-    if args.merge {
-        model = model.merge_on_export().map_err(|_| refusal("merge", &"the checkpoint holds no adapter"))?;
-    }
-    model.check_checkpoint(&checkpoint).map_err(|error| refusal("checkpoint", &error))?;
-    model.check_export(&args.to).map_err(|error| refusal("to", &error))?;
+    let (model, checkpoint) = prepare(args).map_err(|refusal| (refusal, 2))?;
+    let Some(checkpoint) = checkpoint else {
+        model.export_merged(&args.to).map_err(|error| (error.to_string(), 1))?;
+        return Ok(format!("exported the merged model to {}\n", args.to.display()));
+    };
     model.export_checkpoint(&checkpoint, &args.to).map_err(|error| match error {
         models::Error::Runtime(girandole_runtime::Error::Invalid(_)) => {
-            (format!("{} cannot be exported: {error}", checkpoint.path().display()), 2)
+            (format!("{} cannot be exported with this --model: {error}", checkpoint.path().display()), 2)
         }
         _ => (error.to_string(), 1),
     })?;

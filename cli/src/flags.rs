@@ -1,6 +1,7 @@
 //! The flags that decide a layout, which the trainer and `girandole plan` share. It is no interface of the library.
 #![allow(missing_docs)]
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -9,11 +10,13 @@ use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 
 use candle_core::DType;
-use girandole_comm::{LaunchOptions, Transport};
+use girandole_comm::{Communicator, LaunchOptions, Transport};
 use girandole_models::LanguageModel;
 use girandole_runtime::{Choices, Model};
 use girandole_schedules::{Microbatches, Partition, ScheduleKind};
 
+/// The inputs in a window of text, unless `--seq-len` is given or the model's context is shorter.
+pub const WINDOW: usize = 2048;
 /// The most layers that `--recompute-layers` may name.
 const MOST_LAYERS: usize = 1 << 16;
 
@@ -55,7 +58,7 @@ pub struct LayoutFlags {
     /// Give every replica the whole optimizer state, in place of its part
     #[arg(long)]
     pub whole_optimizer: bool,
-    /// bf16 keeps f32 master weights and gradient sums [default: f32]
+    /// bf16 keeps f32 master weights and gradient sums [default: bf16 on GPUs that have it, otherwise f32]
     #[arg(long)]
     pub dtype: Option<Precision>,
     /// cuda implies nccl [default: cpu]
@@ -91,6 +94,30 @@ impl From<Precision> for DType {
             Precision::Bf16 => Self::BF16,
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum ExportDtype {
+    F32,
+    Bf16,
+    F16,
+}
+
+/// The dtype of a model's exports: the given one, or that of its files, or f32 for new weights.
+pub fn export_dtype(given: Option<ExportDtype>, model: &LanguageModel) -> DType {
+    match given {
+        None if model.exports_whole() => model.stored_dtype(),
+        None | Some(ExportDtype::F32) => DType::F32,
+        Some(ExportDtype::Bf16) => DType::BF16,
+        Some(ExportDtype::F16) => DType::F16,
+    }
+}
+
+/// The dtype that all ranks compute in. They call this together.
+pub fn agreed_dtype(given: Option<Precision>, comm: &Communicator) -> girandole_comm::Result<DType> {
+    let has_bf16 = comm.all_gather_bytes(&[girandole_runtime::supports_bf16(comm.device()).into()])?;
+    let by_default = if has_bf16.iter().all(|has| has[..] == [1]) { DType::BF16 } else { DType::F32 };
+    Ok(given.map_or(by_default, DType::from))
 }
 
 #[derive(Clone, PartialEq)]
@@ -152,7 +179,8 @@ impl LayoutFlags {
         (choices.partition, choices.replicas, choices.memory) = (self.partition.clone(), self.replicas(), self.memory);
         choices.microbatches = self.microbatches.clone().unwrap_or(Microbatches::Auto);
         choices.recompute_layers = all.or(self.recompute_layers.clone().map(|layers| layers.0));
-        choices.dtype = self.dtype.map_or(DType::F32, DType::from);
+        let by_default = if self.transport() == Ok(Transport::Nccl) { DType::BF16 } else { DType::F32 };
+        choices.dtype = self.dtype.map_or(by_default, DType::from);
         (choices.force_composed, choices.share_optimizer) = (self.composed, !self.whole_optimizer);
         choices
     }
@@ -185,6 +213,11 @@ pub fn check_length(length: Option<usize>, model: &LanguageModel) -> Result<(), 
     }
 }
 
+/// Puts an error after the flag that it is about.
+pub fn blame<E: Display>(flag: &str) -> impl Fn(E) -> String {
+    move |error| format!("--{flag}: {error}")
+}
+
 /// The error, after the flag that it is about.
 pub fn blame_setting(error: girandole_schedules::Error) -> String {
     format!("--{}: {error}", error.setting().unwrap_or("schedule"))
@@ -200,6 +233,10 @@ pub fn number(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String
         _ if *range.end() == f64::MAX => Err(format!("expected a number of {} or more", range.start())),
         _ => Err(format!("expected a number from {} to {}", range.start(), range.end())),
     }
+}
+
+pub fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0).ok_or("expected a number above 0")
 }
 
 pub fn share(text: &str) -> Result<f64, &'static str> {

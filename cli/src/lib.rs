@@ -3,18 +3,25 @@
 //! It is no part of the library, and any version may change it.
 
 pub mod adapter_flags;
+mod advice;
+mod data_flags;
+mod data_progress;
+mod eval;
 mod export;
 pub mod flags;
 mod generate;
+mod inference;
 mod memory;
+mod paths;
 mod plan;
 mod run;
+mod saved;
 mod train;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// A step frees and allocates the same large buffers again and again. The system's allocator hands them back to the
 /// kernel each time.
@@ -27,9 +34,11 @@ enum Command {
     /// Train a language model. With no flags: a small byte-level GPT-2 on short stories, over 2 ranks
     #[command(name = "train")]
     Train(Box<train::Flags>),
-    /// Continue a prompt, through a pipeline
+    /// Give a model's loss and perplexity on some data
+    Eval(eval::EvalArgs),
+    /// Continue a prompt, or hold a conversation, through a pipeline
     Generate(generate::GenerateArgs),
-    /// Write a Hugging Face folder from a checkpoint
+    /// Write a Hugging Face folder from a checkpoint, or from an adapter and its base
     Export(export::ExportArgs),
     /// Verify, simulate and draw a schedule. With --model, also say what each rank holds, and what fits
     Plan(Box<plan::PlanArgs>),
@@ -39,13 +48,15 @@ enum Command {
 
 /// `girandole train` alone, with the process's arguments as its flags. Call it while the process has one thread.
 pub fn train() -> ExitCode {
-    train::main(train::Flags::parse())
+    train::main(&train::incomplete(train::Flags::command()).get_matches())
 }
 
 /// The whole command. Call it while the process has one thread.
 pub fn main() -> ExitCode {
-    let output = match Command::parse() {
-        Command::Train(flags) => return train::main(*flags),
+    let matches = Command::command().mut_subcommand("train", train::incomplete).get_matches();
+    let output = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+        Command::Train(_) => return train::main(matches.subcommand_matches("train").expect("it is the subcommand")),
+        Command::Eval(args) => eval::eval(&args),
         Command::Run(args) => return run::run(&args),
         Command::Generate(args) => generate::generate(&args),
         Command::Export(args) => export::export(&args),

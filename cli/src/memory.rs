@@ -20,23 +20,24 @@ fn layers(preview: &Preview, rank: usize) -> String {
 
 /// A picture over time, and a table of each rank's peak.
 pub fn text(preview: &Preview, width: usize) -> String {
-    const HEADINGS: [&str; 7] = ["weights", "gradients", "optimizer", "activations", "transfers", "workspace", "peak"];
     let top = top(preview);
     let mut text =
         format!("memory over the step; a full bar is {}\n{}", ByteSize(top), preview.usage.to_text(width, top));
-    text += &format!("\nrank{}  layers\n", HEADINGS.map(|heading| format!("{heading:>12}")).concat());
+    let headings = RankMemory::PARTS.into_iter().chain(["peak"]).map(|heading| format!("{heading:>12}"));
+    text += &format!("\nrank{}  layers\n", headings.collect::<String>());
     for (rank, memory) in preview.forecast.ranks.iter().enumerate() {
-        let RankMemory { weights, gradients, optimizer, activations, transfers, workspace, .. } = *memory;
-        let cells = [weights, gradients, optimizer, activations, transfers, workspace, memory.total()];
-        let cells = cells.map(|bytes| format!("{:>12}", ByteSize(bytes).to_string()));
-        text += &format!("{rank:4}{}  {}\n", cells.concat(), layers(preview, rank));
+        let cells = memory.parts().into_iter().chain([memory.total()]);
+        let cells: String = cells.map(|bytes| format!("{:>12}", ByteSize(bytes).to_string())).collect();
+        text += &format!("{rank:4}{cells}  {}\n", layers(preview, rank));
     }
     text
 }
 
-pub fn svg(preview: &Preview) -> String {
+/// `assumed` ends its caption.
+pub fn svg(preview: &Preview, budget: Option<u64>, assumed: &str) -> String {
     let label = |(rank, peak)| format!("layers {}, at most {}", layers(preview, rank), ByteSize(peak));
     let labels: Vec<_> = preview.forecast.peaks().into_iter().enumerate().map(label).collect();
-    let note = format!("memory over one step of {}; a full row is {}", preview.layout, ByteSize(top(preview)));
-    preview.usage.to_svg(top(preview), &labels, &note)
+    let (top, name) = (top(preview).max(budget.unwrap_or(0)), format!("budget of {}", ByteSize(budget.unwrap_or(0))));
+    let note = format!("memory over one step of {}, {assumed}; a full row is {}", preview.layout, ByteSize(top));
+    preview.usage.to_svg(top, budget.map(|bytes| (bytes, name.as_str())), &labels, &note)
 }

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use crate::adapter_flags::AdapterFlags;
-use crate::flags::{LayoutFlags, blame_setting, check_length, count, ranks_of_file, share};
+use crate::flags::{LayoutFlags, WINDOW, blame_setting, check_length, count, ranks_of_file, share};
 use girandole_comm::Transport;
 use girandole_models::LanguageModel;
 use girandole_runtime::{Error, Preview};
@@ -13,7 +13,7 @@ use girandole_schedules::{Microbatches, ScheduleKind};
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use crate::memory;
+use crate::{advice, memory};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
@@ -26,7 +26,7 @@ pub struct PlanArgs {
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), requires = "model")]
     batch_size: Option<usize>,
 
-    /// Tokens in a row [default: the model's context, 256 at most]
+    /// Tokens in a row [default: the model's context, 2048 at most]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 24), requires = "model")]
     seq_len: Option<usize>,
 
@@ -79,23 +79,26 @@ pub fn plan(args: &PlanArgs) -> Result<String, String> {
     let schedule = args.layout.schedule()?;
     let preview = args.model.as_deref().map(|model| for_model(args, model, schedule.clone())).transpose()?;
     let (kind, plan) = match &preview {
-        Some(Preview { layout, plan, .. }) => (layout.kind().clone(), plan.clone()),
+        Some((Preview { layout, plan, .. }, _)) => (layout.kind().clone(), plan.clone()),
         None => (schedule.clone().unwrap_or_default(), without_model(args, schedule)?),
     };
     let width = args.width.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).unwrap_or(100).into();
     Ok(match (args.format, &preview) {
         (Format::Text, None) => text(&kind, &plan, width),
-        (Format::Text, Some(preview @ Preview { layout, forecast, .. })) => {
+        (Format::Text, Some((preview @ Preview { layout, forecast, .. }, assumed))) => {
             let bubble = 100.0 * plan.simulate().bubble();
             let (timeline, memory) = (timeline(&plan, width), memory::text(preview, width));
-            format!("{layout}\n{forecast}\n\n{timeline}bubble {bubble:.1}%, by counts of operations\n\n{memory}")
+            let bubble = format!("bubble {bubble:.1}%, by counts of operations");
+            format!("{layout}\n{forecast}\n{assumed}\n\n{timeline}{bubble}\n\n{memory}")
         }
         (Format::Csv, _) => plan.schedule().to_csv(),
-        (Format::Json, _) => {
-            json(&kind, &plan, preview.as_ref().map(|preview| Memory::of(preview, args.layout.replicas())))
-        }
+        (Format::Json, _) => json(
+            &kind,
+            &plan,
+            preview.as_ref().map(|(preview, assumed)| Memory::of(preview, *assumed, args.layout.replicas())),
+        ),
         (Format::Svg, None) => plan.simulate().to_svg(),
-        (Format::Svg, Some(preview)) => memory::svg(preview),
+        (Format::Svg, Some((preview, assumed))) => memory::svg(preview, args.layout.memory, &assumed.to_string()),
         (Format::Trace, _) => plan.simulate().to_trace(),
     })
 }
@@ -128,7 +131,22 @@ fn without_model(args: &PlanArgs, schedule: Option<ScheduleKind>) -> Result<Plan
     planner.layout(None, &sizes).and_then(|layout| layout.plan(&sizes)).map_err(blame_setting)
 }
 
-fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> Result<Preview, String> {
+/// The batch that a plan is for.
+#[derive(Clone, Copy, Serialize)]
+struct Assumed {
+    batch_size: usize,
+    seq_len: usize,
+    dtype: &'static str,
+}
+
+impl std::fmt::Display for Assumed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { batch_size, seq_len, dtype } = self;
+        write!(f, "for --batch-size {batch_size} --seq-len {seq_len} --dtype {dtype}")
+    }
+}
+
+fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> Result<(Preview, Assumed), String> {
     let flags = &args.layout;
     let (ranks, is_gpu) = (flags.ranks.or(ranks_of_file(schedule.as_ref())), flags.transport()? == Transport::Nccl);
     let rows = flags.batch_size(args.batch_size)?;
@@ -138,14 +156,18 @@ fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> 
     }
     let model = args.adapter.apply(model)?;
     check_length(args.seq_len, &model)?;
-    let (choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(256)));
-    girandole_runtime::preview(&model, &choices, (ranks.unwrap_or(2), is_gpu), (rows, length)).map_err(|error| {
-        match error {
-            Error::Schedule(error) => blame_setting(error),
-            Error::TooLarge { reason, .. } => format!("--memory: {reason}"),
-            other => other.to_string(),
+    let (choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(WINDOW)));
+    let assumed = Assumed { batch_size: rows, seq_len: length, dtype: choices.dtype.as_str() };
+    let (devices, batch) = ((ranks.unwrap_or(2), is_gpu), (rows, length));
+    match girandole_runtime::preview(&model, &choices, devices, batch) {
+        Ok(preview) => Ok((preview, assumed)),
+        Err(Error::Schedule(error)) => Err(blame_setting(error)),
+        Err(Error::TooLarge { reason, .. }) => {
+            let more = advice::other_flags((&model, Some(folder)), &choices, devices, batch);
+            Err(format!("--memory: {reason}{more}.\nAll of this is {assumed}"))
         }
-    })
+        Err(other) => Err(other.to_string()),
+    }
 }
 
 fn parse_costs(text: &str) -> Result<(Cost, f64), String> {
@@ -214,6 +236,8 @@ struct Summary {
 /// What `--model` adds to it. The two lists have an entry for each rank of the job, one replica after another.
 #[derive(Serialize)]
 struct Memory {
+    #[serde(flatten)]
+    assumed: Assumed,
     partition: Vec<usize>,
     recomputed_layers: Vec<usize>,
     peak_bytes: Vec<u64>,
@@ -221,8 +245,9 @@ struct Memory {
 }
 
 impl Memory {
-    fn of(Preview { layout, forecast, .. }: &Preview, replicas: usize) -> Self {
+    fn of(Preview { layout, forecast, .. }: &Preview, assumed: Assumed, replicas: usize) -> Self {
         Self {
+            assumed,
             partition: (0..layout.placement().stages()).map(|stage| layout.layers(StageId(stage)).len()).collect(),
             recomputed_layers: layout.recomputed().collect(),
             peak_bytes: forecast.peaks().repeat(replicas),

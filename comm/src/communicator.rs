@@ -267,10 +267,10 @@ impl Communicator {
         self.0.endpoint.monitor.abort(cause)
     }
 
-    /// Whether this process got SIGTERM or Ctrl-C under [`LaunchOptions::graceful_stop`](crate::LaunchOptions).
+    /// Whether this process was asked to stop, under [`LaunchOptions::graceful_stop`](crate::LaunchOptions).
     /// Ranks see it at different moments, so they must agree on when to stop.
     pub fn stop_requested(&self) -> bool {
-        self.0.endpoint.monitor.settings.graceful_stop && os::stop_signals() > 0
+        self.0.endpoint.monitor.settings.graceful_stop && os::is_asked_to_stop()
     }
 
     /// Keeps this rank, and so its unfinished sends, alive until every rank is done.

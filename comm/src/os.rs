@@ -80,6 +80,9 @@ pub(crate) fn signal_group(worker: &Child, signal: Signal) {
 }
 
 const STOP_SIGNALS: [Signal; 2] = [Signal::SIGINT, Signal::SIGTERM];
+/// A closed terminal's signal, and schedulers' warnings. They often come twice, or with SIGTERM, so they are not counted.
+const NOTICES: [Signal; 4] = [Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGXCPU];
+static NOTICE_SEEN: AtomicBool = AtomicBool::new(false);
 static SIGNALS_SEEN: AtomicUsize = AtomicUsize::new(0);
 static STOP_HANDLERS: Mutex<StopHandlers> = Mutex::new(StopHandlers { count: 0, actions: Vec::new() });
 
@@ -94,7 +97,13 @@ pub(crate) fn stop_signals() -> usize {
     SIGNALS_SEEN.load(Ordering::Relaxed)
 }
 
-/// Counts SIGTERM and Ctrl-C until it is dropped. Unlike signal-hook, it then restores the program's own handling.
+/// Whether any signal that asks to stop came while a [`StopHandler`] existed.
+pub(crate) fn is_asked_to_stop() -> bool {
+    stop_signals() > 0 || NOTICE_SEEN.load(Ordering::Relaxed)
+}
+
+/// Catches the signals that ask to stop until it is dropped. Unlike signal-hook, it then restores the program's own
+/// handling. A notice that is ignored, as under `nohup`, or that the program handles, is left alone.
 pub(crate) struct StopHandler(());
 
 impl StopHandler {
@@ -102,10 +111,16 @@ impl StopHandler {
         extern "C" fn count(_signal: c_int) {
             SIGNALS_SEEN.fetch_add(1, Ordering::Relaxed);
         }
+        extern "C" fn set_seen(_signal: c_int) {
+            NOTICE_SEEN.store(true, Ordering::Relaxed);
+        }
         let mut handlers = STOP_HANDLERS.lock();
         if handlers.count == 0 {
+            NOTICE_SEEN.store(false, Ordering::Relaxed);
             SIGNALS_SEEN.store(0, Ordering::Relaxed);
             handlers.actions = STOP_SIGNALS.map(|signal| InstalledAction::new(signal, count)).into();
+            let fatal = NOTICES.into_iter().filter(|&signal| has_default_action(signal));
+            handlers.actions.extend(fatal.map(|signal| InstalledAction::new(signal, set_seen)));
         }
         handlers.count += 1;
         Self(())
@@ -119,6 +134,16 @@ impl Drop for StopHandler {
         if handlers.count == 0 {
             handlers.actions.clear();
         }
+    }
+}
+
+fn has_default_action(signal: Signal) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it in. nix cannot ask
+    // without setting one.
+    unsafe {
+        let mut action: nix::libc::sigaction = std::mem::zeroed();
+        nix::libc::sigaction(signal as c_int, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == nix::libc::SIG_DFL
     }
 }
 

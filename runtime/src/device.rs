@@ -29,6 +29,11 @@ fn check_dtype(dtype: DType, device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Whether the device is a GPU for which this build has bf16 kernels.
+pub fn supports_bf16(device: &Device) -> bool {
+    device.is_cuda() && check_dtype(DType::BF16, device).is_ok()
+}
+
 /// Gets a GPU's kernels ready, and tries them on a small input.
 pub(crate) fn prepare(device: &Device, dtype: DType, composed: bool) -> Result<()> {
     check_dtype(dtype, device)?;

@@ -67,6 +67,13 @@ pub enum Error {
         /// What the system said.
         source: std::io::Error,
     },
+    /// A checkpoint or an export could not be written. It comes on every rank, and leaves the job running.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    NotWritten {
+        /// The file, and what went wrong with it.
+        reason: String,
+    },
     /// A checkpoint or a weights file is not as it was written.
     #[error("{} is damaged: {reason}", path.display())]
     #[non_exhaustive]

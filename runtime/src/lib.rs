@@ -19,9 +19,11 @@ mod planning;
 mod ranges;
 mod storage;
 mod telemetry;
+mod warning;
 
 pub use autograd::{Deferred, Gradient, Saved, with_backward};
 pub use check::{GradientCheck, Standalone, check_gradients};
+pub use device::supports_bf16;
 pub use error::{Error, Result};
 pub use girandole_kernels::Key;
 pub use model::{
@@ -31,9 +33,10 @@ pub use model::{
 pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, OptimizerKind, ParameterGroup, Update};
 pub use parameters::{TensorSpec, TensorSpecs, Trained};
 pub use pipeline::{Evaluation, Outcome, Pipeline, PipelineBuilder, StepReport};
-pub use planning::{Choices, Forecast, Preview, preview};
+pub use planning::{Choices, Forecast, Preview, least_memory, preview};
 pub use storage::{Checkpoint, Export, FolderLock, Pretrained, TensorFile, replace_file};
 pub use telemetry::TimedAction;
+pub use warning::warn;
 
 #[cfg(test)]
 mod tests {
@@ -48,8 +51,8 @@ mod tests {
 
     #[test]
     fn each_module_imports_only_those_before_it_in_the_code_map() {
-        let order = "error ranges gather device autograd storage telemetry model parameters optimizer parallel \
-                     batching execution planning check pipeline";
+        let order = "error warning ranges gather device autograd storage telemetry model parameters optimizer \
+                     parallel batching execution planning check pipeline";
         let (order, source) = (Vec::from_iter(order.split(' ')), Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
         assert_eq!(source.read_dir().unwrap().count(), order.len() + 1);
         for (place, module) in order.iter().enumerate() {

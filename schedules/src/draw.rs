@@ -15,6 +15,12 @@ const COLOURS: [[Colour; 2]; 4] = [
 ];
 const OTHER: Colour = (250, "#c4c4c4");
 const REDUCTION: &str = "#c0392b";
+const IDLE: &str = "#f0f0f0";
+
+/// Where the rows of an SVG start, their width, and the most that a character takes.
+pub(crate) const LEFT: f64 = 70.0;
+pub(crate) const WIDTH: f64 = 1120.0;
+const CHARACTER: f64 = 7.0;
 
 /// One box of a picture, placed in shares of the picture's width.
 struct Block {
@@ -39,6 +45,10 @@ impl Timeline {
 
     fn has_chunks(&self) -> bool {
         self.lanes.iter().any(|lane| lane.actions.windows(2).any(|pair| pair[0].what.stage != pair[1].what.stage))
+    }
+
+    fn has_others(&self) -> bool {
+        self.lanes.iter().any(|lane| !lane.others.is_empty())
     }
 
     /// A line for each rank, `width` characters wide (from 20 to 10,000), then a legend. With `colour`, it has ANSI
@@ -71,29 +81,29 @@ impl Timeline {
             text += &(".".repeat(columns - at) + "\n");
         }
         for kind in self.kinds() {
-            text += &format!("{} {}  ", paint(&kind.letter().to_string(), COLOURS[kind as usize][0]), kind.describe());
+            let (letter, [first, second]) = (kind.letter(), COLOURS[kind as usize]);
+            text += &paint(&letter.to_string(), first);
+            if colour && self.has_chunks() {
+                text += &paint(&letter.to_ascii_lowercase().to_string(), second);
+            }
+            text += &format!(" {}  ", kind.describe());
+        }
+        if colour && self.has_others() {
+            text += &format!("{} other work  ", paint(" ", OTHER));
         }
         text + if self.has_chunks() { ". idle  (lower case: second chunk)\n" } else { ". idle\n" }
     }
 
     /// A picture with a row for each rank. A box shows its microbatch, and its action when pointed at.
     pub fn to_svg(&self) -> String {
-        const LEFT: f64 = 70.0;
-        const WIDTH: f64 = 1120.0;
         const ROW: usize = 30;
-        const CHARACTER: f64 = 7.0;
-        let (width, bottom) = (LEFT + WIDTH + 10.0, 10 + ROW * self.lanes.len());
-        let rect = |x: f64, y: usize, width: f64, height: usize, fill: &str, title: &str| {
-            let (size, stroke) = (format!(r#"width="{width:.2}" height="{height}""#), (width / 8.0).min(1.0));
-            let paint = format!(r#"fill="{fill}" stroke="white" stroke-width="{stroke:.2}""#);
-            format!("<rect x=\"{x:.2}\" y=\"{y}\" {size} {paint}><title>{}</title></rect>\n", escape(title))
-        };
-        let (text, mut svg) = (svg_text, svg_start(width, bottom + 34));
+        let bottom = 10 + ROW * self.lanes.len();
+        let (text, rect, mut svg) = (svg_text, svg_rect, svg_start(bottom + 54));
         let window = self.window();
         for (rank, lane) in self.lanes.iter().enumerate() {
             let y = 10 + ROW * rank;
             svg += &text(LEFT - 8.0, y + 18, "end", &format!("rank {rank}"));
-            svg += &rect(LEFT, y, WIDTH, ROW - 2, "#f0f0f0", "idle");
+            svg += &rect(LEFT, y, WIDTH, ROW - 2, IDLE, "idle");
             for block in blocks(lane, window) {
                 let (x, width) = (LEFT + block.left * WIDTH, (block.right - block.left) * WIDTH);
                 svg += &rect(x, y, width, ROW - 2, block.colour.1, &block.name);
@@ -108,15 +118,16 @@ impl Timeline {
                 svg += &rect(LEFT + left, y + ROW - 8, (right - left).max(1.0), 6, REDUCTION, what);
             }
         }
-        let mut x = LEFT;
-        for kind in self.kinds() {
-            svg += &rect(x, bottom + 8, 16.0, 16, COLOURS[kind as usize][0].1, kind.describe());
-            svg += &text(x + 21.0, bottom + 20, "start", kind.describe());
-            x += 35.0 + kind.describe().len() as f64 * CHARACTER;
-        }
+        let shades = |kind: ActionKind| COLOURS[kind as usize].iter().take(1 + usize::from(self.has_chunks()));
+        let mut legend: Vec<_> =
+            self.kinds().map(|kind| (shades(kind).map(|colour| colour.1).collect(), kind.describe())).collect();
+        let has_sums = self.lanes.iter().any(|lane| !lane.reductions.is_empty());
+        legend.extend(self.has_others().then(|| (vec![OTHER.1], "other work")));
+        legend.extend(has_sums.then(|| (vec![REDUCTION], "sum of gradients")));
+        legend.push((vec![IDLE], "idle"));
         let chunks = if self.has_chunks() { ", darker is a rank's second chunk" } else { "" };
         let note = format!("numbers are microbatches{chunks}; bubble {:.1}%", self.bubble() * 100.0);
-        svg + &text(LEFT + WIDTH, bottom + 20, "end", &note) + "</svg>\n"
+        svg + &svg_legend(bottom + 8, legend.into_iter()) + &text(LEFT, bottom + 44, "start", &note) + "</svg>\n"
     }
 }
 
@@ -146,13 +157,34 @@ fn blocks(lane: &Lane, (origin, length): (f64, f64)) -> Vec<Block> {
 }
 
 /// The start of a picture with a white background.
-pub(crate) fn svg_start(width: f64, height: usize) -> String {
+pub(crate) fn svg_start(height: usize) -> String {
+    let width = LEFT + WIDTH + 10.0;
     format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{height}\" \
          viewBox=\"0 0 {width} {height}\" font-family=\"sans-serif\" font-size=\"12\" fill=\"#1c1c1c\">\n\
          <style>text {{ pointer-events: none }}</style>\n\
          <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n"
     )
+}
+
+fn svg_rect(x: f64, y: usize, width: f64, height: usize, fill: &str, title: &str) -> String {
+    let (size, stroke) = (format!(r#"width="{width:.2}" height="{height}""#), (width / 8.0).min(1.0));
+    let paint = format!(r#"fill="{fill}" stroke="white" stroke-width="{stroke:.2}""#);
+    format!("<rect x=\"{x:.2}\" y=\"{y}\" {size} {paint}><title>{}</title></rect>\n", escape(title))
+}
+
+/// A line that has each entry's colours, and then its name.
+pub(crate) fn svg_legend<'a>(y: usize, entries: impl Iterator<Item = (Vec<&'a str>, &'a str)>) -> String {
+    let (mut svg, mut x) = (String::new(), LEFT);
+    for (colours, name) in entries {
+        for colour in colours {
+            svg += &svg_rect(x, y, 16.0, 16, colour, name);
+            x += 16.0;
+        }
+        svg += &svg_text(x + 5.0, y + 12, "start", name);
+        x += 19.0 + name.len() as f64 * CHARACTER;
+    }
+    svg
 }
 
 pub(crate) fn svg_text(x: f64, y: usize, anchor: &str, text: &str) -> String {

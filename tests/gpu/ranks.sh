@@ -72,7 +72,7 @@ outputs() {
     grep -aE -A 100 '^sample' "$scratch/cpu" | diff -a "$scratch/sample" -
     grep -a '^held out' "$scratch/cpu" | diff "$scratch/held-out" -
     train_on_cpu --model "$scratch/export" --steps 0 --eval-fraction 0.3
-    grep -qaF "$(cut -d ' ' -f 1-7 "$scratch/held-out") after" "$scratch/cpu"
+    grep -qaF "$(tail -n 1 "$scratch/held-out" | cut -d ' ' -f 1-7) before" "$scratch/cpu"
 }
 
 # So does an adapter with dropout and --merge.
@@ -83,8 +83,8 @@ adapter() {
     local evaluate=(--steps 0 --eval-fraction 0.3)
     train_on_cpu --adapter "$scratch/adapter" "${evaluate[@]}"
     grep -a '^held out' "$scratch/cpu" > "$scratch/held-out"
-    use_case llama-tiny
-    train_on_cpu --model "$scratch/merged" --data tests/reference/llama-lora/data.jsonl "${evaluate[@]}"
+    use_case llama-tiny llama-lora
+    train_on_cpu --model "$scratch/merged" "${evaluate[@]}"
     grep -a '^held out' "$scratch/cpu" | diff "$scratch/held-out" -
 }
 

@@ -36,7 +36,7 @@ def run_ours(folder: Path, flags: list[str], work: str) -> None:
     flags = ["--model", str(folder), "--device", "cuda", "--dtype", "bf16", *flags]
     plan = json.loads(output_of("girandole", ["plan", "--format", "json", *flags]))
     flags += ["--data", str(data), "--metrics", str(metrics), "--steps", str(STEPS), "--lr", "1e-4", "--clip", "0"]
-    print(printed := output_of("pipeline_gpt", [*flags, "--sample", "0"]))
+    print(printed := output_of("pipeline_gpt", [*flags, "--sample", "0", "--no-save"]))
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     peaks = re.findall(r"(\d+) \((\d+)\)", printed.split("GPU memory")[1])
     mib, pooled_mib = max((int(used), int(pooled)) for used, pooled in peaks)

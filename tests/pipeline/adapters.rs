@@ -91,9 +91,9 @@ fn an_adapters_checkpoint_holds_no_base_weight_and_resumes_only_on_the_same_base
     let before = contents(&folder.join("run"));
     for (flags, parts) in [
         ("--model other", &["another base model", name][..]),
-        ("--lora-rank 5", &["lora_A"]),
-        ("--lora-alpha 9", &["adapter_scale"]),
-        ("--lora-targets q_proj", &["which the model has not"]),
+        ("--lora-rank 5", &["give --lora-rank 4"]),
+        ("--lora-alpha 9", &["--lora-alpha 4"]),
+        ("--lora-targets q_proj", &["--lora-targets", "down_proj"]),
     ] {
         fail(&mut run(&format!("--checkpoint run --resume {flags}")), 2, parts);
     }

@@ -47,7 +47,7 @@ fn a_smaller_budget_is_kept_and_is_never_much_faster() {
 
 #[test]
 fn what_is_given_is_kept_under_a_budget() {
-    let given = "--schedule gpipe --partition 4,6 --microbatches 4 --memory 100MiB";
+    let given = "--schedule gpipe --partition 4,6 --microbatches 4 --seq-len 256 --memory 100MiB";
     let plan = summary("llama-bench", given);
     assert_eq!(
         (&plan["schedule"], &plan["microbatches"], &plan["partition"][0]),
@@ -64,18 +64,29 @@ fn each_way_that_a_refusal_names_does_fit() {
     assert!(code == Some(2) && refusal.contains("--memory: nothing fits in 80.00 MiB"), "{refusal}");
     succeed(&mut plan("llama-bench", &format!("{job} --memory {}", after(&refusal, "a budget of "))));
     succeed(&mut plan("llama-bench", &format!("{job} --seq-len {}", after(&refusal, "rows of "))));
-    let job = "--ranks 2 --dtype bf16 --memory 8GiB";
-    succeed(&mut plan(
-        "llama-1b",
-        &format!("{job} --ranks {}", after(&run(&mut plan("llama-1b", job)).1, "pipeline of ")),
-    ));
+    let job = "--ranks 2 --dtype bf16 --seq-len 256 --memory 5GiB";
+    let refusal = run(&mut plan("llama-1b", job)).1;
+    assert_mentions(&refusal, &["At best, rank", "optimizer", "--lora-rank 8", "--seq-len 256 --dtype bf16"]);
+    succeed(&mut plan("llama-1b", &format!("{job} --lora-rank 8")));
+    for budget in ["6GiB", "7GiB", "9GiB"] {
+        let job = format!("{job} --memory {budget}");
+        let least: usize = after(&run(&mut plan("llama-1b", &job)).1, "pipeline of ").parse().unwrap();
+        succeed(&mut plan("llama-1b", &format!("{job} --ranks {least}")));
+        fail(&mut plan("llama-1b", &format!("{job} --ranks {}", least - 1)), 2, &["nothing fits"]);
+    }
 }
 
 #[test]
 fn plan_draws_and_lists_each_ranks_memory_and_refuses_bad_flags() {
     let text = succeed(&mut plan("llama-bench", "--ranks 3 --recompute-layers 2,3,7"));
     assert_mentions(&text, &["1f1b on 3 ranks", "recomputing layers 2-3,7", "█", "activations", " MiB  0-3\n"]);
-    assert_eq!(succeed(&mut plan("llama-bench", "--ranks 3 --format svg")).matches("<path").count(), 3);
+    assert_mentions(&text, &["for --batch-size 16 --seq-len 2048 --dtype f32"]);
+    assert_eq!(summary("llama-bench", "--device cuda")["dtype"], "bf16");
+    let picture = succeed(&mut plan("llama-bench", "--ranks 3 --memory 1GiB --format svg"));
+    assert_eq!(picture.matches("<path").count(), 3 * 6);
+    assert_mentions(&picture, &[">activations<", ">budget of 1.0 GiB<", "--seq-len 2048"]);
+    assert_colours_are_in_the_legend(&picture);
+    assert_colours_are_in_the_legend(&succeed(&mut plan("llama-bench", "--format svg")));
     assert_eq!(summary("llama-bench", "--ranks 3 --replicas 2")["peak_bytes"].as_array().unwrap().len(), 6);
     for (flags, part) in [
         ("--memory 0", "--memory"),

@@ -126,7 +126,7 @@ fn foreign_and_newer_checkpoints_are_named_as_such() {
 }
 
 #[test]
-fn a_failed_write_stops_all_ranks_and_keeps_the_previous_checkpoint() {
+fn a_failed_write_is_an_error_on_all_ranks_and_keeps_the_previous_checkpoint() {
     /// Puts a full disk where rank 1 is about to write its second checkpoint.
     struct Filler<'a>(AdamW, &'a Path, usize);
 
@@ -148,19 +148,21 @@ fn a_failed_write_stops_all_ranks_and_keeps_the_previous_checkpoint() {
 
     let (folder, model) =
         (tempfile::tempdir().unwrap(), toy(2, |index, vb| Ok(Box::new(candle_nn::linear(3, 3, vb.pp(index))?))));
-    let error = girandole::launch(&threads(2), |comm| {
+    let job = girandole::launch(&threads(2), |comm| {
         let mut pipeline =
             Pipeline::builder(&model, comm).optimizer(Filler(AdamW::new(0.1), folder.path(), 0)).build()?;
         for batch in small_batches(3) {
-            pipeline.train_step(&batch)?;
-            pipeline.save(folder.path(), &[])?;
+            let (step, saved) = (pipeline.train_step(&batch)?.step, pipeline.save(folder.path(), &[]));
+            if step == 2 {
+                assert!(matches!(saved, Err(girandole::Error::NotWritten { .. })));
+                assert_mentions(&saved.unwrap_err().to_string(), &["part-1.safetensors", "No space left"]);
+                Checkpoint::newest(folder.path())?.unwrap().verify()?;
+            }
         }
         Ok(())
     });
-    assert_mentions(&error.unwrap_err().to_string(), &["rank 1 failed", "part-1.safetensors", "No space left"]);
-    let kept = Checkpoint::newest(folder.path()).unwrap().unwrap();
-    kept.verify().unwrap();
-    assert_eq!(kept.step(), 1);
+    job.unwrap();
+    assert_eq!(Checkpoint::steps(folder.path()).unwrap(), [1, 3]);
 }
 
 #[test]

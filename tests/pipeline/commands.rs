@@ -17,7 +17,8 @@ fn the_examples_train_with_no_files() {
     let flags = "--steps 3 --sample 5 --metrics m".split(' ');
     let printed = succeed(Command::new(example("pipeline_gpt")).current_dir(&folder).args(flags));
     assert_mentions(&printed, &["step 3/3", "held out    loss", "tokens/s", "% on rank 1", "sample\n"]);
-    assert_eq!(metrics(&folder.path().join("m")).len(), 4, "three steps and an evaluation");
+    assert_eq!(metrics(&folder.path().join("m")).len(), 5, "three steps and two evaluations");
+    assert_eq!(names_in(folder.path()), ["m"]);
     let printed = succeed(&mut Command::new(example("own_model")));
     assert!(printed.split_whitespace().last().unwrap().parse::<f64>().unwrap() < 0.1, "{printed}");
 }
@@ -33,8 +34,15 @@ fn a_default_run_resumes_and_its_metrics_have_its_evaluations() {
     };
     train("resumed", 1);
     let (resumed, whole) = (train("resumed", 2), train("whole", 2));
-    assert_eq!(resumed[2..], whole[1..]);
-    assert!(whole[2]["eval_loss"].is_f64(), "{whole:?}");
+    assert_eq!(resumed[3..], whole[2..]);
+    assert!(whole[3]["eval_loss"].is_f64(), "{whole:?}");
+}
+
+#[test]
+fn every_colour_of_a_timeline_is_in_its_legend() {
+    let folder = tempfile::tempdir().unwrap();
+    succeed(&mut gpt(folder.path(), "--schedule zbv --replicas 2 --steps 2 --trace t.svg"));
+    assert_colours_are_in_the_legend(&fs::read_to_string(folder.path().join("t.svg")).unwrap());
 }
 
 #[test]
@@ -219,7 +227,9 @@ fn epochs_end_with_the_data_also_after_a_resume_with_another_batch_size() {
     assert_eq!((steps, tokens_after("--batch-size 7 --steps 8").0), (6, 8));
     assert_eq!(tokens_after("--batch-size 20 --epochs 3"), (12, 3 * epoch));
     assert_eq!(tokens_after("--batch-size 20 --epochs 2"), (12, 3 * epoch));
-    fail(&mut gpt(folder.path(), "--epochs 1"), 2, &["--epochs", "--steps"]);
+    assert_eq!(tokens_after("--batch-size 4 --epochs 3.5").0, 12 + 5);
+    assert_eq!(tokens_after("--batch-size 4 --epochs 4.1").0, 17 + 5 + 1);
+    fail(&mut gpt(folder.path(), "--epochs 1 --steps 2"), 2, &["--epochs", "--steps"]);
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use girandole::models::LanguageModel;
 
@@ -20,7 +19,7 @@ fn another_model_or_a_users_file_is_never_replaced() {
     fs::write(path("alike/config.json"), config.replace("1e-06", "0.0001")).unwrap();
     fs::write(path("config.json"), "{\"editor\": \"ed\"}").unwrap();
     for name in ["edited", "swapped", "added"] {
-        succeed(&mut gpt(folder.path(), &format!("--steps 1 --ranks 1 --export {name}")));
+        succeed(&mut gpt(folder.path(), &format!("--steps 1 --ranks 1 --checkpoint ck --resume --export {name}")));
     }
     fs::write(path("edited/config.json"), fs::read_to_string(path("edited/config.json")).unwrap() + " ").unwrap();
     fs::copy(reference("gpt2-tiny/model.safetensors"), path("swapped/model.safetensors")).unwrap();
@@ -34,7 +33,11 @@ fn another_model_or_a_users_file_is_never_replaced() {
         ("swapped", "model.safetensors"),
         ("added", "tokenizer.json"),
     ] {
-        fail(&mut gpt(folder.path(), &format!("--export {name}")), 2, &["--export", file, "would be lost"]);
+        fail(
+            &mut gpt(folder.path(), &format!("--checkpoint ck --resume --export {name}")),
+            2,
+            &["--export", file, "would be lost"],
+        );
     }
     assert!(contents(folder.path()) == before);
 }
@@ -43,10 +46,9 @@ fn another_model_or_a_users_file_is_never_replaced() {
 fn an_earlier_export_is_replaced_among_the_users_files() {
     let folder = tempfile::tempdir().unwrap();
     let export = folder.path().join("ex");
-    succeed(&mut gpt(folder.path(), "--export ex"));
+    succeed(&mut gpt(folder.path(), "--export ex --checkpoint ck"));
     fs::write(export.join("README.md"), "mine").unwrap();
-    succeed(&mut on_fault(&export, "export-templates", "--export . --metrics ../m"));
-    succeed(&mut gpt(&export, "--export . --ranks 1"));
+    succeed(&mut gpt(&export, "--export . --ranks 1 --checkpoint ../ck --resume"));
     assert_eq!(names_in(&export), ["README.md", "config.json", "model.safetensors"]);
     assert_eq!(fs::read_dir(&export).unwrap().count(), 4);
 }
@@ -82,11 +84,10 @@ fn random_weights_are_announced() {
 #[test]
 fn a_failed_export_leaves_the_earlier_one_whole() {
     let folder = tempfile::tempdir().unwrap();
-    succeed(&mut on_fault(folder.path(), "double-bos", "--export ex"));
-    let (before, again) = (contents(&folder.path().join("ex")), gpt(folder.path(), "--export ex"));
-    let mut limited = Command::new("sh");
-    limited.current_dir(&folder).args(["-c", "trap '' XFSZ; ulimit -f 64; exec \"$@\"", "sh"]);
-    fail(limited.arg(again.get_program()).args(again.get_args()), 1, &["exporting", "File too large"]);
+    succeed(&mut gpt(folder.path(), "--export ex --checkpoint ck"));
+    let (before, again) =
+        (contents(&folder.path().join("ex")), gpt(folder.path(), "--export ex --checkpoint ck --resume"));
+    fail(&mut with_file_limit(&again, 32), 1, &["--export ex cannot be written", "File too large"]);
     assert!(contents(&folder.path().join("ex")) == before);
 }
 
@@ -95,13 +96,16 @@ fn a_failed_export_leaves_the_earlier_one_whole() {
 fn an_export_killed_at_any_rename_leaves_the_old_one_or_the_new_one() {
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pipeline/file_faults.c");
-    succeed(Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(path("faults.so")).arg(source));
-    // Another model, with other files and another number of shards.
-    let old = |name: &str| {
-        on_fault(folder.path(), "export-templates", &format!("--ranks 1 --metrics /dev/null --export {name}"))
+    // The same run, with other files, another dtype and another number of shards.
+    let faults = file_faults(folder.path());
+    copy_folder(&fault("export-templates/model"), &path("fewer"));
+    fs::remove_dir_all(path("fewer/additional_chat_templates")).unwrap();
+    fs::write(path("fewer/special_tokens_map.json"), "{}").unwrap();
+    let export = |flags: String| {
+        on_fault(folder.path(), "export-templates", &format!("--checkpoint ck --resume --metrics /dev/null {flags}"))
     };
-    let new = |name: &str| on_fault(folder.path(), "vocab-merges", &format!("--metrics /dev/null --export {name}"));
+    let old = |name: &str| export(format!("--ranks 1 --export {name}"));
+    let new = |name: &str| export(format!("--model fewer --export-dtype bf16 --export {name}"));
     succeed(&mut old("old"));
     succeed(&mut new("new"));
     let whole = [contents(&path("old")), contents(&path("new"))];
@@ -112,7 +116,7 @@ fn an_export_killed_at_any_rename_leaves_the_old_one_or_the_new_one() {
             contents(&path("ex")) == whole[0] && names_in(&path("ex")) == names_in(&path("old")),
             "before {rename}"
         );
-        if run(new("ex").env("LD_PRELOAD", path("faults.so")).env("KILL_AT_RENAME", rename.to_string())).0 == Some(0) {
+        if run(new("ex").env("LD_PRELOAD", &faults).env("KILL_AT_RENAME", rename.to_string())).0 == Some(0) {
             break;
         }
         let found = contents(&path("ex"));
@@ -121,6 +125,6 @@ fn an_export_killed_at_any_rename_leaves_the_old_one_or_the_new_one() {
         assert!(model.is_pretrained() && model.tokenizer().encode("the otter").unwrap().len() < 9);
     }
     assert_eq!(seen, [true; 2]);
-    succeed(old("ex").env("LD_PRELOAD", path("faults.so")).env("NO_LINKS", "1"));
+    succeed(old("ex").env("LD_PRELOAD", &faults).env("NO_LINKS", "1"));
     assert!(contents(&path("ex")) == whole[0]);
 }

@@ -1,16 +1,11 @@
 //! `pipeline_gpt` removes no checkpoint or metrics that it should keep, and saves whatever it has trained.
 
 use std::fs;
-use std::path::Path;
 
 use girandole::Checkpoint;
 
 use crate::programs::*;
 use crate::support::*;
-
-fn steps_in(folder: &Path) -> Vec<u64> {
-    names_in(folder).iter().map(|name| name.strip_prefix("step-").unwrap().parse().unwrap()).collect()
-}
 
 #[test]
 fn a_run_that_diverges_fails_and_keeps_only_its_good_checkpoint() {
@@ -72,7 +67,9 @@ fn keep_counts_checkpoints_across_resumes() {
     let folder = tempfile::tempdir().unwrap();
     for (flags, kept) in [("--steps 3", &[2, 3][..]), ("--steps 5 --keep 3", &[3, 4, 5]), ("--steps 6 --keep 1", &[6])]
     {
-        succeed(&mut gpt(folder.path(), &format!("--checkpoint ck --checkpoint-every 1 --resume {flags}")));
+        // With all rows in each batch the loss falls at every step, so the newest checkpoint is the best.
+        let flags = format!("--checkpoint ck --checkpoint-every 1 --resume --batch-size 38 {flags}");
+        succeed(&mut gpt(folder.path(), &flags));
         assert_eq!(steps_in(&folder.path().join("ck")), kept);
     }
 }

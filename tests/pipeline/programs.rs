@@ -1,8 +1,10 @@
 //! Runs the programs, and reads what they write.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -28,19 +30,46 @@ pub fn example(name: &str) -> PathBuf {
     path
 }
 
-/// `pipeline_gpt` on the reference case, in `folder`. Later flags override earlier ones.
+/// `pipeline_gpt` on the reference case, in `folder`. It writes only what flags name, and later ones override earlier.
 pub fn gpt(folder: &Path, flags: &str) -> Command {
+    static CONFIG: LazyLock<PathBuf> = LazyLock::new(|| {
+        let (path, data) = (Path::new(env!("CARGO_TARGET_TMPDIR")).join("gpt.toml"), reference("gpt2-tiny/data.jsonl"));
+        let text = format!("data = {data:?}\nsteps = 6\nno-save = true\nno-append-eos = true\n");
+        girandole::replace_file(&path, |file| file.write_all(text.as_bytes())).map(|()| path).unwrap()
+    });
     let mut command = Command::new(example("pipeline_gpt"));
-    command
-        .current_dir(folder)
-        .env("GIRANDOLE_CACHE", folder.join(".cache"))
-        .arg("--model")
-        .arg(reference("gpt2-tiny"))
-        .arg("--data")
-        .arg(reference("gpt2-tiny/data.jsonl"));
-    command.args("--batch-size 7 --steps 6 --lr 1e-3 --weight-decay 0.1 --sample 0 --threads 1".split(' '));
+    command.current_dir(folder).env("GIRANDOLE_CACHE", folder.join(".cache"));
+    command.arg("--config").arg(&*CONFIG).arg("--model").arg(reference("gpt2-tiny"));
+    command.args("--batch-size 7 --lr 1e-3 --weight-decay 0.1 --sample 0 --threads 1".split(' '));
     command.args(flags.split_whitespace());
     command
+}
+
+/// `girandole train` on a reference case with no other flags than these, in `folder`.
+pub fn plain(folder: &Path, case: &str, flags: &str) -> Command {
+    let mut command = in_folder(folder, "train");
+    command.arg("--model").arg(reference(case)).arg("--data").arg(reference(case).join("data.jsonl"));
+    command.args(flags.split_whitespace());
+    command
+}
+
+/// `girandole` with these arguments, in `folder`.
+pub fn in_folder(folder: &Path, arguments: &str) -> Command {
+    let mut command = girandole();
+    command.current_dir(folder).args(arguments.split_whitespace());
+    command
+}
+
+/// The one folder under `runs/`.
+#[track_caller]
+pub fn only_run(folder: &Path) -> PathBuf {
+    let names = names_in(&folder.join("runs"));
+    assert_eq!(names.len(), 1, "{names:?}");
+    folder.join("runs").join(&names[0])
+}
+
+pub fn steps_in(checkpoints: &Path) -> Vec<u64> {
+    girandole::Checkpoint::steps(checkpoints).unwrap()
 }
 
 /// The exit code, and all that was printed.
@@ -117,11 +146,35 @@ pub fn fail(command: &mut Command, code: i32, parts: &[&str]) {
 /// `pipeline_gpt` on a case of `tests/faults`.
 pub fn on_fault(folder: &Path, case: &str, flags: &str) -> Command {
     let mut command = gpt(folder, "--batch-size 4 --no-shuffle --steps 1 --metrics m");
-    command.arg("--model").arg(fault(case).join("model")).arg("--data").arg(fault(case).join("data.jsonl"));
+    command.arg("--model").arg(fault(case).join("model"));
+    if !flags.split(' ').any(|flag| flag == "--data") {
+        command.arg("--data").arg(fault(case).join("data.jsonl"));
+    }
     command.args(flags.split_whitespace());
     command
 }
 
 pub fn signal(name: &str, pid: u32) {
     succeed(Command::new("sh").arg("-c").arg(format!("kill -{name} {pid}")));
+}
+
+/// The command, unable to write more than this many KiB to a file.
+pub fn with_file_limit(command: &Command, kib: u64) -> Command {
+    behind(command, "sh", &["-c", &format!("trap '' XFSZ; ulimit -f {}; exec \"$@\"", 2 * kib), "sh"])
+}
+
+/// The command, as the last arguments of another program.
+pub fn behind(command: &Command, program: &str, arguments: &[&str]) -> Command {
+    let mut outer = Command::new(program);
+    outer.current_dir(command.get_current_dir().unwrap());
+    outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer.args(arguments).arg(command.get_program()).args(command.get_args());
+    outer
+}
+
+/// Builds `file_faults.c` in `folder`, for `LD_PRELOAD`.
+pub fn file_faults(folder: &Path) -> PathBuf {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/pipeline/file_faults.c");
+    succeed(Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(folder.join("faults.so")).arg(source));
+    folder.join("faults.so")
 }

@@ -254,3 +254,14 @@ fn a_wrong_update_after_right_gradients_is_noticed() {
         train(&threads(2), &model, &batches, |builder| builder.optimizer(AdamW::new(1.05e-3).weight_decay(0.1)));
     assert_same_training(&found, &unsplit(&model, &batches), "another rate");
 }
+
+/// Each colour that fills a shape of the picture also fills a square of its legend.
+#[track_caller]
+pub fn assert_colours_are_in_the_legend(svg: &str) {
+    let fill = |line: &str| Some(line.split_once("fill=\"#")?.1[..6].to_string());
+    let shapes = svg.lines().filter(|line| line.starts_with("<rect") || line.starts_with("<path"));
+    let (legend, drawn): (Vec<_>, Vec<_>) = shapes.partition(|line| line.contains("width=\"16.00\" height=\"16\""));
+    let legend: Vec<_> = legend.into_iter().filter_map(fill).collect();
+    let drawn: Vec<_> = drawn.into_iter().filter_map(fill).collect();
+    assert!(drawn.len() > 2 && drawn.iter().all(|colour| legend.contains(colour)), "{legend:?} {drawn:?}");
+}

@@ -85,7 +85,8 @@ fn ranks_that_read_different_data_or_optimizer_flags_are_refused_before_a_step()
 #[test]
 fn the_sample_stops_at_the_end_token() {
     let (folder, data) = (tempfile::tempdir().unwrap(), fault("sample-past-eos/one.jsonl"));
-    let mut command = on_fault(folder.path(), "sample-past-eos", "--steps 150 --lr 0.01 --sample 40");
+    let mut command = gpt(folder.path(), "--batch-size 4 --steps 150 --lr 0.01 --sample 40");
+    command.arg("--model").arg(fault("sample-past-eos/model"));
     assert_mentions(&succeed(command.arg("--data").arg(data)), &["sample\n<s>otter walks.</s>\n"]);
 }
 

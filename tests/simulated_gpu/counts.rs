@@ -49,11 +49,14 @@ fn a_bf16_replica_sends_six_bytes_a_weight_less_its_own_share() -> Outcome {
     for replicas in [2, 3, 4] {
         let sent = |steps: u64| -> Outcome<Vec<f64>> {
             let (folder, program) = (tempfile::tempdir()?, std::env::current_exe()?.with_file_name("pipeline_gpt"));
-            let flags =
-                format!("--device cuda --dtype bf16 --ranks 1 --replicas {replicas} --steps {steps} --sample 0");
+            let flags = format!(
+                "--device cuda --dtype bf16 --ranks 1 --replicas {replicas} --steps {steps} --sample 0 --no-save"
+            );
             let mut command = std::process::Command::new(program);
-            let run =
-                command.args(flags.split(' ')).arg("--model").arg(model.path()).env(FOLDER, folder.path()).output()?;
+            command.args(flags.split(' ')).arg("--model").arg(model.path()).env(FOLDER, folder.path());
+            let run = command
+                .args(["--data", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/prose.txt"), "--seq-len", "256"])
+                .output()?;
             assert!(run.status.success(), "{run:?}");
             let of_rank = |rank| -> Outcome<f64> {
                 let totals: Value =

@@ -17,8 +17,11 @@ const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/gpt2-ti
 fn pipeline_gpt(flags: &[&str]) -> Command {
     let mut command = Command::new(built("pipeline_gpt"));
     command.env_remove("NCCL_RUNTIME_CONNECT").env_remove("NCCL_NVLS_ENABLE");
-    command.args(["--device", "cuda", "--model", TINY, "--data", &format!("{TINY}/data.jsonl")]);
-    command.args(["--steps", "1", "--sample", "0"]).args(flags);
+    command.args(["--device", "cuda", "--model", TINY]);
+    if !flags.contains(&"--data") {
+        command.args(["--data", &format!("{TINY}/data.jsonl")]);
+    }
+    command.args(["--steps", "1", "--sample", "0", "--dtype", "f32", "--no-save"]).args(flags);
     command
 }
 
@@ -123,7 +126,7 @@ fn a_job_too_large_for_its_gpus_is_refused_with_a_budget_that_fits() {
     let refused = on_small_gpus(&model);
     let report = String::from_utf8_lossy(&refused.stderr).into_owned();
     assert!(refused.status.code() == Some(2) && report.contains("but the GPU has 66.8 MiB"), "{report}");
-    let budget = report.split_once("memory budget of ").unwrap().1.split_once(':').unwrap().0;
+    let budget = report.split_once("memory budget of ").unwrap().1.split_once(' ').unwrap().0;
     let fitted = on_small_gpus(&[model[0], model[1], "--memory", budget]);
     assert!(fitted.status.success(), "{fitted:?}");
 }

@@ -17,7 +17,7 @@ fn plan_foretells_each_gpus_peak() {
         let text = folder.path().join("text");
         std::fs::write(&text, "a".repeat(100_000)).unwrap();
         let mut count = Command::new(built("pipeline_gpt"));
-        count.args(&flags).args(["--steps", "2", "--sample", "0", "--no-shuffle", "--data"]).arg(text);
+        count.args(&flags).args(["--steps", "2", "--sample", "0", "--no-shuffle", "--no-save", "--data"]).arg(text);
         let output = count.env("SIMULATED_COUNT_INTO", folder.path()).output().unwrap();
         assert!(output.status.success(), "{output:?}");
         let peak = |rank: usize| {

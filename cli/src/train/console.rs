@@ -8,10 +8,12 @@ use girandole_comm::Communicator;
 use girandole_runtime::StepReport;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
+use super::heartbeat::{Heartbeat, SILENCE};
 use super::metrics::why_skipped;
 
-pub struct Console {
+pub struct Console<'a> {
     bar: Option<ProgressBar>,
+    heartbeat: &'a Heartbeat,
     last_step: u64,
     /// Of this run.
     steps: u64,
@@ -20,17 +22,26 @@ pub struct Console {
     loss: Option<f64>,
 }
 
-impl Console {
-    pub fn new(prints: bool, steps: std::ops::Range<u64>) -> Self {
+impl<'a> Console<'a> {
+    pub fn new(prints: bool, steps: std::ops::Range<u64>, heartbeat: &'a Heartbeat) -> Self {
         let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left");
         let bar =
-            || ProgressBar::new(steps.end).with_position(steps.start).with_style(style.expect("the template is valid"));
-        Self { bar: prints.then(bar), last_step: steps.end, steps: 0, tokens: 0, seconds: 0.0, loss: None }
+            || ProgressBar::new(steps.end).with_style(style.expect("the template is valid")).with_position(steps.start);
+        let (bar, last_step) = (prints.then(bar), steps.end);
+        Self { bar, heartbeat, last_step, steps: 0, tokens: 0, seconds: 0.0, loss: None }
+    }
+
+    /// What a log says if the work takes long.
+    pub fn doing(&self, activity: impl Display) {
+        self.bar.iter().for_each(|_| self.heartbeat.doing(activity.to_string()));
     }
 
     // A closed pipe is no reason to stop training, so both of these ignore a failed write.
     pub fn say(&self, line: impl Display) {
-        self.bar.iter().for_each(|bar| drop(bar.suspend(|| writeln!(std::io::stderr(), "{line}"))));
+        if let Some(bar) = &self.bar {
+            let _ = bar.suspend(|| writeln!(std::io::stderr(), "{line}"));
+            self.heartbeat.heard();
+        }
     }
 
     pub fn result(&self, line: impl Display) {
@@ -56,7 +67,9 @@ impl Console {
         if !bar.is_hidden() {
             bar.set_position(report.step);
             bar.set_message(state);
-        } else if report.step.is_multiple_of((self.last_step / 10).clamp(1, 100)) {
+        } else if report.step.is_multiple_of((self.last_step / 10).clamp(1, 100))
+            || self.heartbeat.silence() > SILENCE / 2
+        {
             let left = self.seconds / self.steps as f64 * self.last_step.saturating_sub(report.step) as f64;
             let left = HumanDuration(Duration::try_from_secs_f64(left).unwrap_or_default());
             self.say(format_args!("step {}/{}  {state}  {left:#} left", report.step, self.last_step));

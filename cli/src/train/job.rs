@@ -5,140 +5,134 @@ use girandole_models::{Cursor, Dataset, LanguageModel, TokenBatch};
 use girandole_runtime::{Batch, Checkpoint, FolderLock};
 
 use super::data::{Data, check_scored};
+use super::defaults::{Defaults, Rate};
 use super::flags::Flags;
 use super::metrics::MetricsFile;
-use super::outputs;
-use super::settings::{Settings, blame};
-use super::stories;
+use super::run_folder::{NewFolder, Places};
+use super::settings::Settings;
+use super::{outputs, resume, space, stories};
+use crate::flags::blame;
 
-/// The name of the checkpoint's note that holds the position in the data.
-const POSITION: &str = "data_position";
+const AFRESH: &str = "there is no checkpoint to resume from, so training starts afresh";
 
 pub struct Job {
     pub settings: Settings,
+    pub defaults: Defaults,
+    /// The run's name in its checkpoints and exports. Rank 0's counts.
+    pub run: Option<String>,
     pub data: Dataset,
     pub held_out: Option<Dataset>,
-    /// Whether the data is the default run's.
-    pub uses_stories: bool,
     /// A batch to time the layers on, and to size microbatches by.
     pub typical: TokenBatch,
     pub checkpoint: Option<Checkpoint>,
     pub cursor: Cursor,
+    /// The step to stop after.
+    pub steps: u64,
+    pub rate: Rate,
     pub prompt: Vec<u32>,
-    /// Only rank 0's process has these two.
+    /// Only rank 0's process knows those in a new folder.
+    pub places: Places,
+    /// Only rank 0's process has these three.
     pub lock: Option<FolderLock>,
     pub metrics: Option<MetricsFile>,
+    new_folder: Option<NewFolder>,
     /// What the user should know before the first step.
     pub notices: Vec<String>,
 }
 
 impl Job {
     pub fn prepare(mut settings: Settings) -> Result<Self, String> {
-        let lock = settings.is_first().then(|| outputs::lock_checkpoints(&settings.flags)).transpose()?.flatten();
-        let checkpoint = checkpoint(&settings)?;
-        let mut cursor = match &checkpoint {
-            None => Cursor::new((!settings.flags.no_shuffle).then_some(settings.flags.seed)),
-            Some(checkpoint) => {
-                let foreign =
-                    || format!("--checkpoint: {} is foreign: it has no {POSITION}", checkpoint.path().display());
-                checkpoint.note(POSITION).ok_or_else(foreign)?.parse().map_err(blame("checkpoint"))?
-            }
-        };
-        let uses_stories = settings.flags.data.paths.is_empty() && settings.flags.model.is_none();
-        let Data { training: data, held_out, warnings } = Data::open(&settings, uses_stories, &mut cursor)?;
-        if uses_stories {
-            suit_stories(&mut settings);
-        }
-        if let Some(epochs) = settings.flags.epochs {
-            let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
-            settings.flags.steps = done + batches_left(&cursor, epochs as u64, data.rows(), settings.batch_size);
-        }
-        let Settings { flags, model, .. } = &settings;
-        let mut notices = notices(&settings, checkpoint.as_ref());
-        notices.extend(warnings.iter().map(|warning| format!("warning: {warning}")));
+        let places = Places::of(settings.flags(), settings.flags().output.clone());
+        outputs::check_apart(&places)?;
+        let lock = if settings.is_first() { outputs::lock_checkpoints(&places, settings.flags())? } else { None };
+        let resumed = places.checkpoints.as_ref().map(|place| resume::open(&settings, place)).transpose()?.flatten();
+        let (checkpoint, cursor) = resumed.unzip();
+        let run = checkpoint.as_ref().map_or_else(|| Some(format!("{:016x}", rand::random::<u64>())), resume::run_of);
+        let defaults = if run.is_some() { Defaults::Present } else { Defaults::Version01 };
+        settings.model = settings.model.of_run(run.clone());
 
-        let typical = data.next_batch(&mut Cursor::new(Some(0)), settings.batch_size).map_err(blame("data"))?;
+        let (flags, model, batch_size) = (settings.flags(), &settings.model, settings.batch_size);
+        let peak = defaults.peak_rate(flags, model);
+        if let Some(floor) = flags.min_lr.filter(|&floor| floor > peak) {
+            return Err(format!("--min-lr {floor} is above --lr {peak}"));
+        }
+        let mut cursor = cursor.unwrap_or_else(|| Cursor::new((!flags.no_shuffle).then_some(flags.seed)));
+        let Data { training: data, held_out, warnings } = Data::open(&settings, defaults, &mut cursor)?;
+        let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
+        let steps = defaults.last_step(flags, (done, &cursor), data.rows(), batch_size);
+        let typical = data.next_batch(&mut Cursor::new(Some(0)), batch_size).map_err(blame("data"))?;
         check_batches(&settings, &data, &cursor, &typical)?;
-        check_scored(&settings, &data, checkpoint.is_none().then_some(&cursor))?;
-        let prompt = prompt(flags, model, &data)?;
-        let metrics = if settings.is_first() { outputs::check(flags, model, checkpoint.is_some())? } else { None };
-        Ok(Self { settings, data, held_out, uses_stories, typical, checkpoint, cursor, prompt, lock, metrics, notices })
+        check_scored(&settings, &data, steps, checkpoint.is_none().then_some(&cursor))?;
+        let (rate, prompt) = (defaults.rate(flags, model, steps), prompt(flags, model, &data)?);
+
+        let mut job = Self {
+            settings,
+            defaults,
+            run,
+            data,
+            held_out,
+            typical,
+            checkpoint,
+            cursor,
+            steps,
+            rate,
+            prompt,
+            places,
+            lock,
+            metrics: None,
+            new_folder: None,
+            notices: Vec::new(),
+        };
+        let lack_of_space = if job.settings.is_first() { job.open_outputs()? } else { None };
+        job.notices = job.checkpoint.as_ref().map(|checkpoint| resume::notices(&job, checkpoint)).unwrap_or_default();
+        job.notices.extend((job.flags().resume && job.checkpoint.is_none()).then(|| AFRESH.into()));
+        let warnings = job.warnings().into_iter().chain(warnings).chain(lack_of_space);
+        job.notices.extend(warnings.map(|warning| format!("warning: {warning}")));
+        Ok(job)
     }
 
-    /// What a checkpoint holds beside the pipeline's state.
-    pub fn notes(&self, cursor: &Cursor) -> Vec<(&'static str, String)> {
-        [changeable(&self.settings), vec![(POSITION, cursor.to_string())]].concat()
-    }
-}
-
-/// Fills in what the flags leave open.
-fn suit_stories(settings: &mut Settings) {
-    let flags = &mut settings.flags;
-    if !flags.data.evaluates() {
-        flags.eval_every.get_or_insert(stories::EVALUATE_EVERY);
-    }
-    if (flags.lr, flags.min_lr, flags.warmup_steps) == (None, None, 0) {
-        (settings.lr, settings.own_rate) = (stories::PEAK_RATE, Some(stories::learning_rate()));
-    }
-}
-
-/// From the cursor to the end of an epoch, counted from 1. Each epoch ends with a batch of what is left.
-fn batches_left(cursor: &Cursor, last_epoch: u64, rows: usize, size: usize) -> u64 {
-    let Some(whole_epochs) = last_epoch.checked_sub(cursor.epoch() + 1) else { return 0 };
-    (rows - cursor.row()).div_ceil(size) as u64 + whole_epochs * rows.div_ceil(size) as u64
-}
-
-/// The settings that a resumed run may change, by their flags.
-fn changeable(Settings { flags, lr, batch_size, .. }: &Settings) -> Vec<(&'static str, String)> {
-    let optional = |value: Option<f64>| value.map_or("none".into(), |value| value.to_string());
-    vec![
-        ("--lr", lr.to_string()),
-        ("--min-lr", optional(flags.min_lr)),
-        ("--warmup-steps", flags.warmup_steps.to_string()),
-        ("--beta2", flags.beta2.to_string()),
-        ("--weight-decay", flags.weight_decay.to_string()),
-        ("--clip", flags.clip.to_string()),
-        ("--dropout", optional(flags.dropout)),
-        ("--lora-dropout", optional(flags.adapter.lora_dropout)),
-        ("--batch-size", batch_size.to_string()),
-    ]
-}
-
-fn notices(settings: &Settings, checkpoint: Option<&Checkpoint>) -> Vec<String> {
-    let (Settings { flags, model, .. }, mut notices) = (settings, Vec::new());
-    if let Some(checkpoint) = checkpoint {
-        let rest = if checkpoint.step() < flags.steps { "" } else { ", so --steps leaves nothing to train" };
-        notices.push(format!("resuming after step {}{rest}", checkpoint.step()));
-        for (flag, value) in changeable(settings) {
-            let saved = checkpoint.note(flag).filter(|&saved| saved != value);
-            notices.extend(saved.map(|saved| format!("{flag} changes from {saved} to {value}")));
+    /// It comes last, so that a refusal of the input leaves no folder behind. Returns a warning if space is short.
+    fn open_outputs(&mut self) -> Result<Option<String>, String> {
+        let flags = &self.settings.request.flags;
+        if flags.needs_folder() {
+            self.places = Places::of(flags, Some(self.new_folder.insert(NewFolder::create(flags)?).0.clone()));
+            self.lock = outputs::lock_checkpoints(&self.places, flags)?;
         }
-    } else {
-        notices.extend(flags.resume.then(|| "there is no checkpoint to resume from, so training starts afresh".into()));
-        if let Some(folder) = flags.model.as_ref().filter(|_| !model.is_pretrained()) {
-            notices.push(format!("warning: {} has no weights, so training starts from random ones", folder.display()));
+        if self.settings.request.earlier.is_none() {
+            self.places.check_settings()?;
         }
+        self.metrics = outputs::check(&self.places, flags, &self.settings.model, self.checkpoint.is_some())?;
+        space::check(self)
     }
-    if flags.export.is_some() && !flags.merge && model.adapter_parameter_count().is_some() && !model.is_pretrained() {
-        notices.push("warning: the adapter's base is random, so its export fits only this --seed: add --merge".into());
-    }
-    if model.lacks_tokenizer() {
-        notices.push("warning: the model has weights but no tokenizer, so any text is read as bytes".into());
-    }
-    notices
-}
 
-fn checkpoint(Settings { flags, model, launched, .. }: &Settings) -> Result<Option<Checkpoint>, String> {
-    let Some(folder) = &flags.checkpoint else { return Ok(None) };
-    let Some(checkpoint) = Checkpoint::newest(folder).map_err(blame("checkpoint"))? else { return Ok(None) };
-    if !flags.resume {
-        let (folder, step) = (folder.display(), checkpoint.step());
-        return Err(format!("--checkpoint {folder} holds step {step} of a run: add --resume, or give another folder"));
+    pub fn flags(&self) -> &Flags {
+        self.settings.flags()
     }
-    model.check_checkpoint(&checkpoint).map_err(blame("checkpoint"))?;
-    let (rank, ranks) = launched.unwrap_or((0, 1));
-    checkpoint.verify_share(rank, ranks).map_err(blame("checkpoint"))?;
-    Ok(Some(checkpoint))
+
+    /// The steps that the run has taken before this start.
+    pub fn first_step(&self) -> u64 {
+        self.checkpoint.as_ref().map_or(0, Checkpoint::step)
+    }
+
+    pub fn eval_every(&self) -> Option<u64> {
+        let flags = self.flags();
+        flags.eval_every.or((flags.is_demo() && !flags.evaluates()).then_some(stories::EVALUATE_EVERY))
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let (model, mut warnings) = (&self.settings.model, Vec::new());
+        if let Some(name) = self.flags().model.as_ref().filter(|_| !model.is_pretrained() && self.checkpoint.is_none())
+        {
+            warnings.push(format!("{} has no weights, so training starts from random ones", name.display()));
+        }
+        if self.places.export.is_some() && !model.exports_whole() && !model.is_pretrained() {
+            warnings.push("the adapter's base is random, so its export fits only this --seed: add --merge".into());
+        }
+        if model.lacks_tokenizer() {
+            warnings.push("the model has weights but no tokenizer, so any text is read as bytes".into());
+        }
+        warnings
+    }
 }
 
 /// Refuses settings that fit the first batch, but not the short one at the end of an epoch or a large packed one.

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use girandole_runtime::{Outcome, StepReport};
 use serde_json::{Value, json};
 
-use super::outputs::{is_stream, naming, replace};
+use super::outputs::{is_stream, replace};
+use crate::paths::naming;
 
 /// The file, opened and checked but not yet changed.
 pub struct MetricsFile {
@@ -77,10 +78,10 @@ impl MetricsFile {
         Ok(Self { file, path: path.into() })
     }
 
-    /// Drops the lines after step `resumed_at`, whose steps will run again. Returns the last line that stays.
-    fn rewind(&self, resumed_at: u64) -> io::Result<Value> {
+    /// Drops the lines after step `resumed_at`, or all, since their steps will run again. Returns the last line that stays.
+    fn rewind(&self, resumed_at: Option<u64>) -> io::Result<Value> {
         let old = if is_stream(&self.path) { Vec::new() } else { fs::read(&self.path)? };
-        let stays = |line: &&[u8]| step_of(line).map_or(!is_ours(line), |step| step <= resumed_at);
+        let stays = |line: &&[u8]| step_of(line).map_or(!is_ours(line), |step| Some(step) <= resumed_at);
         let (kept, unchanged): (Vec<_>, usize) =
             (lines(&old).filter(stays).collect(), lines(&old).take_while(stays).count());
         let length: usize = kept[..unchanged].iter().map(|line| line.len()).sum();
@@ -105,7 +106,7 @@ pub struct MetricsWriter<'a> {
 }
 
 impl<'a> MetricsWriter<'a> {
-    pub fn start(&mut self, file: &'a MetricsFile, resumed_at: u64) -> io::Result<()> {
+    pub fn start(&mut self, file: &'a MetricsFile, resumed_at: Option<u64>) -> io::Result<()> {
         *self = Self { last: file.rewind(resumed_at).map_err(naming(&file.path))?, file: Some(file) };
         Ok(())
     }

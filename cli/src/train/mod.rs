@@ -2,16 +2,24 @@
 
 mod console;
 mod data;
-mod data_progress;
+mod defaults;
 mod flags;
+mod given;
+mod heartbeat;
 mod job;
 mod metrics;
 mod outputs;
+mod preamble;
 mod rank;
+mod resume;
+mod run_folder;
+mod saving;
 mod settings;
+mod space;
 mod stories;
 mod tensorboard;
 mod trace;
+mod trainer;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -21,9 +29,13 @@ use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::prelude::*;
 
 pub use self::flags::Flags;
+pub use self::given::incomplete;
 use self::job::Job;
 use self::rank::Ending;
+pub use self::resume::run_of;
+pub use self::run_folder::saved_run;
 use self::settings::Settings;
+pub use self::settings::open_model;
 
 /// Shows on standard error the events and spans that `RUST_LOG` asks for. It may be meant for another program, so
 /// what cannot be read is only a warning.
@@ -39,8 +51,8 @@ pub fn show_events() {
 }
 
 /// How each rank of this process ended. The outer error is a refusal of the input.
-fn run(flags: Flags) -> Result<girandole_comm::Result<Vec<Ending>>, String> {
-    let settings = Settings::check(flags)?;
+fn run(matches: &clap::ArgMatches) -> Result<girandole_comm::Result<Vec<Ending>>, String> {
+    let settings = Settings::check(run_folder::Request::of(matches)?)?;
     let launch = settings.launch.clone();
     if settings.starts_workers() {
         drop(settings);
@@ -50,8 +62,8 @@ fn run(flags: Flags) -> Result<girandole_comm::Result<Vec<Ending>>, String> {
     Ok(girandole_comm::launch(&launch, |comm| rank::train(&job, comm)))
 }
 
-/// Call it while the process has one thread.
-pub fn main(flags: Flags) -> ExitCode {
+/// `matches` are those of an [`incomplete`] command. Call it while the process has one thread.
+pub fn main(matches: &clap::ArgMatches) -> ExitCode {
     show_events();
     // The Parquet reader panics on some damaged files, which is caught and reported as an error in the file.
     let report = std::panic::take_hook();
@@ -60,10 +72,10 @@ pub fn main(flags: Flags) -> ExitCode {
             report(panic);
         }
     }));
-    let (message, code) = match run(flags) {
+    let (message, code) = match run(matches) {
         Ok(Ok(ranks)) if ranks.iter().all(|&ending| ending == Ending::Complete) => return ExitCode::SUCCESS,
         Ok(Ok(ranks)) if ranks.contains(&Ending::Refused) => return ExitCode::from(2),
-        Ok(Ok(_)) => ("error: the run is complete but for the output that could not be written".into(), 1),
+        Ok(Ok(_)) => ("error: not all of the run's output could be written".into(), 1),
         Ok(Err(error)) => (error.to_string(), if error.is_usage() { 2 } else { 1 }),
         Err(refusal) => (format!("error: {refusal}"), 2),
     };

@@ -9,74 +9,95 @@ use girandole_runtime::{FolderLock, replace_file};
 
 use super::flags::Flags;
 use super::metrics::{self, MetricsFile};
-use super::settings::blame;
+use super::run_folder::{Place, Places};
 use super::trace;
+use crate::flags::blame;
+use crate::paths::{naming, within};
 
-pub fn lock_checkpoints(flags: &Flags) -> Result<Option<FolderLock>, String> {
+/// Refuses an output among the checkpoints, where it would be in the way of a save or be removed with one.
+pub fn check_apart(places: &Places) -> Result<(), String> {
+    let Some(checkpoints) = &places.checkpoints else { return Ok(()) };
+    let rest = |place: &&Place| within(&place.path, &checkpoints.path);
+    let is_taken = |rest: PathBuf| {
+        let rest = rest.to_string_lossy();
+        ["step-", "unfinished.tmp", "manifest.json", "."].iter().any(|start| rest.starts_with(start))
+    };
+    let others = [&places.metrics, &places.trace, &places.tensorboard].into_iter().flatten();
+    let mut inside = others.filter(|place| rest(place).is_some_and(is_taken));
+    match places.export.as_ref().filter(|export| rest(export).is_some()).or(inside.next()) {
+        Some(place) => Err(format!("{place} is in {checkpoints}, which is for checkpoints alone: put it elsewhere")),
+        None => Ok(()),
+    }
+}
+
+pub fn lock_checkpoints(places: &Places, flags: &Flags) -> Result<Option<FolderLock>, String> {
     // One checkpoint's own folder is about to be refused, and must get no lock file.
-    let Some(folder) = flags.checkpoint.as_ref().filter(|folder| !folder.join("manifest.json").exists()) else {
+    let Some(place) = places.checkpoints.as_ref().filter(|place| !place.path.join("manifest.json").exists()) else {
         return Ok(None);
     };
     // A run that was killed before its first checkpoint has left its lock file, and may start again.
-    let is_new =
-        !FolderLock::was_used(folder) && !entries(folder).iter().any(|step| step.join("manifest.json").exists());
-    if let Some(path) = flags.metrics.as_ref().filter(|path| flags.resume && is_new && metrics::has_steps(path)) {
+    let is_new = !FolderLock::was_used(&place.path) && saved_steps(&place.path).is_empty();
+    if let Some(metrics) = places.metrics.as_ref().filter(|own| flags.resume && is_new && metrics::has_steps(&own.path))
+    {
         return Err(format!(
-            "--resume: no run has used --checkpoint {}, but --metrics {} holds a run's steps. Give that run's \
-             folder, or another file",
-            folder.display(),
-            path.display()
+            "--resume: no run has used {place}, but {metrics} holds a run's steps. Give that run's folder, or another file"
         ));
     }
-    FolderLock::acquire(folder).map(Some).map_err(blame("checkpoint"))
+    FolderLock::acquire(&place.path).map(Some).map_err(blame(place.flag))
 }
 
-pub fn check(flags: &Flags, model: &LanguageModel, resumes: bool) -> Result<Option<MetricsFile>, String> {
-    let data = flags.data.paths.iter().chain(&flags.data.eval_data).map(PathBuf::as_path);
-    let mut taken: Vec<_> = data.chain(flags.layout.schedule.as_deref().map(Path::new)).filter_map(file).collect();
+fn saved_steps(folder: &Path) -> Vec<PathBuf> {
+    entries(folder).into_iter().filter(|step| step.join("manifest.json").exists()).collect()
+}
+
+/// The files that the run reads, and its settings.
+fn inputs(places: &Places, flags: &Flags) -> Vec<PathBuf> {
     let is_models = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         ["config.json", "tokenizer", ".safetensors"].iter().any(|part| name.contains(part))
     };
-    taken.extend(
-        flags
-            .model
-            .iter()
-            .chain(&flags.adapter.adapter)
-            .flat_map(|folder| entries(folder))
-            .filter(is_models)
-            .filter_map(|path| file(&path)),
-    );
-    let saved =
-        flags.checkpoint.iter().flat_map(|folder| entries(folder)).filter(|path| path.join("manifest.json").exists());
-    taken.extend(saved.flat_map(|step| entries(&step)).filter_map(|path| file(&path)));
+    let of_model =
+        flags.model.iter().chain(&flags.adapter.adapter).flat_map(|folder| entries(folder)).filter(is_models);
+    let saved = places.checkpoints.iter().flat_map(|place| saved_steps(&place.path)).flat_map(|step| entries(&step));
+    let named = flags.data.paths.iter().chain(&flags.eval_data).chain(&flags.config).cloned();
+    named
+        .chain(flags.layout.schedule.iter().map(PathBuf::from))
+        .chain(of_model)
+        .chain(saved)
+        .chain(places.settings())
+        .collect()
+}
 
-    for (flag, path) in [("metrics", &flags.metrics), ("trace", &flags.trace)] {
-        let Some(path) = path else { continue };
-        if file(path).is_some_and(|path| taken.contains(&path)) {
-            return Err(format!("--{flag} {} would replace a file that another flag names", path.display()));
+pub fn check(
+    places: &Places,
+    flags: &Flags,
+    model: &LanguageModel,
+    resumes: bool,
+) -> Result<Option<MetricsFile>, String> {
+    let mut taken = inputs(places, flags);
+    for place @ Place { path, .. } in [&places.metrics, &places.trace].into_iter().flatten() {
+        if is_stream(path) {
+            continue;
         }
-        if !is_stream(path) {
-            let opened = fs::create_dir_all(path.parent().unwrap_or(path))
-                .and_then(|()| fs::File::options().create(true).append(true).open(path));
-            opened.map_err(|error| format!("--{flag} {}: {error}", path.display()))?;
-            taken.extend(file(path));
+        if !path.is_dir() && taken.iter().any(|other| within(path, other).is_some_and(|rest| rest.iter().count() == 0))
+        {
+            return Err(format!("{place} would replace a file that another flag names"));
         }
+        let opened = fs::create_dir_all(path.parent().unwrap_or(path))
+            .and_then(|()| fs::File::options().create(true).append(true).open(path));
+        opened.map_err(|error| format!("{place}: {error}"))?;
+        taken.push(path.clone());
     }
     flags.trace.iter().try_for_each(|path| trace::check(path)).map_err(blame("trace"))?;
-    flags
-        .export
-        .iter()
-        .try_for_each(|folder| model.check_export(folder))
-        .map_err(|error| format!("--export: {error}"))?;
-    for (flag, folder) in
-        [("checkpoint", &flags.checkpoint), ("export", &flags.export), ("tensorboard", &flags.tensorboard)]
-    {
-        let Some(folder) = folder else { continue };
-        let writable = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-        writable.map_err(|error| format!("--{flag} {}: {error}", folder.display()))?;
+    places.export.iter().try_for_each(|place| model.check_export(&place.path).map_err(blame(place.flag)))?;
+    // A run's own `model` appears only at its end.
+    let run = places.run.clone().map(|path| Place { flag: "output", path });
+    let export = places.export.clone().filter(|export| export.flag == "export");
+    for place in [&run, &places.checkpoints, &export, &places.tensorboard].into_iter().flatten() {
+        let writable = fs::create_dir_all(&place.path).and_then(|()| tempfile::tempfile_in(&place.path));
+        writable.map_err(|error| format!("{place}: {error}"))?;
     }
-    flags.metrics.as_deref().map(|path| MetricsFile::open(path, resumes)).transpose().map_err(blame("metrics"))
+    places.metrics.as_ref().map(|place| MetricsFile::open(&place.path, resumes).map_err(blame(place.flag))).transpose()
 }
 
 /// Whether an output is a pipe, a device or an open descriptor, which is only ever appended to.
@@ -85,16 +106,7 @@ pub fn is_stream(path: &Path) -> bool {
         || (path.exists() && !path.is_file() && !path.is_dir())
 }
 
-pub fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-}
-
-/// Where a plain file really is.
-fn file(path: &Path) -> Option<PathBuf> {
-    path.canonicalize().ok().filter(|path| path.is_file())
-}
-
-fn entries(folder: &Path) -> Vec<PathBuf> {
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 

@@ -1,15 +1,18 @@
 //! Checks the flags and the model. It reads no data, so that a process which only starts workers stays small.
 
-use std::fmt::Display;
+use std::path::Path;
 use std::time::Duration;
 
-use crate::flags::{blame_setting, check_length, ranks_of_file};
 use girandole_comm::{LaunchOptions, Transport};
 use girandole_models::LanguageModel;
-use girandole_runtime::{Choices, LearningRate, Model};
+use girandole_runtime::{Choices, Model};
 use girandole_schedules::{Microbatches, ScheduleKind};
 
 use super::flags::Flags;
+use super::heartbeat::Heartbeat;
+use super::run_folder::Request;
+use crate::data_flags::check_rereadable;
+use crate::flags::{blame, blame_setting, check_length, export_dtype, ranks_of_file};
 
 const SMALL_GPT: &str = r#"{
     "model_type": "gpt2", "vocab_size": 256, "n_positions": 64, "n_embd": 128, "n_layer": 4, "n_head": 4,
@@ -17,67 +20,58 @@ const SMALL_GPT: &str = r#"{
 }"#;
 
 pub struct Settings {
-    pub flags: Flags,
+    pub request: Request,
     pub launch: LaunchOptions,
     /// This process's rank and the number of ranks, if a launcher started it.
     pub launched: Option<(usize, usize)>,
     pub model: LanguageModel,
     pub choices: Choices,
     pub batch_size: usize,
-    pub lr: f64,
-    /// In place of the one that the flags give.
-    pub own_rate: Option<LearningRate>,
-    ranks: usize,
-}
-
-pub fn blame<E: Display>(flag: &str) -> impl Fn(E) -> String {
-    move |error| format!("--{flag}: {error}")
+    pub ranks: usize,
+    pub heartbeat: Heartbeat,
 }
 
 impl Settings {
-    pub fn check(flags: Flags) -> Result<Self, String> {
+    pub fn check(request: Request) -> Result<Self, String> {
+        let flags = &request.flags;
+        check_needs(flags)?;
         let schedule = flags.layout.schedule()?;
         let world = LaunchOptions::launcher_world_size().map_err(|error| error.to_string())?;
         let launched = LaunchOptions::launcher_rank().map_err(|error| error.to_string())?.zip(world);
         let ranks = flags.layout.depth(world, ranks_of_file(schedule.as_ref()).unwrap_or(2))?;
         let launch = flags.layout.launch_options(ranks, flags.timeout.map(Duration::from_secs_f64))?;
-        let launch = launch.graceful_stop(flags.checkpoint.is_some());
+        let launch = launch.graceful_stop(flags.keeps_checkpoints());
         // Before anything starts a thread.
         launch.set_variables().map_err(|error| error.to_string())?;
+        let heartbeat = Heartbeat::start(launched.is_none_or(|(rank, _)| rank == 0), "opening the model");
         let batch_size = flags.layout.batch_size(flags.batch_size)?;
 
-        let model = open_model(&flags)?;
-        let lr = flags.lr.unwrap_or(match (model.is_pretrained(), model.adapter_parameter_count()) {
-            (false, _) => 1e-3,
-            (true, None) => 1e-4,
-            (true, Some(_)) => 3e-4,
-        });
-        if let Some(floor) = flags.min_lr.filter(|&floor| floor > lr) {
-            return Err(format!("--min-lr {floor} is above --lr {lr}"));
-        }
-        check_length(flags.seq_len, &model)?;
+        let model = adapted_model(flags)?;
+        check_length(flags.data.seq_len, &model)?;
         let choices = flags.layout.choices(schedule, &model);
-        let settings = Self { flags, launch, launched, model, choices, batch_size, lr, own_rate: None, ranks };
+        let settings = Self { request, launch, launched, model, choices, batch_size, ranks, heartbeat };
         if settings.starts_workers() || launched.is_some_and(|(_, world)| world > 1) {
-            settings.flags.data.check_rereadable()?;
+            let flags = settings.flags();
+            check_rereadable("data", &flags.data.paths)?;
+            check_rereadable("eval-data", &flags.eval_data)?;
+            check_rereadable("config", flags.config.as_slice())?;
         }
         settings.dry_run(batch_size, &[])?;
         Ok(settings)
     }
 
+    pub fn flags(&self) -> &Flags {
+        &self.request.flags
+    }
+
     /// Whether this process only starts a worker for each rank, which runs `main` again.
     pub fn starts_workers(&self) -> bool {
-        self.launched.is_none() && self.flags.layout.transport() != Ok(Transport::Threads)
+        self.launched.is_none() && self.flags().layout.transport() != Ok(Transport::Threads)
     }
 
     /// Whether rank 0 runs in this process.
     pub fn is_first(&self) -> bool {
         self.launched.is_none_or(|(rank, _)| rank == 0)
-    }
-
-    pub fn learning_rate(&self) -> LearningRate {
-        let rate = LearningRate::constant(self.lr).warm_up(self.flags.warmup_steps);
-        self.own_rate.unwrap_or(self.flags.min_lr.map_or(rate, |floor| rate.cosine_to(floor, self.flags.steps)))
     }
 
     /// Meets every refusal that plans would, for each replica's share of batches of `typical` and of `other` rows.
@@ -99,12 +93,35 @@ impl Settings {
     }
 }
 
-fn open_model(flags: &Flags) -> Result<LanguageModel, String> {
-    let model = flags.model.as_ref().map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open);
-    let mut model = model.map_err(blame("model"))?.export_dtype(flags.export_dtype.into());
+/// Refuses flags that would do nothing without another.
+fn check_needs(flags: &Flags) -> Result<(), String> {
+    let has_folder = flags.output.is_some() || flags.needs_folder();
+    match flags {
+        Flags { model: Some(_), .. } if flags.data.paths.is_empty() => {
+            Err("--model needs --data, the files to train it on".into())
+        }
+        Flags { checkpoint_every: Some(_), .. } if !flags.keeps_checkpoints() => {
+            Err("--checkpoint-every needs --output or --checkpoint".into())
+        }
+        Flags { merge: true, export: None, .. } if !has_folder => Err("--merge needs --output or --export".into()),
+        _ => Ok(()),
+    }
+}
+
+/// That of `--model`, or else the built-in one.
+pub fn open_model(name: Option<&Path>) -> Result<LanguageModel, String> {
+    name.map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open).map_err(blame("model"))
+}
+
+fn adapted_model(flags: &Flags) -> Result<LanguageModel, String> {
+    let mut model = open_model(flags.model.as_deref())?;
     if let Some(probability) = flags.dropout {
         model = model.dropout(probability);
     }
-    let model = flags.adapter.apply(model)?;
-    if flags.merge { model.merge_on_export().map_err(blame("merge")) } else { Ok(model) }
+    model = flags.adapter.apply(model)?;
+    if flags.merge {
+        model = model.merge_on_export().map_err(blame("merge"))?;
+    }
+    let dtype = export_dtype(flags.export_dtype, &model);
+    Ok(model.export_dtype(dtype))
 }

@@ -4,13 +4,16 @@
 //! agreement of numbers and pronouns, and the held-out stories are new to it. Checkpoints of the default run hold this
 //! text's hash, so it must never change.
 
-use girandole_runtime::{Key, LearningRate};
+use girandole_runtime::Key;
 
 /// The share that is held out unless a flag says otherwise, and the steps between its evaluations.
 pub const HELD_OUT: f64 = 0.05;
 pub const EVALUATE_EVERY: u64 = 100;
-/// The peak of the learning rate, unless a flag sets any part of that.
+pub const STEPS: u64 = 400;
+/// The learning rate, unless a flag sets any part of that.
 pub const PEAK_RATE: f64 = 3e-3;
+pub const LAST_RATE: f64 = 1e-4;
+pub const WARM_UP: u64 = 20;
 
 const STORIES: u64 = 5000;
 
@@ -32,11 +35,6 @@ const PLACES: [&str; 6] = ["by the river", "at the fair", "on the bridge", "in t
 const TIMES: [&str; 4] = ["at dusk", "last winter", "before dawn", "one night"];
 const DEEDS: [&str; 5] = ["laughed", "went home", "sang a song", "fell asleep", "ran for water"];
 const BELONGINGS: [&str; 4] = ["workshop", "boat", "garden", "kitchen"];
-
-/// It does not follow `--steps`, so that a run can be resumed with more of them.
-pub fn learning_rate() -> LearningRate {
-    LearningRate::constant(PEAK_RATE).warm_up(20).cosine_to(1e-4, 400)
-}
 
 fn story(key: Key) -> String {
     let choose = |name: &str, count: usize| (key.with_text(name).bits() % count as u64) as usize;

@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use prost::Message;
 
-use super::outputs::naming;
+use crate::paths::naming;
 
 /// The fields of TensorBoard's `Event` that scalars need.
 #[derive(Message)]
@@ -56,13 +56,13 @@ fn now() -> f64 {
 pub struct Events(Option<File>);
 
 impl Events {
-    /// TensorBoard drops what earlier files hold for the steps after `resumed_at`, which will run again.
-    pub fn start(&mut self, folder: &Path, resumed_at: u64) -> io::Result<()> {
+    /// TensorBoard drops what earlier files hold for the steps from `first_step` on, which will run again.
+    pub fn start(&mut self, folder: &Path, first_step: u64) -> io::Result<()> {
         // Files are read in the order of their names.
         let path = folder.join(format!("events.out.tfevents.{:.6}.girandole.{}", now(), std::process::id()));
         self.0 = Some(fs::create_dir_all(folder).and_then(|()| File::create_new(&path)).map_err(naming(&path))?);
         self.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;
-        self.write(Event { step: resumed_at + 1, session_log: Some(START), ..Event::default() })
+        self.write(Event { step: first_step, session_log: Some(START), ..Event::default() })
     }
 
     pub fn scalars(&mut self, step: u64, scalars: &[(&str, f64)]) -> io::Result<()> {

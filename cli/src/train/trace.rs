@@ -6,7 +6,8 @@ use std::path::Path;
 
 use girandole_schedules::Timeline;
 
-use super::outputs::{is_stream, naming};
+use super::outputs::is_stream;
+use crate::paths::naming;
 
 /// Refuses a file that holds anything but an earlier trace.
 pub fn check(path: &Path) -> io::Result<()> {

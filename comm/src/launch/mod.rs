@@ -188,6 +188,7 @@ fn start_workers(options: &LaunchOptions) -> Result<()> {
         let program = std::env::current_exe().trying_to("find this program's executable")?;
         let grace = if options.graceful_stop { options.timeout } else { Duration::ZERO };
         let workers = Workers::new(options.world_size, program, std::env::args_os().skip(1)).grace(grace);
+        let workers = workers.forward_stdin(options.forward_stdin);
         workers.variables(variables(options, share_cores(options, None).0)).run()?;
         DONE.store(true, Ordering::Relaxed);
     }

@@ -50,6 +50,7 @@ pub struct LaunchOptions {
     pub(super) max_ctas: usize,
     pub(super) unbuffered: bool,
     pub(super) graceful_stop: bool,
+    pub(super) forward_stdin: bool,
     pub(super) in_process: bool,
 }
 
@@ -65,6 +66,7 @@ impl LaunchOptions {
             max_ctas: 2,
             unbuffered: false,
             graceful_stop: false,
+            forward_stdin: false,
             in_process: false,
         }
     }
@@ -101,9 +103,14 @@ impl LaunchOptions {
     }
 
     /// The first SIGTERM or Ctrl-C only sets [`Communicator::stop_requested`](crate::Communicator::stop_requested). The
-    /// second ends the job.
+    /// second ends the job. SIGHUP, SIGUSR1, SIGUSR2 and SIGXCPU set it too, unless the program ignores or handles them.
     pub fn graceful_stop(self, graceful_stop: bool) -> Self {
         Self { graceful_stop, ..self }
+    }
+
+    /// If this process starts the ranks as processes, rank 0 gets its standard input. By default none of them does.
+    pub fn forward_stdin(self, forward_stdin: bool) -> Self {
+        Self { forward_stdin, ..self }
     }
 
     /// For tests: all ranks are threads of this process whatever the transport, and a launcher's variables are ignored.

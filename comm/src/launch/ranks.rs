@@ -124,6 +124,7 @@ impl LocalRanks {
 /// Detects a second SIGTERM or Ctrl-C.
 #[derive(Default)]
 pub(super) struct StopSignals {
+    /// When any signal first asked to stop.
     pub first: Option<Instant>,
     seen: usize,
 }
@@ -133,7 +134,8 @@ impl StopSignals {
     /// calls count as one.
     pub fn is_repeated(&mut self, duplicate_window: Duration) -> bool {
         let before = std::mem::replace(&mut self.seen, os::stop_signals());
-        self.seen > before && self.first.get_or_insert_with(Instant::now).elapsed() >= duplicate_window && before > 0
+        self.first = self.first.or_else(|| os::is_asked_to_stop().then(Instant::now));
+        self.seen > before && before > 0 && self.first.is_some_and(|first| first.elapsed() >= duplicate_window)
     }
 }
 

@@ -34,6 +34,7 @@ pub struct Workers {
     master: Option<(String, u16)>,
     grace: Duration,
     variables: Vec<(&'static str, String)>,
+    forward_stdin: bool,
 }
 
 /// A worker process, which is killed with all that it started when this is dropped.
@@ -72,8 +73,18 @@ impl Workers {
     /// A job of `count` ranks, all on this host.
     pub fn new(count: usize, program: impl Into<OsString>, arguments: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let (program, arguments) = (program.into(), arguments.into_iter().map(Into::into).collect());
-        let grace = Duration::from_secs(120);
-        Self { count, program, arguments, hosts: 1, host_index: 0, master: None, grace, variables: Vec::new() }
+        let (grace, variables) = (Duration::from_secs(120), Vec::new());
+        Self {
+            count,
+            program,
+            arguments,
+            hosts: 1,
+            host_index: 0,
+            master: None,
+            grace,
+            variables,
+            forward_stdin: false,
+        }
     }
 
     /// Makes this host number `index` of `hosts`, each with the same number of workers.
@@ -96,6 +107,10 @@ impl Workers {
         Self { variables, ..self }
     }
 
+    pub(super) fn forward_stdin(self, forward_stdin: bool) -> Self {
+        Self { forward_stdin, ..self }
+    }
+
     /// Runs the workers until all have ended. If one exits with code 2 the error is a usage error, and after a request
     /// to stop any failure is [`Error::Interrupted`].
     pub fn run(&self) -> Result<()> {
@@ -107,7 +122,9 @@ impl Workers {
         let start = |local_rank: usize| {
             let rank = self.host_index * self.count + local_rank;
             let mut command = Command::new(&self.program);
-            command.args(&self.arguments).stdin(Stdio::null()).env("MASTER_ADDR", &host).env(TOKEN, &token);
+            // A worker may not read a terminal itself, since it is not in the foreground group.
+            let stdin = if self.forward_stdin && rank == 0 { Stdio::piped() } else { Stdio::null() };
+            command.args(&self.arguments).stdin(stdin).env("MASTER_ADDR", &host).env(TOKEN, &token);
             let numbers = [
                 ("RANK", rank),
                 ("LOCAL_RANK", local_rank),
@@ -120,7 +137,11 @@ impl Workers {
             command.env_remove("TORCHELASTIC_USE_AGENT_STORE").env_remove("GIRANDOLE_PORT");
             os::bind_to_launcher(&mut command);
             let unusable = |error| Error::Usage(format!("could not start `{}`: {error}", self.program.display()));
-            Ok(Worker { rank, child: command.spawn().map_err(unusable)?, status: None })
+            let mut child = command.spawn().map_err(unusable)?;
+            if let Some(mut pipe) = child.stdin.take() {
+                std::thread::spawn(move || std::io::copy(&mut std::io::stdin(), &mut pipe));
+            }
+            Ok(Worker { rank, child, status: None })
         };
         self.watch((0..self.count).map(start).collect::<Result<_>>()?, &failures, &suspend)
     }

@@ -46,6 +46,12 @@ impl TokenBatch {
         self.0.iter().map(|row| row.scored().count()).sum()
     }
 
+    /// For each token of a row, whether it is scored.
+    pub fn is_scored(&self, row: usize) -> impl Iterator<Item = bool> {
+        let row = &self.0[row];
+        (0..row.tokens.len()).map(|at| at > 0 && row.label(at) != IGNORED)
+    }
+
     /// A value for each row and each position that has a next token, and `padding` after those.
     fn table<T: candle_core::WithDType>(
         &self,

@@ -106,7 +106,7 @@ impl Dataset {
 
     fn new(store: Store, model: &dyn TextModel, options: &DataOptions, mut warnings: Vec<String>) -> Result<Self> {
         let length = checked_length(model, options.length)?;
-        let window = length.min(options.length.unwrap_or(DEFAULT_WINDOW));
+        let window = length.min(options.length.or(options.window).unwrap_or(DEFAULT_WINDOW));
         let view = View::new(store.contents.segments.clone(), window, model.context().min(length + 1));
         warnings.extend(store.contents.findings.warnings.iter().cloned());
         let (summary, listener) = (summary(&store, &view, &options.listener, &mut warnings)?, options.listener.clone());
@@ -131,6 +131,16 @@ impl Dataset {
     /// The number of rows. A text's last window may be short.
     pub fn rows(&self) -> usize {
         self.view.rows()
+    }
+
+    /// The tokens of all its rows.
+    pub fn tokens(&self) -> usize {
+        self.summary.tokens
+    }
+
+    /// How many of those are scored.
+    pub fn scored_tokens(&self) -> usize {
+        self.summary.scored_tokens
     }
 
     /// How many of its rows have no token to score. They still count as rows.
@@ -175,7 +185,7 @@ impl Dataset {
     /// The next `size` rows for training, or fewer at the end of an epoch. It moves the cursor on.
     pub fn next_batch(&self, cursor: &mut Cursor, size: usize) -> Result<TokenBatch> {
         if let Some(warning) = self.resume(cursor)? {
-            tracing::warn!("{warning}");
+            girandole_runtime::warn(warning);
         }
         self.batch(&mut self.store.reader(false), cursor.take(size, self.rows()))
     }

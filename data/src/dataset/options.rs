@@ -45,8 +45,10 @@ impl std::str::FromStr for DataFormat {
 #[must_use]
 pub struct DataOptions {
     pub(super) length: Option<usize>,
+    pub(super) window: Option<usize>,
     pub(super) format: Option<DataFormat>,
     pub(super) append_eos: bool,
+    pub(super) end_rows: bool,
     pub(super) pack: bool,
     pub(super) cache: Option<PathBuf>,
     /// For a chat template, in place of today's.
@@ -65,6 +67,11 @@ impl DataOptions {
         Self { length: length.into(), ..self }
     }
 
+    /// With no [`length`](Self::length), the most inputs in a window of text: 256 by default. It cuts no row.
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window.max(1)), ..self }
+    }
+
     /// By default it is told from each file's name and start. A file keeps its own format if both show that it cannot
     /// have this one.
     pub fn format(self, format: impl Into<Option<DataFormat>>) -> Self {
@@ -74,6 +81,11 @@ impl DataOptions {
     /// Ends each `text` row, or a running text, with the model's end token, unless it ends so already. Off by default.
     pub fn append_eos(self, append_eos: bool) -> Self {
         Self { append_eos, ..self }
+    }
+
+    /// [`append_eos`](Self::append_eos) for `text` rows alone, if the model has an end token. Off by default.
+    pub fn end_rows(self, end_rows: bool) -> Self {
+        Self { end_rows, ..self }
     }
 
     /// Joins all documents, each with its end token, and cuts them into windows as if they were one text. Off by default.

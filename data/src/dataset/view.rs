@@ -26,6 +26,8 @@ pub(super) struct View {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct Summary {
     pub identity: Identity,
+    pub tokens: usize,
+    pub scored_tokens: usize,
     pub most_documents: usize,
     pub longest_row: usize,
     pub cut_rows: usize,
@@ -111,11 +113,14 @@ impl View {
                     sample = document.tokens.iter().fold(sample, |key, &token| key.with(token.into()));
                 }
             }
+            let scored: usize = documents.iter().map(|document| document.scored().count()).sum();
+            summary.tokens += documents.iter().map(|document| document.tokens.len()).sum::<usize>();
+            summary.scored_tokens += scored;
             summary.most_documents = summary.most_documents.max(documents.len());
             summary.longest_row = summary.longest_row.max(documents.iter().map(Document::inputs).sum());
             summary.cut_rows += usize::from(cut > 0);
             summary.cut_tokens += cut;
-            summary.unscored_rows += usize::from(documents.iter().all(|document| document.scored().next().is_none()));
+            summary.unscored_rows += usize::from(scored == 0);
         }
         report(Progress::checking(rows, rows));
         Ok(Summary { identity: Identity { rows, sample: sample.bits(), digest: digest.bits() }, ..summary })

@@ -160,6 +160,22 @@ impl Tokenizer {
         Ok(Key::new(0).with_text(&text).bits())
     }
 
+    /// A checksum of each token's text, unless it is unusable. Checkpoints hold it, so it must never change.
+    pub fn vocabulary_checksum(&self) -> Option<u32> {
+        let Some(Loaded { inner, .. }) = self.usable().ok()? else { return Some(0) };
+        let mut hasher = crc32fast::Hasher::new();
+        for token in 0..inner.get_vocab_size(true) as u32 {
+            hasher.update(inner.id_to_token(token).unwrap_or_default().as_bytes());
+            hasher.update(&[0xff]);
+        }
+        Some(hasher.finalize())
+    }
+
+    /// The same for the text of its chat template, if it has one.
+    pub fn template_checksum(&self) -> Option<u32> {
+        self.usable().ok()??.templates.source().map(|source| crc32fast::hash(source.as_bytes()))
+    }
+
     /// `None` for bytes.
     fn usable(&self) -> Result<Option<&Loaded>> {
         match &self.0 {

@@ -11,7 +11,13 @@ impl Tokenizer {
     /// The tokens that ask a chat model for its answer to `user_text`: that one turn through the model's chat template,
     /// and then the start of the assistant's. It needs the `chat` feature.
     pub fn chat_prompt(&self, user_text: &str) -> Result<Vec<u32>> {
-        let messages = format!(r#"[{{"role": "user", "content": {}}}]"#, serde_json::Value::from(user_text));
+        self.conversation_prompt(&[("user", user_text)])
+    }
+
+    /// [`chat_prompt`](Self::chat_prompt) for a whole conversation: each turn's role, and its text.
+    pub fn conversation_prompt(&self, turns: &[(&str, impl AsRef<str>)]) -> Result<Vec<u32>> {
+        let turns = turns.iter().map(|(role, text)| serde_json::json!({ "role": role, "content": text.as_ref() }));
+        let messages = serde_json::Value::from_iter(turns).to_string();
         let chat = Chat { key: "messages", messages: &messages, ..Chat::default() };
         self.encode_part(&self.templates()?.prompt(&chat).map_err(Error::Invalid)?)
     }

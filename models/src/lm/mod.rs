@@ -1,6 +1,8 @@
 //! Causal language models, read from and written to Hugging Face folders.
 
 mod building;
+mod checkpoint;
+mod companions;
 mod config;
 mod decoder;
 mod export;
@@ -16,8 +18,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use candle_core::DType;
-use girandole_runtime::{Checkpoint, Model, Pretrained, TensorSpecs};
+use girandole_runtime::{Model, Pretrained, TensorSpecs};
 
+use self::companions::Companions;
 use self::config::Config;
 use self::decoder::Decoder;
 use self::families::read_decoder;
@@ -56,7 +59,10 @@ pub struct LanguageModel {
     tokenizer: Tokenizer,
     /// The end tokens of `generation_config.json`, or else of the config.
     end_tokens: Vec<u32>,
+    companions: Companions,
     export_dtype: DType,
+    /// The name of the run whose weights an export holds.
+    run: Option<String>,
 }
 
 impl LanguageModel {
@@ -75,6 +81,7 @@ impl LanguageModel {
             }
             false => Tokenizer::of_folder(&folder, &model.config.entries)?,
         };
+        model.companions.read(&folder);
         let generation = Config::read(&folder.join("generation_config.json")).map(|config| config.end_tokens());
         model.end_tokens = generation.ok().filter(|tokens| !tokens.is_empty()).unwrap_or(model.end_tokens);
         let name = folder_or_id.as_ref().canonicalize().unwrap_or_else(|_| folder_or_id.as_ref().into());
@@ -106,7 +113,9 @@ impl LanguageModel {
             adapter: None,
             is_frozen: false,
             tokenizer,
+            companions: Companions::default(),
             export_dtype: DType::F32,
+            run: None,
         };
         model.find_tensors(&config)
     }
@@ -160,6 +169,17 @@ impl LanguageModel {
         self.is_pretrained
     }
 
+    /// The dtype of most of the weights in its files, or `F32` if it has none or they are wider.
+    pub fn stored_dtype(&self) -> DType {
+        let places = self.weights.iter().flat_map(|weights| weights.names().filter_map(|name| weights.place(name)));
+        let forms: Vec<_> = places.filter_map(|(file, name)| file.form(name).ok()).collect();
+        let count = |dtype: &DType| -> usize {
+            forms.iter().filter(|(own, _)| own == dtype).map(|(_, shape)| shape.iter().product::<usize>()).sum()
+        };
+        let most = |dtype: &DType| self.is_pretrained && 2 * count(dtype) > self.parameter_count();
+        [DType::BF16, DType::F16].into_iter().find(most).unwrap_or(DType::F32)
+    }
+
     /// Whether its weights were trained for more tokens than bytes, yet its folder has no tokenizer.
     pub fn lacks_tokenizer(&self) -> bool {
         self.tokenizer.is_bytes() && self.is_pretrained() && self.vocabulary() > 256
@@ -174,14 +194,6 @@ impl LanguageModel {
     pub fn end_tokens(&self) -> Vec<u32> {
         let all = self.tokenizer.end_token().into_iter().chain(self.end_tokens.iter().copied());
         all.filter(|&token| (token as usize) < self.vocabulary()).collect()
-    }
-
-    /// Refuses the checkpoint of another model, before a job is started on it.
-    pub fn check_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
-        self.check_adapter_of(checkpoint)?;
-        let saved = self.shapes().into_iter().filter(|(name, _)| !self.role(name).is_base());
-        checkpoint.check_shapes(&saved.collect())?;
-        Ok(self.decoder.notes().iter().try_for_each(|(key, value)| checkpoint.check_note(key, value))?)
     }
 }
 

@@ -12,14 +12,14 @@ impl LanguageModel {
     /// Refuses a `VarBuilder` that would draw a pretrained layer at random. The caller may leave out some tensors on
     /// purpose, so any one will do. Asking may read it, so the smallest go first, after the final norm.
     fn check_values(&self, layer: usize, vb: &VarBuilder) -> Result<()> {
+        if !self.is_pretrained {
+            return Ok(());
+        }
         let own = self.tensors.0.iter().filter(|(name, spec)| spec.layers.contains(&layer) && !is_adapters(name));
         let mut own: Vec<_> = own.map(|(name, spec)| (spec.stand_in.elem_count(), name.as_str())).collect();
         own.sort_unstable();
         let final_norm = format!("{}.weight", self.decoder.family.final_norm);
-        if self.is_pretrained
-            && !vb.contains_tensor(&final_norm)
-            && !own.iter().any(|(_, name)| vb.contains_tensor(name))
-        {
+        if !vb.contains_tensor(&final_norm) && !own.iter().any(|(_, name)| vb.contains_tensor(name)) {
             bail!(
                 "the language model is pretrained, but {} would be drawn at random. A model around it must hand on \
                  Model::pretrained or initial_value, under the names that it builds the layers with. For random weights, \
@@ -32,9 +32,8 @@ impl LanguageModel {
 
     fn settings(&self, vb: &VarBuilder) -> Vec<Setting> {
         let fixed = self.decoder.notes().into_iter().map(|(name, value)| Setting::fixed(prefixed(vb, name), value));
-        fixed
-            .chain(self.adapter_notes().into_iter().map(|(name, value)| Setting::changeable(prefixed(vb, name), value)))
-            .collect()
+        let others = self.adapter_notes().into_iter().chain(self.tokenizer_notes());
+        fixed.chain(others.map(|(name, value)| Setting::changeable(prefixed(vb, name), value))).collect()
     }
 }
 

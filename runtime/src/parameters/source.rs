@@ -52,7 +52,9 @@ impl Source<'_, '_> {
             (_, Some(weights)) => weights.read(name),
             _ => Ok(None),
         };
-        from_file.map_err(Error::wrap)?.map_or_else(|| self.model.initial_value(name), |value| Ok(Some(value)))
+        from_file
+            .map_err(|error| Error::Msg(error.to_string()))?
+            .map_or_else(|| self.model.initial_value(name), |value| Ok(Some(value)))
     }
 
     /// A tensor that layers will get in `dtype`.

@@ -18,7 +18,7 @@ use girandole_schedules::{Layout, Timeline};
 use self::training::{Accumulated, FirstChecks};
 use crate::batching::{BatchSplit, PlanCache, Splitter};
 use crate::device::{Allocating, explain};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::execution::{Goal, Interpreter, LocalLayers, Outputs};
 use crate::gather::gather;
 use crate::model::{Batch, Model, PassSettings};
@@ -189,8 +189,9 @@ impl<'m> Pipeline<'m> {
 fn or_abort<T>(comm: &Communicator, activity: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let _span = tracing::info_span!("pipeline", rank = comm.rank(), activity).entered();
     comm.set_activity(activity.into());
-    let abort = |error: &_| drop(comm.abort(&format!("while {activity}: {}", explain(error, Allocating::Weights))));
-    let result = work().inspect_err(abort);
+    let abort = |error: &Error| drop(comm.abort(&format!("while {activity}: {}", explain(error, Allocating::Weights))));
+    let result = work();
+    result.as_ref().err().into_iter().filter(|error| !matches!(error, Error::NotWritten { .. })).for_each(abort);
     comm.set_activity(format!("the program's own code, after {activity}"));
     result
 }

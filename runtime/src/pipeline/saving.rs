@@ -8,7 +8,7 @@ use girandole_comm::{Communicator, Group};
 
 use super::Pipeline;
 use crate::error::{Error, Result};
-use crate::gather::gather;
+use crate::gather::{gather, gather_written};
 use crate::model::Batch;
 use crate::parallel::Mesh;
 use crate::parameters::Trained;
@@ -26,7 +26,8 @@ impl Pipeline<'_> {
     /// run must share. Saving the same step again does nothing. A folder that holds another run's checkpoint is refused.
     ///
     /// This run's checkpoints beyond the newest [`keep`](crate::PipelineBuilder::keep) are removed, once the weights of
-    /// a newer one have given a loss that has not [exploded](crate::StepReport::exploded).
+    /// a newer one have given a loss that has not [exploded](crate::StepReport::exploded). The best of those that were
+    /// [rated](Self::rate_checkpoint) stays. After [`Error::NotWritten`] the job can go on, and save again.
     pub fn save(&mut self, folder: impl AsRef<Path>, notes: &[(&str, String)]) -> Result<()> {
         if self.accumulated.rows > 0 {
             return Err(Error::Invalid("a checkpoint cannot hold accumulated gradients: call step first".into()));
@@ -48,6 +49,14 @@ impl Pipeline<'_> {
             }
             this.checkpointer.save(&writer(&this.comm, this.mesh), folder.as_ref(), saved, entries)
         })
+    }
+
+    /// Records a loss for the checkpoint of the present step in `folder`. Of all that have a loss by one `measure`, such
+    /// as `"validation"`, the one with the least is never removed. All ranks call this together.
+    pub fn rate_checkpoint(&mut self, folder: impl AsRef<Path>, measure: &str, loss: f64) -> Result<()> {
+        let is_first = self.comm.rank() == 0;
+        let rated = if is_first { self.checkpointer.rate(folder.as_ref(), self.steps, measure, loss) } else { Ok(()) };
+        gather_written(&self.comm, rated).map(drop)
     }
 
     /// Writes the weights and buffers into `folder`, which all ranks must share, as Hugging Face lays them out: one

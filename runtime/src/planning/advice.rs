@@ -1,6 +1,7 @@
 //! What would fit, for a job that does not.
 
-use girandole_schedules::ScheduleKind;
+use bytesize::ByteSize;
+use girandole_schedules::{RankMemory, ScheduleKind};
 
 use super::forecast::describe;
 use super::{Choices, EqualRows, Sizing};
@@ -21,9 +22,38 @@ fn at_least(bytes: u64) -> String {
     )
 }
 
+/// The fullest rank's peak, and what it is made of, with the largest part first.
+pub(super) fn fullest(ranks: &[RankMemory]) -> String {
+    let Some((rank, memory)) = ranks.iter().enumerate().max_by_key(|(_, memory)| memory.total()) else {
+        return String::new();
+    };
+    let mut parts = Vec::from_iter(RankMemory::PARTS.into_iter().zip(memory.parts()).filter(|(_, bytes)| *bytes > 0));
+    parts.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+    let parts: Vec<_> = parts.iter().map(|(name, bytes)| format!("{name} {}", ByteSize(*bytes))).collect();
+    format!("rank {rank} holds {}: {}", ByteSize(memory.total()), parts.join(", "))
+}
+
+/// The least of `from..=to` that fits, if all above it do.
+fn least_that(mut from: usize, to: usize, fits: impl Fn(usize) -> bool) -> Option<usize> {
+    let mut enough = from;
+    while !fits(enough) {
+        (from, enough) = (enough + 1, Some(enough).filter(|&tried| tried < to).map(|tried| to.min(2 * tried))?);
+    }
+    while from < enough {
+        let middle = from.midpoint(enough);
+        if fits(middle) { enough = middle } else { from = middle + 1 }
+    }
+    Some(enough)
+}
+
 impl Sizing<'_> {
     /// The least memory that a rank needs, or `None` if the settings cannot be used.
-    fn least(&self, settings: (&Choices, usize), batch: &dyn Batch, largest: Option<EqualRows>) -> Option<u64> {
+    pub(super) fn least(
+        &self,
+        settings: (&Choices, usize),
+        batch: &dyn Batch,
+        largest: Option<EqualRows>,
+    ) -> Option<u64> {
         let choices = Choices { memory: Some(0), ..settings.0.clone() };
         self.search((&choices, settings.1), batch, largest, true).ok().map(|(outcome, _)| outcome.best.peak)
     }
@@ -36,7 +66,7 @@ impl Sizing<'_> {
         batch: &dyn Batch,
         largest: Option<EqualRows>,
     ) -> Result<String> {
-        let mut ways = vec![format!("in a budget of {}", at_least(least))];
+        let mut ways = vec![format!("in a budget of {0} (--memory {0})", at_least(least))];
         let open = self.choices.opened();
         if self.least((&open, self.depth), batch, largest).is_some_and(|least| least <= bytes) {
             ways.push("with the schedule, partition, microbatches and recomputation left open".into());
@@ -64,7 +94,7 @@ impl Sizing<'_> {
         if outcome.best.peak <= bytes {
             let budget = at_least(bytes);
             return format!(
-                "It would fit under a memory budget of {budget}: {layout}, {}",
+                "It would fit under a memory budget of {budget} (--memory {budget}): {layout}, {}",
                 describe(layout, microbatches)
             );
         }
@@ -73,24 +103,30 @@ impl Sizing<'_> {
         format!("It would fit {}", ways.join(", or "))
     }
 
-    /// Deeper pipelines and shorter rows that fit `bytes`, with all else left open.
+    /// The least depth, and shorter rows, that fit `bytes`, with all else left open.
     fn other_jobs(&self, bytes: u64, may_deepen: bool, batch: &dyn Batch, largest: Option<EqualRows>) -> Vec<String> {
-        let (open, layers) =
-            (Choices { schedule: Some(ScheduleKind::OneFOneB), ..self.choices.opened() }, self.model.layer_count());
-        let fits =
-            |depth, batch, largest| self.least((&open, depth), batch, largest).is_some_and(|least| least <= bytes);
-        let doubled = |&depth: &usize| (may_deepen && depth < layers).then(|| (2 * depth).min(layers));
-        let deeper = std::iter::successors(doubled(&self.depth), doubled).find(|&depth| fits(depth, batch, largest));
-
+        let (open, layers) = (self.choices.opened(), self.model.layer_count());
+        let quick = Choices { schedule: Some(ScheduleKind::OneFOneB), ..open.clone() };
+        let fits = |choices: &Choices, depth, batch: &dyn Batch, largest| {
+            self.least((choices, depth), batch, largest).is_some_and(|least| least <= bytes)
+        };
+        let mut ways = Vec::new();
+        if may_deepen && self.depth < layers {
+            let deeper = least_that(self.depth + 1, layers, |depth| fits(&quick, depth, batch, largest));
+            // Another schedule may take a little less.
+            let one_fewer =
+                |&depth: &usize| Some(depth - 1).filter(|&n| n > self.depth && fits(&open, n, batch, largest));
+            let least = std::iter::successors(deeper, one_fewer).last();
+            ways.extend(least.map(|depth| format!("on a pipeline of {depth} ranks (--ranks {depth})")));
+        }
         let longest =
             largest.map(|rows| rows.length).or((0..batch.rows()).filter_map(|row| batch.row_length(row)).max());
         let halves =
             std::iter::successors(longest, |length| Some(length / 2)).skip(1).take_while(|&length| length >= 16);
-        let shorter: Vec<_> = halves.map(|length| EqualRows { rows: batch.rows(), length }).collect();
-        let shorter = shorter.iter().find(|&rows| fits(self.depth, rows, None));
-
-        let deeper = deeper.map(|depth| format!("on a pipeline of {depth} ranks"));
-        deeper.into_iter().chain(shorter.map(|rows| format!("with rows of {} tokens", rows.length))).collect()
+        let shorter = halves.map(|length| EqualRows { rows: batch.rows(), length });
+        let shorter = shorter.into_iter().find(|rows| fits(&quick, self.depth, rows, None));
+        ways.extend(shorter.map(|rows| format!("with rows of {0} tokens (--seq-len {0})", rows.length)));
+        ways
     }
 }
 
@@ -99,6 +135,13 @@ mod tests {
     use bytesize::ByteSize;
 
     use super::*;
+
+    #[test]
+    fn the_least_depth_is_found_between_doublings() {
+        for least in 3..=40 {
+            assert_eq!(least_that(3, 34, |depth| depth >= least), (least <= 34).then_some(least));
+        }
+    }
 
     #[test]
     fn a_suggested_budget_is_enough_and_little_more() {

@@ -7,8 +7,9 @@ use girandole_comm::Communicator;
 use girandole_schedules::{Layout, Rank};
 use serde::{Deserialize, Serialize};
 
+use super::advice::fullest;
 use super::sizing::Lengths;
-use super::{EqualRows, Sizing, on_first_rank};
+use super::{EqualRows, Forecast, Sizing, on_first_rank};
 use crate::error::{Error, Result};
 use crate::gather::gather;
 use crate::model::Batch;
@@ -71,7 +72,9 @@ impl Capacity {
     pub fn check_any_layout(&self, comm: &Communicator, sizing: &Sizing, batches: Batches) -> Result<()> {
         let all = sizing.memory.tensors.iter().map(|tensors| tensors.weights + tensors.gradients + tensors.optimizer);
         let peaks = vec![all.sum::<f64>() as u64 / sizing.depth as u64; sizing.depth];
-        on_first_rank(comm, || self.check_peaks(sizing, &peaks, batches))
+        on_first_rank(comm, || {
+            self.check_peaks(sizing, &peaks, "That is for weights, gradients and optimizer alone", batches)
+        })
     }
 
     /// Refuses a layout that cannot train on the typical batch. All ranks call this together.
@@ -90,15 +93,19 @@ impl Capacity {
             }
             layout.note_batch(&split.sizes);
             let (load, plan) = (sizing.load(&split, &Lengths::of(sizing.model, batch)?), layout.plan(&split.sizes)?);
-            self.check_peaks(sizing, &sizing.forecast(&layout, &plan, &load).peaks(), batches)
+            self.check_forecast(sizing, &sizing.forecast(&layout, &plan, &load), batches)
         })
     }
 
+    pub fn check_forecast(&self, sizing: &Sizing, forecast: &Forecast, batches: Batches) -> Result<()> {
+        self.check_peaks(sizing, &forecast.peaks(), &format!("In this layout, {}", fullest(&forecast.ranks)), batches)
+    }
+
     /// `peaks` are those of one replica's ranks.
-    pub fn check_peaks(&self, sizing: &Sizing, peaks: &[u64], (batch, largest): Batches) -> Result<()> {
+    fn check_peaks(&self, sizing: &Sizing, peaks: &[u64], parts: &str, (batch, largest): Batches) -> Result<()> {
         let Some((problem, bytes)) = self.overfull(peaks) else { return Ok(()) };
         let advice = sizing.advice_for_capacity(bytes, self.is_gpu, batch, largest);
-        Err(Error::TooLarge { reason: format!("to train, {problem}. {advice}") })
+        Err(Error::TooLarge { reason: format!("to train, {problem}.\n{parts}.\n{advice}") })
     }
 
     fn units(&self) -> &str {

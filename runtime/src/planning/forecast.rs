@@ -8,6 +8,7 @@ use girandole_schedules::memory::{Budget, Load, SearchResult, Usage};
 use girandole_schedules::{Layout, Plan, RankMemory};
 use serde::{Deserialize, Serialize};
 
+use super::advice::fullest;
 use super::sizing::Lengths;
 use super::{Choices, EqualRows, Sizing, Stated};
 use crate::batching::Splitter;
@@ -99,7 +100,10 @@ impl Sizing<'_> {
         let SearchResult { best, unlimited, candidates } = outcome;
         if best.peak > bytes {
             let advice = self.advice(bytes, best.peak, batch, largest)?;
-            return Err(Error::TooLarge { reason: format!("nothing fits in {:.2} a rank. {advice}", ByteSize(bytes)) });
+            let (layout, load) = (&best.layout, &loads[best.load]);
+            let fullest = fullest(&self.forecast(layout, &layout.plan(&load.sizes)?, load).ranks);
+            let reason = format!("nothing fits in {:.2} a rank.\nAt best, {fullest}.\n{advice}", ByteSize(bytes));
+            return Err(Error::TooLarge { reason });
         }
         let (layout, load) = (best.layout, loads.swap_remove(best.load));
         let mut forecast = self.forecast(&layout, &layout.plan(&load.sizes)?, &load);
@@ -138,6 +142,27 @@ pub struct Preview {
     pub usage: Usage,
 }
 
+fn stated_sizing<'m>(model: &'m dyn Model, choices: &Choices, (depth, is_gpu): (usize, bool)) -> Result<Sizing<'m>> {
+    let target = choices.target(is_gpu);
+    let Some(stated) = Stated::of(Source::fresh(model, 0, choices.dtype, &Device::Cpu), target, None) else {
+        return Err(Error::Invalid(
+            "not all layers of this model state their cost, so only a run tells its memory".into(),
+        ));
+    };
+    Ok(Sizing::new(model, Box::new(stated), choices.clone(), depth, target))
+}
+
+/// The least budget under which [`preview`] finds a layout, or `None` if it refuses these settings under any.
+pub fn least_memory(
+    model: &dyn Model,
+    choices: &Choices,
+    (depth, is_gpu): (usize, bool),
+    (rows, length): (usize, usize),
+) -> Option<u64> {
+    let sizing = (rows > 0 && choices.replicas > 0).then(|| stated_sizing(model, choices, (depth, is_gpu)))?.ok()?;
+    sizing.least((choices, depth), &EqualRows { rows, length }, None)
+}
+
 /// Plans batches of `rows` rows of `length` tokens on a pipeline of `depth` ranks, with no weights and no device.
 /// Every layer must [state its cost](crate::Layer::layer_cost). The optimizer is taken to be AdamW.
 pub fn preview(
@@ -149,13 +174,7 @@ pub fn preview(
     if rows == 0 || choices.replicas == 0 {
         return Err(Error::Invalid("a preview needs at least one row and one replica".into()));
     }
-    let target = choices.target(is_gpu);
-    let Some(stated) = Stated::of(Source::fresh(model, 0, choices.dtype, &Device::Cpu), target, None) else {
-        return Err(Error::Invalid(
-            "not all layers of this model state their cost, so only a run tells its memory".into(),
-        ));
-    };
-    let mut sizing = Sizing::new(model, Box::new(stated), choices.clone(), depth, target);
+    let mut sizing = stated_sizing(model, choices, (depth, is_gpu))?;
     sizing.choices.microbatch_tokens = sizing.microbatch_tokens(u64::MAX);
     let choices = &sizing.choices;
     let (batch, planner) = (EqualRows { rows, length }, choices.planner(depth, model.layer_count()));

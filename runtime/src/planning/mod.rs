@@ -21,7 +21,7 @@ pub use self::choices::Choices;
 use self::cost_model::CostModel;
 pub(crate) use self::fitter::BatchFitter;
 use self::forecast::Chosen;
-pub use self::forecast::{Forecast, Preview, preview};
+pub use self::forecast::{Forecast, Preview, least_memory, preview};
 use self::measured::Measured;
 pub(crate) use self::sizing::{EqualRows, Sizing};
 use self::stated::Stated;
@@ -147,7 +147,7 @@ impl<'m> Planning<'_, 'm> {
         };
         let (layout, forecast): (String, Forecast) = on_first_rank(self.comm, || {
             let Chosen { layout, forecast, .. } = sizing.choose(bytes, batch, self.largest)?;
-            capacity.check_peaks(&sizing, &forecast.peaks(), (batch, self.largest))?;
+            capacity.check_forecast(&sizing, &forecast, (batch, self.largest))?;
             Ok((layout.hand_over(), forecast))
         })?;
         let layout = self.choices.planner(sizing.depth, model.layer_count()).take_over(&layout)?;

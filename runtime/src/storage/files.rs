@@ -46,3 +46,13 @@ pub(super) fn list(folder: &Path) -> Result<Vec<String>> {
     };
     entries.map(|entry| Ok(entry.map_err(Error::io(folder))?.file_name().to_string_lossy().into_owned())).collect()
 }
+
+/// Explains a failure to write into `work`, a folder that rank 0 has made, if this rank does not see it.
+pub(super) fn unshared(work: &Path) -> impl FnOnce(Error) -> Error {
+    move |error| match error {
+        Error::Io { .. } if !work.is_dir() => {
+            Error::Invalid(format!("{} must be on a file system that all ranks share", work.display()))
+        }
+        other => other,
+    }
+}

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
+use crate::warning::warn;
 
 const FILE: &str = ".lock";
 
@@ -46,7 +47,7 @@ impl FolderLock {
                 Ok(()) => inode(file.metadata()) == inode(path.metadata()),
                 Err(TryLockError::WouldBlock) => false,
                 Err(TryLockError::Error(error)) => {
-                    tracing::warn!(%error, folder = %folder.display(), "the file system has no locks");
+                    warn(format_args!("{} has no locks, so no other job is kept out of it: {error}", folder.display()));
                     true
                 }
             };

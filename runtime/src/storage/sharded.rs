@@ -58,12 +58,13 @@ impl ShardedWriter<'_> {
         };
         let mut wholes = (0..lists.iter().map(Vec::len).max().unwrap_or(0)).map(round).filter_map(Result::transpose);
         let own = lists.get(self.replica).map_or(&[][..], Vec::as_slice);
-        let mut checksums = Vec::new();
+        let mut checksums = Ok(Vec::new());
         if !own.is_empty() {
             let forms: Vec<_> = own.iter().map(Stored::form).collect();
-            checksums = tensor_file::write(path, &forms, wholes.by_ref().take(own.len()))?;
+            checksums = tensor_file::write(path, &forms, wholes.by_ref().take(own.len()));
         }
+        // The other replicas need this one's shards, even if its own file has failed.
         wholes.try_for_each(|whole| whole.map(drop))?;
-        Ok(own.iter().map(|stored| stored.name.clone()).zip(checksums).collect())
+        Ok(own.iter().map(|stored| stored.name.clone()).zip(checksums?).collect())
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{BufWriter, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Shape, Tensor};
@@ -15,10 +16,11 @@ use crate::error::{Error, Result};
 const HEADER_LIMIT: u64 = 100_000_000;
 
 /// A safetensors file whose header has been checked. Tensors are read only when asked for, and with no mapping, so a
-/// rank's memory holds its own alone.
+/// rank's memory holds its own alone. The file stays open, so it may be moved or replaced meanwhile.
 #[derive(Debug)]
 pub struct TensorFile {
     path: PathBuf,
+    file: Option<File>,
     header: Metadata,
     data_start: u64,
 }
@@ -41,7 +43,12 @@ impl TensorFile {
         if size != expected {
             return Err(Error::damaged(path, format!("it has {size} bytes, but its header describes {expected}")));
         }
-        Ok(Self { path: path.into(), header, data_start })
+        Ok(Self { path: path.into(), file: Some(file), header, data_start })
+    }
+
+    /// Opens the file for each read instead, so that removing it frees its space.
+    pub(super) fn closed(self) -> Self {
+        Self { file: None, ..self }
     }
 
     /// Where the file is.
@@ -79,10 +86,14 @@ impl TensorFile {
 
     /// Each call of the result fills its argument with a tensor's next bytes.
     pub(crate) fn reader(&self, name: &str) -> Result<impl FnMut(&mut [u8]) -> Result<()>> {
-        let start = SeekFrom::Start(self.data_start + self.info(name)?.data_offsets.0 as u64);
-        let mut file = File::open(&self.path).map_err(Error::io(&self.path))?;
-        file.seek(start).map_err(Error::io(&self.path))?;
-        Ok(move |bytes: &mut [u8]| file.read_exact(bytes).map_err(Error::io(&self.path)))
+        let mut next = self.data_start + self.info(name)?.data_offsets.0 as u64;
+        let file = self.file.as_ref().map_or_else(|| File::open(&self.path), File::try_clone);
+        let file = file.map_err(Error::io(&self.path))?;
+        Ok(move |bytes: &mut [u8]| {
+            let start = next;
+            next += bytes.len() as u64;
+            file.read_exact_at(bytes, start).map_err(Error::io(&self.path))
+        })
     }
 
     pub(crate) fn decode(&self, name: &str, bytes: &[u8]) -> Result<Tensor> {

@@ -33,10 +33,17 @@ pub struct RankMemory {
 }
 
 impl RankMemory {
+    /// The names of its [`parts`](Self::parts).
+    pub const PARTS: [&str; 6] = ["weights", "gradients", "optimizer", "activations", "transfers", "workspace"];
+
+    /// Its fields, in order.
+    pub fn parts(&self) -> [u64; 6] {
+        [self.weights, self.gradients, self.optimizer, self.activations, self.transfers, self.workspace]
+    }
+
     /// All of it.
     pub fn total(&self) -> u64 {
-        let Self { weights, gradients, optimizer, activations, transfers, workspace } = *self;
-        [weights, gradients, optimizer, activations, transfers, workspace].into_iter().fold(0, u64::saturating_add)
+        self.parts().into_iter().fold(0, u64::saturating_add)
     }
 }
 
@@ -126,7 +133,7 @@ impl ModelMemory {
         let levels = |rank: Rank| {
             let mut levels = Vec::new();
             let model = RankModel::new(self, schedule, &layout.cuts, load, rank);
-            model.walk(&layout.recomputed, |during, after| levels.push([during.total(), after.total()]));
+            model.walk(&layout.recomputed, |during, after| levels.push([during.in_bytes(), after.in_bytes()]));
             levels
         };
         Usage::new(&schedule.timeline(&costs), layout.placement.each_rank().map(levels))

@@ -32,7 +32,7 @@ impl Level {
         Self { gradients, activations, workspace: self.workspace + workspace, ..self }
     }
 
-    fn in_bytes(&self) -> RankMemory {
+    pub fn in_bytes(&self) -> RankMemory {
         let Self { weights, optimizer, transfers, gradients, activations, workspace } = *self;
         let uncounted = self.total() * UNCOUNTED / (1.0 + UNCOUNTED);
         let [weights, gradients, optimizer, activations, transfers, workspace] =

@@ -110,14 +110,15 @@ fn a_cache_that_cannot_be_written_or_is_cleared_stops_nothing() {
 fn processes_that_start_together_tokenize_once_and_a_killed_one_leaves_nothing() {
     let folder = Folder::new();
     folder.write("a.txt", prose(3_000_000));
-    let command =
-        |flags: &str| gpt(&folder.path(""), &format!("--model model --data a.txt --seq-len 8 --steps 2 {flags}"));
-    let killed = start(&mut command(""));
+    let command = |flags: &str| gpt(&folder.path(""), &format!("--model model --seq-len 8 --steps 2 {flags}"));
+    let killed = start(&mut command("--data a.txt"));
     wait_until("tokens to be written", || !cached(&folder, ".cache/tokens", "partial").is_empty());
     drop(killed);
     assert_eq!(cached(&folder, ".cache/tokens", "tokens").len(), 0);
 
-    let printed = succeed(command("--transport tcp --ranks 3 --metrics cached").env("RUST_LOG", "girandole_data=info"));
+    let printed = succeed(
+        command("--data a.txt --transport tcp --ranks 3 --metrics cached").env("RUST_LOG", "girandole_data=info"),
+    );
     let writes = printed.lines().filter(|line| line.contains("writing to the token cache") && line.ends_with("tokens"));
     assert_eq!((writes.count(), cached(&folder, ".cache/tokens", "partial").len()), (1, 0), "{printed}");
 

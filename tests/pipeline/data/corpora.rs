@@ -212,7 +212,7 @@ fn validation_files_are_evaluated_as_a_held_out_end_is() {
     let found = run("--data train --eval-data val-1.jsonl val-2.jsonl.gz --transport tcp");
     assert_eq!(
         (found.iter().filter(|line| line["eval_loss"].is_f64()).count(), &found),
-        (3, &run("--eval-fraction 0.5"))
+        (4, &run("--eval-fraction 0.5"))
     );
 
     let refused = |flags: &str, parts: &[&str]| fail(&mut gpt(&folder.path(""), flags), 2, parts);

@@ -12,7 +12,8 @@ fn earlier_checkpoints_have_the_same_positions_hashes_and_order_of_rows() {
     folder.write("words.txt", String::from_iter((0..50_000).map(|line| format!("{line} otter walks, café.\n"))));
     folder.write("digits.txt", String::from_iter((0..50_000).map(|number| format!("{number} "))));
     let of = |case: &str| format!("--model {0}/model --data {0}/data.jsonl", fault(case).display());
-    let words = of("double-bos") + " --data words.txt --seq-len 16 --eval-fraction 0.001 --append-eos";
+    let words = of("double-bos").split(" --data").next().unwrap().to_string()
+        + " --data words.txt --seq-len 16 --eval-fraction 0.001 --append-eos";
     // With a rate of 0, the loss tells which rows a step had.
     let cases: [(&str, [u64; 3], f64); 6] = [
         (&words, [64866, 1836798487224972408, 15451400994090743478], 6.699896),

@@ -104,7 +104,7 @@ impl Row {
         self.unread_labels.note(record, document.tokens.len())?;
         rules.check_tokens(&document.tokens)?;
         if document.labels.is_none() {
-            let end = rules.end_of_text().map_err(|error| error.to_string())?;
+            let end = rules.end_of_row().map_err(|error| error.to_string())?;
             document.tokens.extend(end.filter(|end| document.tokens.last() != Some(end)));
         }
         self.documents.push(document);

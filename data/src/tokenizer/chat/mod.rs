@@ -81,6 +81,11 @@ impl Templates {
         }
     }
 
+    /// The text of the one that is used when there are no tools.
+    pub fn source(&self) -> Option<&str> {
+        self.sources.as_ref().ok()?.get(DEFAULT).map(String::as_str)
+    }
+
     /// All that decides their output.
     pub fn describe(&self) -> String {
         format!("{:?} {:?}", self.sources, self.special_tokens)

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use self::cache::{Repository, Snapshot};
 use self::client::Client;
-use super::export::{GENERATION_FILES, TEMPLATES};
+use super::companions::{GENERATION_FILES, TEMPLATES};
 use super::weights::{INDEX, SINGLE, shards};
 use girandole_data::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES};
 
@@ -42,7 +42,7 @@ pub(super) fn fetch(id: &str, config_only: bool) -> Result<(PathBuf, bool), Fail
     let had_weights = has_weights(&snapshot);
     let is_complete = match fetch_small_files(&snapshot, &client) {
         Err(error) if had_weights && !error.is::<std::io::Error>() => {
-            tracing::warn!(%error, "using the files that are in the cache");
+            girandole_runtime::warn(format_args!("the hub did not answer, so the cache's files are used: {error}"));
             false
         }
         fetched => fetched.map(|()| true)?,

@@ -21,18 +21,34 @@ impl Adapter {
 }
 
 impl LanguageModel {
-    pub(in crate::lm) fn export_adapted(
+    /// The shapes of the adapter's tensors, and of the base's.
+    fn shapes_apart(&self) -> (Shapes, Shapes) {
+        self.shapes().into_iter().partition(|(name, _)| is_adapters(name))
+    }
+
+    pub(in crate::lm) fn write_adapted(
         &self,
         export: &Export,
+        merges: bool,
         trained: &Trained,
         comm: Option<&Communicator>,
     ) -> Result<()> {
-        let (adapters, base): (Shapes, Shapes) = self.shapes().into_iter().partition(|(name, _)| is_adapters(name));
-        if self.adapter.as_ref().is_some_and(|adapter| adapter.merges) {
-            return Ok(export.write_computed(comm, None, &base, |name| self.merged(name, trained))?);
+        let (adapters, base) = self.shapes_apart();
+        if merges {
+            let read =
+                |name: &str| if is_adapters(name) { weight(trained, name) } else { self.base_weight(name, trained) };
+            return Ok(export.write_computed(comm, None, &base, |name| self.merged(name, read))?);
         }
         let shapes = adapters.into_iter().map(|(name, shape)| (format!("{PREFIX}{name}"), shape)).collect();
         Ok(export.write_computed(comm, Some(WEIGHTS), &shapes, |name| weight(trained, &name[PREFIX.len()..]))?)
+    }
+
+    pub(in crate::lm) fn write_merged_files(&self, export: &Export) -> Result<()> {
+        let read = |name: &str| {
+            let missing = || girandole_runtime::Error::Invalid(format!("no file has {name}, so it cannot be merged"));
+            self.weights.as_ref().ok_or_else(missing)?.read(name)?.ok_or_else(missing)
+        };
+        Ok(export.write_computed(None, None, &self.shapes_apart().1, |name| self.merged(name, read))?)
     }
 
     /// Refuses a run's weights unless it had this base model. It reads all of that, a tensor at a time.
@@ -47,12 +63,16 @@ impl LanguageModel {
         trained.base_weight(self, name, spec.stand_in.shape().clone(), spec.init)
     }
 
-    fn merged(&self, name: &str, trained: &Trained) -> girandole_runtime::Result<Tensor> {
-        let base = self.base_weight(name, trained)?;
+    fn merged(
+        &self,
+        name: &str,
+        read: impl Fn(&str) -> girandole_runtime::Result<Tensor>,
+    ) -> girandole_runtime::Result<Tensor> {
+        let base = read(name)?;
         let adapter = name.strip_suffix(".weight").and_then(|module| self.decoder.adapters.get_key_value(module));
         let Some((module, size)) = adapter else { return Ok(base) };
-        let [down, up] = ["A", "B"].map(|part| weight(trained, &format!("{module}.lora_{part}.weight")));
-        let change = (up?.matmul(&down?)? * size.scale)?;
+        let [down, up] = ["A", "B"].map(|part| read(&format!("{module}.lora_{part}.weight")));
+        let change = (up?.to_dtype(DType::F32)?.matmul(&down?.to_dtype(DType::F32)?)? * size.scale)?;
         Ok((base.to_dtype(DType::F32)? + if self.decoder.family.inputs_first { change.t()? } else { change })?)
     }
 }

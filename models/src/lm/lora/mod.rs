@@ -57,7 +57,7 @@ pub(super) struct Adapter {
     /// Whether an export is the whole model.
     pub merges: bool,
     /// Its own folder, if that has another tokenizer or chat template than the base model.
-    pub tokenizer_folder: Option<PathBuf>,
+    tokenizer_folder: Option<PathBuf>,
 }
 
 /// The last part of a module's name.
@@ -132,6 +132,7 @@ impl LanguageModel {
         };
         if !is_same {
             self.tokenizer = tokenizer;
+            self.companions.read(folder);
             self.adapter_mut()?.tokenizer_folder =
                 Some(folder.canonicalize().map_err(|error| Error::file(folder, error))?);
         }
@@ -163,6 +164,11 @@ impl LanguageModel {
     pub fn merge_on_export(mut self) -> Result<Self> {
         self.adapter_mut()?.merges = true;
         Ok(self)
+    }
+
+    /// Its adapter's settings, as PEFT's `adapter_config.json` has them.
+    pub fn adapter_config(&self) -> Option<&serde_json::Map<String, Value>> {
+        self.adapter.as_ref().map(|adapter| &adapter.config.entries)
     }
 
     /// The number of its adapter's weights, if it has one.

@@ -6,11 +6,12 @@ use std::path::Path;
 
 use super::divergence::Divergence;
 use super::manifest::{Manifest, Weight, part_name, state_name};
+use super::ranking::Ranking;
 use super::retention::{Retention, UNFINISHED, clear_unfinished};
 use super::{Checkpoint, folder_name};
 use crate::error::{Error, Result};
-use crate::gather::gather;
-use crate::storage::files::{publish, sync_folder};
+use crate::gather::gather_written;
+use crate::storage::files::{publish, sync_folder, unshared};
 use crate::storage::{FolderLock, ShardedWriter, Stored, TensorFile};
 
 /// What a checkpoint holds beside tensors.
@@ -60,34 +61,56 @@ impl<'m> Checkpointer<'m> {
         &mut self,
         writer: &ShardedWriter,
         folder: &Path,
-        RunState { step, seed, mut notes }: RunState,
+        state: RunState,
         entries: Vec<CheckpointEntry>,
     ) -> Result<()> {
         let (comm, unfinished, is_first) = (writer.comm, folder.join(UNFINISHED), writer.comm.rank() == 0);
-        let lock = if is_first { self.retention.lock(folder)? } else { None };
-        let is_new = is_first && self.retention.admit(folder, step)?;
-        if is_new {
-            clear_unfinished(folder)?;
-            fs::create_dir_all(&unfinished).map_err(Error::io(&unfinished))?;
-        }
-        if !gather::<bool>(comm, &is_new)?[0] {
+        let mut lock = None;
+        let mut begin = || {
+            lock = self.retention.lock(folder)?;
+            let is_new = self.retention.admit(folder, state.step)?;
+            if is_new {
+                clear_unfinished(folder)?;
+                fs::create_dir_all(&unfinished).map_err(Error::io(&unfinished))?;
+            }
+            Ok(is_new)
+        };
+        if !gather_written(comm, if is_first { begin() } else { Ok(false) })?[0] {
             return Ok(());
         }
-        let parts: Vec<BTreeMap<String, Weight>> = gather(comm, &write_part(&unfinished, writer, entries)?)?;
-        if is_first {
-            for (rank, _) in parts.iter().enumerate().filter(|(_, weights)| !weights.is_empty()) {
-                TensorFile::open(&unfinished.join(part_name(rank)))?;
-            }
-            notes.extend(self.notes.clone().into_iter().chain(self.divergence.note()));
-            let manifest = Manifest { step, seed, notes, weights: parts.into_iter().flatten().collect(), crc32: 0 };
-            let identity = manifest.write(&unfinished)?;
-            sync_folder(&unfinished)?;
-            self.retention.record(folder, identity)?;
-            publish(&unfinished, &folder.join(folder_name(step)))?;
-            drop(lock);
+        let saved = gather_written(comm, write_part(&unfinished, writer, entries))
+            .and_then(|parts| if is_first { self.publish(folder, state, parts) } else { Ok(()) });
+        if is_first && saved.is_err() {
+            // On a full disk, the other ranks' parts would only keep it full.
+            let _ = clear_unfinished(folder);
+        }
+        drop(lock);
+        if is_first && saved.is_ok() {
             self.retention.remove_old();
         }
-        Ok(comm.barrier()?)
+        gather_written(comm, saved).map(drop)
+    }
+
+    fn publish(&mut self, folder: &Path, state: RunState, parts: Vec<BTreeMap<String, Weight>>) -> Result<()> {
+        let (RunState { step, seed, mut notes }, unfinished) = (state, folder.join(UNFINISHED));
+        for (rank, _) in parts.iter().enumerate().filter(|(_, weights)| !weights.is_empty()) {
+            TensorFile::open(&unfinished.join(part_name(rank)))?;
+        }
+        notes.extend(self.notes.clone().into_iter().chain(self.divergence.note()));
+        let manifest = Manifest { step, seed, notes, weights: parts.into_iter().flatten().collect(), crc32: 0 };
+        let identity = manifest.write(&unfinished)?;
+        sync_folder(&unfinished)?;
+        self.retention.record(folder, identity)?;
+        publish(&unfinished, &folder.join(folder_name(step)))
+    }
+
+    /// Records the loss of the folder's checkpoint of `step`. The one that was best until then may go.
+    pub fn rate(&mut self, folder: &Path, step: u64, measure: &str, loss: f64) -> Result<()> {
+        let lock = self.retention.lock(folder)?;
+        Ranking::record(folder, step, measure, loss)?;
+        drop(lock);
+        self.retention.remove_old();
+        Ok(())
     }
 }
 
@@ -109,11 +132,7 @@ fn write_part(
         lists[replica].push(weight);
         lists[replica].extend(state.into_iter().map(|own| Stored { name: state_name(&name, &own.name), ..own }));
     }
-    if !weights.is_empty() && !unfinished.is_dir() {
-        let folder = unfinished.parent().unwrap_or(unfinished).display();
-        return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
-    }
-    let checksums = writer.write(&unfinished.join(part_name(part)), &lists)?;
+    let checksums = writer.write(&unfinished.join(part_name(part)), &lists).map_err(unshared(unfinished))?;
     for (name, weight) in &mut weights {
         weight.crc32 = checksums[name.as_str()];
         weight.optimizer.iter_mut().for_each(|(key, crc32)| *crc32 = checksums[state_name(name, key).as_str()]);

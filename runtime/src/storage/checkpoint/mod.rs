@@ -3,6 +3,7 @@
 mod checkpointer;
 mod divergence;
 mod manifest;
+mod ranking;
 mod retention;
 
 use std::collections::BTreeMap;
@@ -13,9 +14,10 @@ use candle_core::{DType, Shape, Tensor};
 
 pub(crate) use self::checkpointer::{CheckpointEntry, Checkpointer, RunState};
 use self::manifest::{Identity, Manifest, Weight, part_name, state_name};
+use self::ranking::Ranking;
 use crate::error::{Error, Result};
 use crate::storage::TensorFile;
-use crate::storage::files::list;
+use crate::storage::files::{list, publish};
 
 /// A saved step. Give it to [`PipelineBuilder::resume`](crate::PipelineBuilder::resume).
 #[derive(Debug)]
@@ -30,12 +32,50 @@ impl Checkpoint {
     ///
     /// This checks the manifest and the files' headers and sizes. Each tensor is checked when a rank reads it.
     pub fn newest(folder: impl AsRef<Path>) -> Result<Option<Self>> {
+        Self::steps(&folder)?.pop().map(|step| Self::at(folder, step)).transpose()
+    }
+
+    /// The steps of the checkpoints in `folder`, oldest first.
+    pub fn steps(folder: impl AsRef<Path>) -> Result<Vec<u64>> {
         let folder = folder.as_ref();
-        if folder.join("manifest.json").exists() {
+        if folder.join(manifest::FILE).exists() {
             let advice = "give the folder that holds the step-N folders";
             return Err(Error::foreign(folder, format!("it holds a manifest.json of its own; {advice}")));
         }
-        published(folder)?.pop().map(|(step, path)| Self::open(step, path)).transpose()
+        Ok(published(folder)?.into_iter().map(|(step, _)| step).collect())
+    }
+
+    /// The folder's checkpoint of this step.
+    pub fn at(folder: impl AsRef<Path>, step: u64) -> Result<Self> {
+        Self::open(step, folder.as_ref().join(folder_name(step)))
+    }
+
+    /// The step of the folder's checkpoint with the least [recorded loss](crate::Pipeline::rate_checkpoint), by the
+    /// measure that was recorded last.
+    pub fn best_step(folder: impl AsRef<Path>) -> Option<u64> {
+        Ranking::read(folder.as_ref()).best()
+    }
+
+    /// The least loss by this measure that is recorded for one of the folder's checkpoints.
+    pub fn best_loss(folder: impl AsRef<Path>, measure: &str) -> Option<f64> {
+        Ranking::read(folder.as_ref()).best_by(measure).map(|(_, loss)| loss)
+    }
+
+    /// Its own recorded loss by this measure.
+    pub fn loss(&self, measure: &str) -> Option<f64> {
+        Ranking::read(self.path.parent()?).loss(self.step(), measure)
+    }
+
+    /// Moves the later checkpoints of its folder into a new folder there, so that a run can go on from this one.
+    /// Returns that folder, if there were any.
+    pub fn set_later_aside(&self) -> Result<Option<PathBuf>> {
+        let folder = self.path.parent().unwrap_or(&self.path);
+        let later: Vec<_> = published(folder)?.into_iter().filter(|(step, _)| *step > self.step()).collect();
+        let mut names = (1..).map(|number| folder.join(format!("set-aside-{number}")));
+        let Some(aside) = names.find(|path| !path.exists()).filter(|_| !later.is_empty()) else { return Ok(None) };
+        std::fs::create_dir(&aside).map_err(Error::io(&aside))?;
+        later.iter().try_for_each(|(step, path)| publish(path, &aside.join(folder_name(*step))))?;
+        Ok(Some(aside))
     }
 
     fn open(step: u64, path: PathBuf) -> Result<Self> {
@@ -49,7 +89,7 @@ impl Checkpoint {
             let part = match parts.entry(weight.part) {
                 Entry::Occupied(open) => open.into_mut(),
                 Entry::Vacant(unopened) => match path.join(part_name(weight.part)) {
-                    file if file.exists() => unopened.insert(TensorFile::open(&file)?),
+                    file if file.exists() => unopened.insert(TensorFile::open(&file)?.closed()),
                     _ => return Err(Error::damaged(&path, format!("{} is missing", part_name(weight.part)))),
                 },
             };

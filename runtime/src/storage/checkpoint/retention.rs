@@ -7,10 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::manifest::{self, Identity, Manifest, part_name};
+use super::ranking::Ranking;
 use super::{Checkpoint, folder_name, published};
 use crate::error::{Error, Result};
 use crate::storage::files::{list, publish};
 use crate::storage::{FolderLock, replace_file};
+use crate::warning::warn;
 
 /// Where a checkpoint is written before it is published, and where an old one goes to be removed.
 pub(super) const UNFINISHED: &str = "unfinished.tmp";
@@ -99,12 +101,12 @@ impl<'m> Retention<'m> {
     pub(super) fn remove_old(&mut self) {
         for folder in self.written.keys().cloned().collect::<Vec<_>>() {
             if let Err(error) = self.remove_old_in(&folder) {
-                tracing::warn!(%error, "an old checkpoint was not removed");
+                warn(format_args!("an old checkpoint was not removed: {error}"));
             }
         }
     }
 
-    /// Removes those beyond the newest `keep` that are older than a good one which is still whole.
+    /// Removes those beyond the newest `keep` that are older than a good one which is still whole, but never the best.
     fn remove_old_in(&mut self, folder: &Path) -> Result<()> {
         if self.written[folder].len() <= self.keep {
             return Ok(());
@@ -113,7 +115,9 @@ impl<'m> Retention<'m> {
         let written = self.written.entry(folder.into()).or_default();
         let unchanged: Vec<_> = written.iter().copied().filter(|&identity| is_as_written(folder, identity)).collect();
         let newest_good = unchanged.iter().map(|identity| identity.step).rfind(|step| self.good.contains(step));
-        for old in unchanged.into_iter().rev().skip(self.keep).filter(|old| Some(old.step) < newest_good) {
+        let ranking = Ranking::read(folder);
+        let may_go = |old: &Identity| Some(old.step) < newest_good && !ranking.is_best(old.step);
+        for old in unchanged.into_iter().rev().skip(self.keep).filter(may_go) {
             clear_unfinished(folder)?;
             publish(&folder.join(folder_name(old.step)), &folder.join(UNFINISHED))?;
             written.remove(&old);

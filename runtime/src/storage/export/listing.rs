@@ -13,6 +13,9 @@ pub(super) const FILE: &str = ".girandole-export.json";
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Listing {
+    /// The run that wrote it, if that has a name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
     pub files: BTreeMap<String, Stamp>,
 }
 

@@ -19,7 +19,7 @@ const INDEX: &str = "model.safetensors.index.json";
 /// A folder to [export](crate::Pipeline::export_with) to, and what goes there beside the weights.
 ///
 /// An export lists its files and their checksums in `.girandole-export.json`. The next one replaces only files that
-/// are as listed, and is refused if any other is in its way. The rest of the folder is left alone.
+/// are as listed and of the same [run](Self::run), and is refused if any other is in its way. The rest of the folder is left alone.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Export {
@@ -27,12 +27,19 @@ pub struct Export {
     files: BTreeMap<String, Vec<u8>>,
     reserved: BTreeSet<String>,
     dtype: Option<DType>,
+    run: Option<String>,
 }
 
 impl Export {
     /// The weights alone.
     pub fn new(folder: impl AsRef<Path>) -> Self {
-        Self { folder: folder.as_ref().into(), files: BTreeMap::new(), reserved: BTreeSet::new(), dtype: None }
+        let (files, reserved) = Default::default();
+        Self { folder: folder.as_ref().into(), files, reserved, dtype: None, run: None }
+    }
+
+    /// Names the run whose weights these are. Exports with no name count as one run's.
+    pub fn run(self, name: Option<String>) -> Self {
+        Self { run: name, ..self }
     }
 
     /// Writes floating-point tensors in this dtype. By default each keeps that of its master.
@@ -88,6 +95,7 @@ impl Export {
         }
         for name in &found {
             let reason = match listing.and_then(|listing| listing.files.get(name)) {
+                Some(_) if listing.is_some_and(|listing| listing.run != self.run) => "is the export of another run",
                 Some(stamp) if Stamp::of(&self.folder.join(name)).is_ok_and(|found| found == *stamp) => continue,
                 Some(_) => "has been changed since it was exported",
                 None => "is not from an earlier export",

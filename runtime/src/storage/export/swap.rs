@@ -72,6 +72,13 @@ impl Swap {
         write_synced(&path, bytes).map(|()| path)
     }
 
+    /// Removes what was staged.
+    pub fn abandon(self) {
+        if self.settle().is_ok() {
+            self.lock.remove_folder();
+        }
+    }
+
     /// Puts the staged files in place of the `old` ones.
     pub fn commit(self, old: &BTreeSet<String>) -> Result<()> {
         sync_folder(&staging(&self.folder))?;

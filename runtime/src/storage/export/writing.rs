@@ -14,8 +14,9 @@ use super::listing::{self, Listing, Stamp};
 use super::swap::{self, Swap};
 use super::{Export, INDEX, SINGLE};
 use crate::error::{Error, Result};
-use crate::gather::gather;
+use crate::gather::gather_written;
 use crate::ranges::share;
+use crate::storage::files::unshared;
 use crate::storage::tensor_file::{self, Form};
 use crate::storage::{Checkpoint, ShardedWriter, Stored};
 
@@ -28,10 +29,11 @@ impl Writers<'_> {
         self.0.map_or(0, Communicator::rank)
     }
 
-    fn gather<T: Serialize + DeserializeOwned>(self, own: T) -> Result<Vec<T>> {
+    /// Every writer's value, unless one of them has failed.
+    fn gather<T: Serialize + DeserializeOwned>(self, own: Result<T>) -> Result<Vec<T>> {
         match self.0 {
-            Some(comm) => gather(comm, &own),
-            None => Ok(vec![own]),
+            Some(comm) => gather_written(comm, own),
+            None => Ok(vec![own?]),
         }
     }
 }
@@ -65,12 +67,13 @@ impl Export {
             shapes.iter().take(own.end).skip(own.start).map(|(name, shape)| (name, shape.clone().into())).collect();
         let dtype = self.dtype_for(DType::F32);
         let forms: Vec<_> = own.iter().map(|(name, shape)| Form { name, dtype, shape }).collect();
+        // No other rank takes part in a value, so after any failure of one the job can go on.
+        let value = |name: &str| value(name).map_err(|error| Error::Invalid(error.to_string()));
         let write = |path: &Path| match forms.is_empty() {
             true => Ok(()),
             false => tensor_file::write(path, &forms, forms.iter().map(|form| value(form.name))).map(drop),
         };
-        let written = self.write_files(writers, file.unwrap_or(SINGLE), &forms, write);
-        written.inspect_err(|error| drop(writers.0.map(|comm| comm.abort(&format!("while exporting: {error}")))))
+        self.write_files(writers, file.unwrap_or(SINGLE), &forms, write)
     }
 
     /// All ranks call this together, each with the tensors that it or its first replica answers for.
@@ -89,29 +92,29 @@ impl Export {
         forms: &[Form],
         write: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
-        self.check_paths()?;
-        let patience = writers.0.map_or(Duration::from_secs(60), |comm| comm.timeout() / 2);
-        let swap = (writers.rank() == 0).then(|| Swap::begin(&self.folder, patience)).transpose()?;
+        let (patience, mut swap) = (writers.0.map_or(Duration::from_secs(60), |comm| comm.timeout() / 2), None);
         let size = |form: &Form| (form.name.to_string(), form.shape.elem_count() * form.dtype.size_in_bytes());
-        let ranks = writers.gather(forms.iter().map(size).collect::<Vec<_>>())?;
+        let ranks = writers.gather(self.check_paths().and_then(|()| {
+            swap = (writers.rank() == 0).then(|| Swap::begin(&self.folder, patience)).transpose()?;
+            Ok(forms.iter().map(size).collect::<Vec<_>>())
+        }))?;
         let with_files: Vec<_> = (0..ranks.len()).filter(|&rank| !ranks[rank].is_empty()).collect();
         let file_of = |rank: usize| match with_files.len() {
             1 => single.into(),
             count => format!("model-{:05}-of-{count:05}.safetensors", 1 + with_files.partition_point(|&r| r < rank)),
         };
 
-        let (staging, mut own) = (swap::staging(&self.folder), BTreeMap::new());
-        if !forms.is_empty() && !staging.is_dir() {
-            let folder = self.folder.display();
-            return Err(Error::Invalid(format!("{folder} must be on a file system that all ranks share")));
-        }
-        let name = file_of(writers.rank());
-        write(&staging.join(&name))?;
-        if !forms.is_empty() {
-            own.insert(name.clone(), Stamp::of(&staging.join(name))?);
-        }
-        let shards = writers.gather(own)?;
-        if let Some(swap) = swap {
+        let (staging, name) = (swap::staging(&self.folder), file_of(writers.rank()));
+        let path = staging.join(&name);
+        let stamp = |()| (!forms.is_empty()).then(|| Ok((name, Stamp::of(&path)?))).transpose();
+        let shards = match writers.gather(write(&path).map_err(unshared(&staging)).and_then(stamp)) {
+            Ok(shards) => shards,
+            Err(error) => {
+                swap.into_iter().for_each(Swap::abandon);
+                return Err(error);
+            }
+        };
+        let finished = swap.map_or(Ok(()), |swap| {
             let mut files = self.files.clone();
             if with_files.len() > 1 {
                 let places = with_files.iter().flat_map(|&rank| ranks[rank].iter().map(move |(name, _)| (name, rank)));
@@ -120,9 +123,9 @@ impl Export {
                 let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
                 files.insert(INDEX.into(), format!("{index:#}\n").into_bytes());
             }
-            self.finish(swap, &files, shards.into_iter().flatten().collect())?;
-        }
-        Ok(writers.0.map_or(Ok(()), Communicator::barrier)?)
+            self.finish(swap, &files, shards.into_iter().flatten().collect())
+        });
+        writers.gather(finished).map(drop)
     }
 
     /// Stages the other files beside the weights, and puts all in the earlier export's place.
@@ -138,6 +141,7 @@ impl Export {
         let mut listing = earlier.unwrap_or_default();
         listing.files.retain(|name, _| !replaced.contains(name) && self.folder.join(name).exists());
         listing.files.extend(stamps);
+        listing.run.clone_from(&self.run);
         swap.stage(listing::FILE, &listing.to_bytes()?)?;
         replaced.extend(swap::files_at(&self.folder, listing::FILE)?);
         swap.commit(&replaced)

@@ -22,6 +22,10 @@ impl Display {
     }
 
     pub fn show(&self, Progress { task, done, total, .. }: Progress) {
+        self.show_task(task, done, total);
+    }
+
+    pub fn show_task(&self, task: &'static str, done: u64, total: Option<u64>) {
         let Some(mut state) = self.state.lock().ok().filter(|_| self.prints) else { return };
         let (next, bar) = &mut *state;
         // A bar that is dropped clears itself.

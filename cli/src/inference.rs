@@ -1,0 +1,104 @@
+//! A pipeline that trains nothing, for `eval` and `generate`.
+
+use std::error::Error;
+use std::io::Write;
+use std::time::Duration;
+
+use girandole_comm::{Communicator, LaunchOptions, Transport};
+use girandole_models::LanguageModel;
+use girandole_runtime::{self as runtime, Checkpoint, Choices, Model, Pipeline};
+use girandole_schedules::Partition;
+
+use crate::flags::{DeviceKind, LayoutFlags, Precision, agreed_dtype, blame_setting, count, number};
+use crate::saved::WeightsFlags;
+
+pub type Failure = Box<dyn Error + Send + Sync>;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Pipeline")]
+pub struct PipelineFlags {
+    /// The pipeline's depth [default: 1, or what a launcher says]
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 12))]
+    ranks: Option<usize>,
+    /// Layers per stage. The embedding is a layer, and so is the head [default: uniform]
+    #[arg(long, value_name = "uniform|3,5,2")]
+    partition: Option<Partition>,
+    /// Of the weights and the computation [default: bf16 on GPUs that have it, otherwise f32]
+    #[arg(long)]
+    dtype: Option<Precision>,
+    /// cuda implies nccl [default: cpu]
+    #[arg(long)]
+    device: Option<DeviceKind>,
+    /// tcp and nccl start a process per rank, unless a launcher did [default: threads, or nccl on cuda]
+    #[arg(long, value_name = "threads|tcp|nccl")]
+    transport: Option<Transport>,
+    /// Compute threads per rank [default: the cores, shared out]
+    #[arg(long, value_name = "N", value_parser = count(1..=1024))]
+    threads: Option<usize>,
+    /// Run the layers as candle operations, in place of Girandole's kernels
+    #[arg(long)]
+    composed: bool,
+    /// The deadline of every wait
+    #[arg(long, value_name = "SECONDS", value_parser = number(0.001..=1e6))]
+    timeout: Option<f64>,
+}
+
+pub struct Inference {
+    pub launch: LaunchOptions,
+    pub model: LanguageModel,
+    pub checkpoint: Option<Checkpoint>,
+    /// Whether other processes run this command too.
+    pub has_processes: bool,
+    /// Whether this process prints.
+    pub is_first: bool,
+    choices: Choices,
+    dtype: Option<Precision>,
+}
+
+impl Inference {
+    /// Call it while the process has one thread.
+    pub fn prepare(weights: &WeightsFlags, flags: &PipelineFlags) -> Result<Self, String> {
+        crate::train::show_events();
+        let PipelineFlags { ranks, dtype, device, transport, threads, composed, .. } = *flags;
+        let partition = flags.partition.clone();
+        if partition == Some(Partition::Auto) {
+            return Err("--partition auto times training: give uniform, or the layers of each stage".into());
+        }
+        let layout =
+            LayoutFlags { ranks, partition, dtype, device, transport, threads, composed, ..Default::default() };
+        let rank = LaunchOptions::launcher_rank().map_err(|error| error.to_string())?;
+        let ranks = layout.depth(LaunchOptions::launcher_world_size().map_err(|error| error.to_string())?, 1)?;
+        let launch = layout.launch_options(ranks, flags.timeout.map(Duration::from_secs_f64))?;
+        launch.set_variables().map_err(|error| error.to_string())?;
+
+        let (model, checkpoint) = weights.open()?;
+        let (choices, model) = (layout.choices(None, &model), model.frozen());
+        choices.planner(ranks, model.layer_count()).check().map_err(blame_setting)?;
+        let has_processes = layout.transport()? != Transport::Threads || (rank.is_some() && ranks > 1);
+        let is_first = rank.map_or(!has_processes, |rank| rank == 0);
+        Ok(Self { launch, model, checkpoint, has_processes, is_first, choices, dtype })
+    }
+
+    /// Runs `work` on each rank, and returns what it gives in this process. An error comes with its exit code.
+    pub fn run(&self, work: impl Fn(&mut Pipeline) -> Result<String, Failure> + Sync) -> Result<String, (String, u8)> {
+        let of_rank = |comm: Communicator| {
+            let mut choices = self.choices.clone();
+            choices.dtype = agreed_dtype(self.dtype, &comm)?;
+            match Pipeline::builder(&self.model, comm).choices(choices).resume(self.checkpoint.as_ref()).build() {
+                Err(foreign @ runtime::Error::Foreign { .. }) => Ok(Err(format!("--model: {foreign}"))),
+                Err(runtime::Error::TooLarge { reason, .. }) => Ok(Err(reason)),
+                built => work(&mut built?).map(Ok),
+            }
+        };
+        let ranks = girandole_comm::launch(&self.launch, of_rank);
+        let ranks = ranks.map_err(|error| (error.to_string(), if error.is_usage() { 2 } else { 1 }))?;
+        ranks.into_iter().collect::<Result<String, _>>().map_err(|refusal| (refusal, 2))
+    }
+
+    /// Prints a line on standard error, once for the job.
+    pub fn say(&self, line: impl std::fmt::Display) {
+        if self.is_first {
+            let _ = writeln!(std::io::stderr(), "{line}");
+        }
+    }
+}
