@@ -2,17 +2,20 @@
 """The tests that need the Hugging Face hub and transformers.
 
     pip install peft tensorboard torch transformers
+    pip install --no-deps --target OLD --requirement .ci/transformers-4.txt
     cargo build --bins --example pipeline_gpt
-    python tests/hub.py
+    TRANSFORMERS_4=OLD python tests/hub.py
 
 PIPELINE_GPT and GIRANDOLE may name other builds of the programs.
 """
 
+import inspect
+import itertools
 import json
 import os
 import shutil
-import shutil
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -38,6 +41,19 @@ def mean_loss(model, rows):
         total = total + torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], labels, reduction="sum")
         scored += int((labels != -100).sum())
     return total / scored
+
+
+def loss_in_transformers_4(folder, rows):
+    """`mean_loss` in a process that has that release first on its path."""
+    script = (
+        "import json, sys, torch, transformers as t; assert t.__version__ < '5'\n"
+        + inspect.getsource(mean_loss)
+        + "print(mean_loss(t.AutoModelForCausalLM.from_pretrained(sys.argv[1]), json.load(sys.stdin)).item())"
+    )
+    variables = os.environ | {"PYTHONPATH": os.environ["TRANSFORMERS_4"]}
+    return float(
+        subprocess.check_output([sys.executable, "-c", script, folder], input=json.dumps(rows).encode(), env=variables)
+    )
 
 
 def load(model):
@@ -162,6 +178,51 @@ class Hub(unittest.TestCase):
             self.assert_near(step["loss"], mean_loss(load(self.folder / "out"), rows).item(), 1e-4)
             self.train(data.parent, data, f"{flags} --steps 3 --export merged --merge --ranks 3")
             self.assert_near(step["loss"], mean_loss(load(self.folder / "merged"), rows).item(), 1e-4)
+
+    def test_adapters_of_the_tables_agree_with_peft_before_and_after_training(self):
+        for (family, tables), settings in itertools.product(
+            [("llama", ["embed_tokens", "lm_head"]), ("gpt2", ["wte", "lm_head"])],
+            [
+                lambda tables: {"target_modules": tables},
+                lambda tables: {"modules_to_save": tables},
+                lambda tables: {"modules_to_save": ["lm_head", "ln_f", "norm"]},
+                lambda tables: {"modules_to_save": tables, "ensure_weight_tying": True},
+                lambda tables: {"trainable_token_indices": list(range(0, 90, 3))},
+                lambda tables: {"trainable_token_indices": {name: list(range(40)) for name in tables}},
+            ],
+        ):
+            with self.subTest(family, **settings([*tables])):
+                data = REFERENCE / f"{family}-tiny" / "data.jsonl"
+                rows = [json.loads(line) for line in data.read_text().splitlines()]
+                config = LoraConfig(task_type="CAUSAL_LM", r=3, init_lora_weights=False, **settings([*tables]))
+                torch.manual_seed(0)
+                adapted = get_peft_model(load(data.parent), config).eval()
+                for weight in adapted.parameters():
+                    weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
+                adapted.save_pretrained(self.folder / "start")
+                flags = "--batch-size 7 --lr 0.01 --schedule zbv --microbatches 3,4 --adapter start"
+                steps = self.train(data.parent, data, f"{flags} --steps 3")
+                self.assert_step_agrees(steps[0], adapted, rows[:7])
+                self.train(data.parent, data, f"{flags} --steps 2 --export out")
+                again = PeftModel.from_pretrained(load(data.parent), self.folder / "out", is_trainable=True)
+                self.assert_step_agrees(steps[2], again.eval(), rows[14:21])
+                self.train(data.parent, data, f"{flags} --steps 2 --export merged --merge")
+                self.assert_near(steps[2]["loss"], mean_loss(load(self.folder / "merged"), rows[14:21]).item(), 1e-4)
+
+    def test_transformers_4_and_5_compute_our_loss_from_an_export_with_scaled_positions(self):
+        source = REFERENCE / "qwen3-yarn-tiny"
+        rows = [json.loads(line) for line in (source / "data.jsonl").read_text().splitlines()][7:14]
+        shutil.copytree(source, self.folder / "model")
+        scalings = [{"rope_type": "default"}, {"rope_type": "dynamic", "factor": 2.0}]
+        scalings += [{"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "beta_fast": 2}]
+        for scaling in scalings:
+            config = json.loads((source / "config.json").read_text()) | {"rope_scaling": None}
+            config["rope_parameters"] = scaling | {"rope_theta": 50.0}
+            (self.folder / "model" / "config.json").write_text(json.dumps(config))
+            step = self.train("model", source / "data.jsonl", "--batch-size 7 --lr 0.01 --steps 2")[1]
+            self.train("model", source / "data.jsonl", "--batch-size 7 --lr 0.01 --steps 1 --export out")
+            self.assert_step_agrees(step, load(self.folder / "out"), rows)
+            self.assert_near(step["loss"], loss_in_transformers_4(self.folder / "out", rows), 1e-5)
 
     def test_adapters_that_peft_wrote_give_its_loss_and_gradient(self):
         patterns = {"rank_pattern": {"up_proj": 2}, "alpha_pattern": {r"layers\.1\..*": 3}}

@@ -241,8 +241,9 @@ class Tokens(Case):
             self.assertIn(cause, errors)
 
 
-def conversation(draw: random.Random, has_tools: bool) -> dict:
-    """A row whose turns repeat each other's words, with reasoning and, if asked for, calls of tools."""
+def conversation(draw: random.Random, has_tools: bool, template: str) -> dict:
+    """A row whose turns repeat each other's words. But for the plain template, which renders them alike whatever
+    follows, only its last turn is scored, so that it is one document."""
 
     def words() -> str:
         return "ok" + "".join(
@@ -251,17 +252,20 @@ def conversation(draw: random.Random, has_tools: bool) -> dict:
 
     def answer() -> dict:
         forms = [{"content": words()}, {"content": f"<think>{words()}</think>\n{words()}"}]
-        return {"role": "assistant"} | draw.choice([*forms, {"content": words(), "reasoning_content": words()}])
+        forms = forms[:1] if template == "python" else forms
+        forms += [{"content": words(), "reasoning_content": words()}] * (template == "reasoning")
+        return {"role": "assistant", "weight": int(template == "plain")} | draw.choice(forms)
 
     messages = [{"role": "system", "content": words()}] * draw.randrange(2)
-    for _ in range(draw.randint(1, 3)):
+    for _ in range(1 if template == "python" else draw.randint(1, 3)):
         messages.append({"role": "user", "content": words()})
-        for _ in range(draw.randrange(3) if has_tools else 0):
+        for _ in range(draw.randrange(3) if has_tools and template != "python" else 0):
             call = {"type": "function", "function": {"name": "look", "arguments": {"z": words(), "a": [1, 2.5, None]}}}
             messages.append(answer() | draw.choice([{}, {"content": None}]) | {"tool_calls": [call]})
             messages.append({"role": "tool", "content": words()})
         messages.append(answer())
-    messages += [{"role": "user", "content": words()}] * draw.randrange(2)
+    messages[-1]["weight"] = int(template != "python")
+    messages += [{"role": "user", "content": words()}] * draw.randrange(2) * (template == "plain")
     tools = [{"type": "function", "function": {"name": "look", "description": "<é>"}}] if has_tools else None
     return {"messages": messages, "tools": tools}
 
@@ -288,16 +292,24 @@ class Chats(Case):
             files = {"tokenizer.json": made(style), "tokenizer_config.json": PLAIN}
             for path in sorted((ROOT / "tests" / "data" / "templates").iterdir()):
                 template, draw = path.read_text(), random.Random(0)
-                rows = [conversation(draw, path.stem in ("reasoning", "python") and odd % 2 == 1) for odd in range(60)]
+                rows = [
+                    conversation(draw, path.stem in ("reasoning", "python") and n % 2, path.stem) for n in range(60)
+                ]
                 folder = self.folder(files | {"chat_template.jinja": template}, "llama", 8192)
                 theirs, expected = AutoTokenizer.from_pretrained(folder), []
                 for row in rows:
                     done = theirs.apply_chat_template(row["messages"], row["tools"], return_assistant_tokens_mask=True)
-                    labels = [token if bit else -100 for token, bit in zip(done["input_ids"], done["assistant_masks"])]
+                    mask = "".join(map(str, done["assistant_masks"]))
+                    mask = (
+                        mask
+                        if path.stem == "plain"
+                        else re.sub("1" if path.stem == "python" else "1(?=.*01)", "0", mask)
+                    )
+                    labels = [token if bit == "1" else -100 for token, bit in zip(done["input_ids"], mask)]
                     expected.append({"input_ids": done["input_ids"], "labels": labels})
                 with self.subTest(path.stem, style=style):
                     self.assert_rows(folder, rows, expected)
-                # That one prints whole messages, and scores only a token after them.
+                # That one only tries Jinja's ways, and has no turns to score.
                 if path.stem != "python":
                     unmarked = re.sub(r"\bgeneration ", "if true ", template).replace("endgeneration", "endif")
                     with self.subTest(path.stem, style=style, marks=False):

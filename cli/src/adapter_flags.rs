@@ -3,13 +3,11 @@
 
 use std::path::PathBuf;
 
-use clap::ArgGroup;
-
 use crate::flags::{count, positive, share};
 use girandole_models::{LanguageModel, Lora};
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
-#[command(next_help_heading = "Adapter", group(ArgGroup::new("adapted").args(["lora_rank", "adapter"])))]
+#[command(next_help_heading = "Adapter")]
 pub struct AdapterFlags {
     /// Freeze the model, and train a new LoRA adapter of this rank
     #[arg(long, value_name = "R", value_parser = count(1..=1 << 16), conflicts_with = "adapter")]
@@ -20,8 +18,11 @@ pub struct AdapterFlags {
     /// The ends of the adapted layers' names [default: every linear layer of the blocks]
     #[arg(long, value_name = "q_proj,v_proj", requires = "lora_rank", conflicts_with = "adapter")]
     lora_targets: Option<String>,
+    /// Also train all of these embeddings, norms or the head: PEFT's modules_to_save
+    #[arg(long, value_name = "embed_tokens,lm_head", requires = "lora_rank", conflicts_with = "adapter")]
+    lora_train: Option<String>,
     /// Dropout of each adapter's input [default: 0, or that of --adapter]
-    #[arg(long, value_name = "P", value_parser = share, requires = "adapted")]
+    #[arg(long, value_name = "P", value_parser = share)]
     pub lora_dropout: Option<f64>,
     /// Start from a PEFT adapter, with its settings, and train it alone
     #[arg(long, value_name = "DIR")]
@@ -40,11 +41,19 @@ impl AdapterFlags {
             if let Some(targets) = targets {
                 lora = lora.targets(targets.split(',').map(str::trim));
             }
-            let flag = if targets.is_some() { "lora-targets" } else { "lora-rank" };
+            lora = lora.train(self.lora_train.iter().flat_map(|modules| modules.split(',')).map(str::trim));
+            let flag = match (targets, &self.lora_train) {
+                (Some(_), Some(_)) => "lora-targets and --lora-train",
+                (Some(_), None) => "lora-targets",
+                (None, Some(_)) => "lora-train",
+                (None, None) => "lora-rank",
+            };
             model = model.lora(lora).map_err(|error| format!("--{flag}: {error}"))?;
         }
         match self.lora_dropout {
-            Some(probability) => model.adapter_dropout(probability).map_err(|error| format!("--lora-dropout: {error}")),
+            Some(probability) => {
+                model.adapter_dropout(probability).map_err(|_| "--lora-dropout needs --lora-rank or --adapter".into())
+            }
             None => Ok(model),
         }
     }

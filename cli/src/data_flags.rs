@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use girandole_models::{DataFormat, DataOptions, Dataset, LanguageModel};
+use girandole_models::{Columns, DataFormat, DataOptions, Dataset, LanguageModel};
 
 use crate::data_progress::Display;
 use crate::flags::{WINDOW, blame, count};
@@ -10,13 +10,17 @@ use crate::flags::{WINDOW, blame, count};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model and data")]
 pub struct DataFlags {
-    /// Files and folders: text, rows in .jsonl or .parquet, or tokens in .bin; also in gzip or zstd. A row has `text`,
-    /// `messages`, `prompt` and `completion`, or `input_ids`. Tokens are cached in $GIRANDOLE_CACHE or ~/.cache/girandole
+    /// Files and folders: text, rows in .jsonl, .csv or .parquet, or tokens in .bin; also in gzip or zstd. A row has
+    /// `text`, `messages`, `prompt` and `completion`, `instruction` and `output`, or `input_ids`.
+    /// Tokens are cached in $GIRANDOLE_CACHE or ~/.cache/girandole
     #[arg(long = "data", id = "data", value_name = "PATH", num_args = 1..)]
     pub paths: Vec<PathBuf>,
     /// What the files hold; u16 or u32 is the width of a .bin file [default: told from each one's name and start]
-    #[arg(long, value_name = "text|jsonl|parquet|u16|u32", requires = "data")]
+    #[arg(long, value_name = "text|jsonl|csv|parquet|u16|u32", requires = "data")]
     pub data_format: Option<DataFormat>,
+    /// Which columns hold what. `tools=` leaves one out
+    #[arg(long, value_name = "prompt=question,completion=answer", requires = "data")]
+    pub columns: Option<Columns>,
     /// Inputs in a window of text [default: the model's context, 2048 at most]; rows are cut to it
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 24))]
     pub seq_len: Option<usize>,
@@ -26,7 +30,7 @@ pub struct DataFlags {
     /// Give `text` rows no end token
     #[arg(long, requires = "data", conflicts_with_all = ["append_eos", "pack"])]
     pub no_append_eos: bool,
-    /// Join all documents, each with its end token, and cut them into rows of --seq-len, so that no token is lost
+    /// Fill rows of --seq-len with whole documents, which attend only to themselves. A longer one goes on in the next
     #[arg(long, requires = "data")]
     pub pack: bool,
 }
@@ -34,6 +38,7 @@ pub struct DataFlags {
 impl DataFlags {
     pub fn options(&self) -> DataOptions {
         let options = DataOptions::new().length(self.seq_len).window(WINDOW).format(self.data_format);
+        let options = options.columns(self.columns.clone().unwrap_or_default());
         options.append_eos(self.append_eos).end_rows(!self.no_append_eos).pack(self.pack).cache(cache_folder())
     }
 
@@ -48,12 +53,12 @@ impl DataFlags {
         let length = model.context().min(self.seq_len.map_or(usize::MAX, |inputs| inputs + 1));
         let (rows, tokens) = (data.cut_rows(), data.cut_tokens());
         (rows > 0)
-            .then(|| format!("{rows} rows were longer than {length} tokens, and were cut, which lost {tokens} tokens"))
+            .then(|| format!("{rows} rows were longer than {length} tokens, and were cut, which lost {tokens} tokens. --pack loses none"))
     }
 
     /// Why data may have nothing to score, as the end of a sentence.
     pub fn why_unscored(&self, model: &LanguageModel, data: &Dataset) -> String {
-        self.cut_rows(model, data).map(|cut| format!(": {cut}. Raise --seq-len, or add --pack")).unwrap_or_default()
+        self.cut_rows(model, data).map(|cut| format!(": {cut}, or raise --seq-len")).unwrap_or_default()
     }
 }
 

@@ -44,9 +44,6 @@ fn open_data(flags: &DataFlags, job: &Inference) -> Result<Dataset, String> {
         let cause = flags.why_unscored(&job.model, &data);
         return Err(format!("--data has no scored tokens, so there is nothing to evaluate{cause}"));
     }
-    if job.model.lacks_tokenizer() {
-        job.say("warning: the model has weights but no tokenizer, so any text is read as bytes");
-    }
     flags.warnings(&job.model, &data).iter().for_each(|warning| job.say(format_args!("warning: --data: {warning}")));
     Ok(data)
 }

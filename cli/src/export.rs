@@ -6,7 +6,7 @@ use girandole_models::{self as models, LanguageModel};
 use girandole_runtime::Checkpoint;
 
 use crate::flags::{ExportDtype, blame, export_dtype};
-use crate::paths::within;
+use crate::paths::{quoted, within};
 use crate::saved::WeightsFlags;
 use crate::train;
 
@@ -30,7 +30,7 @@ fn prepare(args: &ExportArgs) -> Result<(LanguageModel, Option<Checkpoint>), Str
     if args.weights.checkpoint.is_none() && !args.merge {
         return Err("--adapter is a PEFT folder already: add --merge for a whole model".into());
     }
-    let (mut model, checkpoint) = args.weights.open()?;
+    let (mut model, checkpoint) = args.weights.open(None)?;
     if args.merge {
         model = model.merge_on_export().map_err(|_| "--merge: the checkpoint holds no adapter")?;
     }
@@ -51,7 +51,7 @@ pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
     let (model, checkpoint) = prepare(args).map_err(|refusal| (refusal, 2))?;
     let Some(checkpoint) = checkpoint else {
         model.export_merged(&args.to).map_err(|error| (error.to_string(), 1))?;
-        return Ok(format!("exported the merged model to {}\n", args.to.display()));
+        return Ok(format!("exported the merged model to {}\n", quoted(&args.to)));
     };
     model.export_checkpoint(&checkpoint, &args.to).map_err(|error| match error {
         models::Error::Runtime(girandole_runtime::Error::Invalid(_)) => {
@@ -59,5 +59,5 @@ pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
         }
         _ => (error.to_string(), 1),
     })?;
-    Ok(format!("exported step {} to {}\n", checkpoint.step(), args.to.display()))
+    Ok(format!("exported step {} to {}\n", checkpoint.step(), quoted(&args.to)))
 }

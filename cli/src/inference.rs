@@ -71,7 +71,7 @@ impl Inference {
         let launch = layout.launch_options(ranks, flags.timeout.map(Duration::from_secs_f64))?;
         launch.set_variables().map_err(|error| error.to_string())?;
 
-        let (model, checkpoint) = weights.open()?;
+        let (model, checkpoint) = weights.open(Some(&launch))?;
         let (choices, model) = (layout.choices(None, &model), model.frozen());
         choices.planner(ranks, model.layer_count()).check().map_err(blame_setting)?;
         let has_processes = layout.transport()? != Transport::Threads || (rank.is_some() && ranks > 1);
@@ -98,7 +98,7 @@ impl Inference {
     /// Prints a line on standard error, once for the job.
     pub fn say(&self, line: impl std::fmt::Display) {
         if self.is_first {
-            let _ = writeln!(std::io::stderr(), "{line}");
+            let _ = writeln!(std::io::stderr(), "{}", runtime::printable(&line.to_string()));
         }
     }
 }

@@ -12,6 +12,7 @@ pub mod flags;
 mod generate;
 mod inference;
 mod memory;
+mod model_flags;
 mod paths;
 mod plan;
 mod run;
@@ -67,6 +68,6 @@ pub fn main() -> ExitCode {
         Ok(_) => return ExitCode::SUCCESS,
         Err(failure) => failure,
     };
-    let _ = writeln!(std::io::stderr(), "error: {message}");
+    let _ = writeln!(std::io::stderr(), "error: {}", girandole_runtime::printable(&message));
     ExitCode::from(code)
 }

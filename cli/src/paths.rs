@@ -24,7 +24,7 @@ pub fn quoted(text: impl AsRef<std::ffi::OsStr>) -> String {
     shlex::try_quote(&text).map_or(text.clone(), String::from)
 }
 
-/// With each control character as its escape, such as `\n`.
+/// Text as one line, with each control character as its escape.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    girandole_runtime::printable(text).replace('\n', "\\n")
 }

@@ -22,6 +22,10 @@ pub struct PlanArgs {
     #[arg(long, value_name = "DIR|HUB_ID")]
     model: Option<PathBuf>,
 
+    /// A branch, tag or commit of a hub model
+    #[arg(long, value_name = "R", requires = "model")]
+    revision: Option<String>,
+
     /// Rows in one step, over all replicas [default: 16, or what the sizes of --microbatches add up to]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), requires = "model")]
     batch_size: Option<usize>,
@@ -150,6 +154,8 @@ fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> 
     let flags = &args.layout;
     let (ranks, is_gpu) = (flags.ranks.or(ranks_of_file(schedule.as_ref())), flags.transport()? == Transport::Nccl);
     let rows = flags.batch_size(args.batch_size)?;
+    let folder = &*LanguageModel::config_folder(folder, args.revision.as_deref())
+        .map_err(|error| format!("--model: {error}"))?;
     let mut model = LanguageModel::open_config(folder).map_err(|error| format!("--model: {error}"))?;
     if let Some(probability) = args.dropout {
         model = model.dropout(probability);

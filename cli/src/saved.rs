@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use girandole_comm::LaunchOptions;
 use girandole_models::LanguageModel;
 use girandole_runtime::Checkpoint;
 use serde_json::Value;
 
 use crate::flags::blame;
+use crate::model_flags::ModelFlags;
 use crate::paths::quoted;
 use crate::train;
 
@@ -42,10 +44,10 @@ pub fn choose(flag: &str, folder: &Path, step: Option<Step>) -> Result<Option<Ch
     step.map(|step| Checkpoint::at(folder, step)).transpose().map_err(blame(flag))
 }
 
-/// Refuses a checkpoint that is not of `model`, and names the flags at fault. `name` is the value of `--model`.
-pub fn check(model: &LanguageModel, name: Option<&Path>, checkpoint: &Checkpoint) -> Result<(), String> {
+/// Refuses a checkpoint that is not of `model`, and names the flags at fault. `flags` opened its base.
+pub fn check(model: &LanguageModel, flags: &ModelFlags, checkpoint: &Checkpoint) -> Result<(), String> {
     let Err(error) = model.check_checkpoint(checkpoint) else { return Ok(()) };
-    let with_saved_adapter = train::open_model(name)?.adapter_of(checkpoint);
+    let with_saved_adapter = flags.open(|base| base.adapter_of(checkpoint).map_err(|error| error.to_string()));
     let other_model = |error| format!("--model is not the model that --checkpoint was trained on: {error}");
     let Ok(trained) = with_saved_adapter else { return Err(other_model(error)) };
     trained.check_checkpoint(checkpoint).map_err(other_model)?;
@@ -55,25 +57,26 @@ pub fn check(model: &LanguageModel, name: Option<&Path>, checkpoint: &Checkpoint
     };
     let text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
     let list = |value: &Value| value.as_array().map_or(vec![text(value)], |all| all.iter().map(text).collect());
+    let whole = config.get("modules_to_save").filter(|names| !names.is_null());
+    let whole = whole.map(|names| format!(" --lora-train {}", quoted(list(names).join(",")))).unwrap_or_default();
     let [rank, alpha, targets] = ["r", "lora_alpha", "target_modules"]
         .map(|key| config.get(key).map_or(String::new(), |value| quoted(list(value).join(","))));
     Err(format!(
         "{path} holds an adapter with other settings: give --lora-rank {rank} --lora-alpha {alpha} --lora-targets \
-         {targets}, or the --adapter that the run started from"
+         {targets}{whole}, or the --adapter that the run started from"
     ))
 }
 
 /// The flags that say which weights `eval`, `generate` and `export` take.
 #[derive(clap::Args)]
 pub struct WeightsFlags {
-    /// A Hugging Face folder or id [default: that of the run]
-    #[arg(long, value_name = "DIR|HUB_ID", required_unless_present = "checkpoint")]
-    pub model: Option<PathBuf>,
+    #[command(flatten)]
+    pub model: ModelFlags,
     /// A PEFT adapter of that model
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
-    /// Take the trained weights from a run's folder, or from its folder of checkpoints
-    #[arg(long, value_name = "DIR")]
+    /// Take the trained weights from a run's folder, or from its folder of checkpoints. A run's tells --model too
+    #[arg(long, value_name = "DIR", required_unless_present = "model")]
     pub checkpoint: Option<PathBuf>,
     /// Which checkpoint. The best has the least held-out loss, or else training loss [default: the newest]
     #[arg(long, value_name = "N|best", requires = "checkpoint")]
@@ -82,26 +85,31 @@ pub struct WeightsFlags {
 
 impl WeightsFlags {
     /// Refuses a model that has no weights, unless the checkpoint gives them.
-    pub fn open(&self) -> Result<(LanguageModel, Option<Checkpoint>), String> {
+    /// Ranks that `launch` will start fetch it together.
+    pub fn open(&self, launch: Option<&LaunchOptions>) -> Result<(LanguageModel, Option<Checkpoint>), String> {
         let run = self.checkpoint.as_deref().map(train::saved_run).transpose()?.flatten();
         let folder = run.as_ref().map(|run| &run.checkpoints).or(self.checkpoint.as_ref());
         let none = |folder: &Path| format!("--checkpoint: {} holds no checkpoint", folder.display());
         let checkpoint = folder.map(|folder| choose("checkpoint", folder, self.step)?.ok_or_else(|| none(folder)));
         let checkpoint = checkpoint.transpose()?;
-        let name = match (&self.model, &run) {
+        let mut flags = match (&self.model.name, run) {
             (None, None) => return Err("--model is needed, since --checkpoint is not a run's folder".into()),
-            (given, run) => given.as_deref().or(run.as_ref().and_then(|run| run.model.as_deref())),
+            (None, Some(run)) => ModelFlags { chat_template: self.model.chat_template.clone(), ..run.model },
+            (Some(_), _) => self.model.clone(),
         };
-        let model = train::open_model(name)?;
-        if let Some(name) = name.filter(|_| checkpoint.is_none() && !model.is_pretrained()) {
-            return Err(format!("--model: {} has no weights", name.display()));
-        }
-        let model = match (&self.adapter, &checkpoint) {
-            (Some(folder), _) => model.adapter(folder).map_err(blame("adapter"))?,
-            (None, Some(checkpoint)) => model.adapter_of(checkpoint).map_err(blame("checkpoint"))?,
-            (None, None) => model,
-        };
-        checkpoint.iter().try_for_each(|checkpoint| check(&model, name, checkpoint))?;
+        launch.map_or(Ok(()), |launch| flags.fetch_together(launch))?;
+        let model = flags.open(|model| match (&self.adapter, &checkpoint) {
+            (_, None) if !model.is_pretrained() => {
+                Err(format!("--model: {} has no weights", flags.name.clone().unwrap_or_default().display()))
+            }
+            (Some(folder), None) => model.adapter(folder).map_err(blame("adapter")),
+            (Some(folder), Some(saved)) => {
+                model.adapter(folder).and_then(|own| own.as_trained(saved)).map_err(blame("adapter"))
+            }
+            (None, Some(saved)) => model.adapter_of(saved).map_err(blame("checkpoint")),
+            (None, None) => Ok(model),
+        })?;
+        checkpoint.iter().try_for_each(|checkpoint| check(&model, &flags, checkpoint))?;
         Ok((model, checkpoint))
     }
 }

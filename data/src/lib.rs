@@ -7,7 +7,7 @@ mod error;
 pub mod text_file;
 pub mod tokenizer;
 
-pub use dataset::{Cursor, DataFormat, DataOptions, Dataset, Progress, TokenBatch};
+pub use dataset::{Columns, Cursor, DataFormat, DataOptions, Dataset, Progress, TokenBatch};
 pub use error::{Error, Result};
 pub use tokenizer::Tokenizer;
 

@@ -7,6 +7,6 @@ mod lm;
 pub mod nn;
 
 pub use girandole_data::{
-    Cursor, DataFormat, DataOptions, Dataset, Error, Progress, Result, TextModel, TokenBatch, Tokenizer,
+    Columns, Cursor, DataFormat, DataOptions, Dataset, Error, Progress, Result, TextModel, TokenBatch, Tokenizer,
 };
 pub use lm::{LanguageModel, Lora, Sampling};

@@ -36,7 +36,7 @@ pub use pipeline::{Evaluation, Outcome, Pipeline, PipelineBuilder, StepReport};
 pub use planning::{Choices, Forecast, Preview, least_memory, preview};
 pub use storage::{Checkpoint, Export, FolderLock, Pretrained, TensorFile, replace_file};
 pub use telemetry::TimedAction;
-pub use warning::warn;
+pub use warning::{printable, warn};
 
 #[cfg(test)]
 mod tests {

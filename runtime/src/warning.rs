@@ -8,7 +8,7 @@ use std::sync::Mutex;
 /// gives each warning once.
 pub fn warn(message: impl std::fmt::Display) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let message = message.to_string();
+    let message = printable(&message.to_string());
     if GIVEN.lock().is_ok_and(|mut given| !given.insert(message.clone())) {
         return;
     }
@@ -17,4 +17,10 @@ pub fn warn(message: impl std::fmt::Display) {
     } else {
         let _ = std::io::stderr().write_all(format!("warning: {message}\n").as_bytes());
     }
+}
+
+/// A message with nothing in it that a terminal would obey. Each control character but a line break becomes its escape.
+pub fn printable(message: &str) -> String {
+    let shown = |c: char| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.to_string() };
+    message.chars().map(shown).collect()
 }

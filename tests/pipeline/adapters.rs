@@ -166,7 +166,9 @@ fn an_adapters_config_is_followed_or_refused_by_name() {
     }
     for (changes, part) in [
         (json!({"use_dora": true}), "use_dora"),
-        (json!({"modules_to_save": ["lm_head"]}), "modules_to_save"),
+        (json!({"modules_to_save": ["lm_head"]}), "it has no lm_head.weight"),
+        (json!({"modules_to_save": ["mlp"]}), "only embeddings, norms and the head"),
+        (json!({"trainable_token_indices": [101]}), "below 101"),
         (json!({"a_later_option": 3}), "a_later_option"),
         (json!({"bias": "all"}), "bias"),
         (json!({"peft_type": "IA3"}), "peft_type"),
@@ -176,8 +178,7 @@ fn an_adapters_config_is_followed_or_refused_by_name() {
         (json!({"r": 0}), "r is 0"),
         (json!({"lora_dropout": 1}), "lora_dropout"),
         (json!({"target_modules": ["q_proj"]}), "the model of adapter_config.json does not have"),
-        (json!({"target_modules": "all-linear"}), "it has no base_model"),
-        (json!({"target_modules": ["q_proj", "lm_head"]}), "lm_head"),
+        (json!({"target_modules": "all-linear"}), "it has no model.layers"),
         (json!({"target_modules": ["c_attn"]}), "no linear layer"),
         (json!({"target_modules": "(q"}), "target_modules"),
         (json!({"layers_to_transform": [0]}), "the model of adapter_config.json does not have"),
@@ -211,11 +212,11 @@ fn flags_that_make_no_adapter_are_refused() {
         ("--lora-rank 2 --lora-alpha nan", "--lora-alpha"),
         ("--lora-rank 2 --lora-targets q_proj,query", "which are down_proj, gate_proj"),
         ("--lora-rank 2 --lora-targets q_proj,", "--lora-targets"),
+        ("--lora-rank 2 --lora-train head_lm", "--lora-train"),
         ("--lora-dropout 0.1", "--lora-rank"),
         ("--merge --export out", "--lora-rank"),
         ("--adapter nowhere", "adapter_config.json"),
         (&format!("--adapter {adapter} --lora-rank 2"), "cannot be used with"),
-        (&format!("--model {adapter}"), "it is an adapter"),
     ] {
         fail(&mut on_case(folder.path(), "llama-lora", flags), 2, &[part]);
     }

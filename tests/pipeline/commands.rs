@@ -108,7 +108,7 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
         ("--checkpoint saved --resume --trace saved/step-00000001/manifest.json", &["--trace saved/"]),
         ("--checkpoint damaged --resume", &["damaged/step-00000001/part-1.safetensors is damaged"]),
         ("--checkpoint c --keep 0", &["--keep", "0"]),
-        ("--data-format csv", &["--data-format", "csv"]),
+        ("--data-format xml", &["--data-format", "xml"]),
         ("--min-lr 0.5", &["--min-lr 0.5"]),
         ("--eval-fraction 0 --eval-every 2", &["--eval-every 2"]),
         ("--data /dev/null --transport tcp", &["--data /dev/null", "plain file"]),

@@ -4,6 +4,7 @@ mod cache;
 mod chat;
 mod corpora;
 mod earlier;
+mod forms;
 mod support;
 
 use girandole::Batch;

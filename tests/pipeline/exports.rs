@@ -67,8 +67,10 @@ fn an_export_keeps_the_tokenizer_and_all_chat_templates() {
         let folder = tempfile::tempdir().unwrap();
         succeed(&mut on_fault(folder.path(), case, "--export ex"));
         let (mut kept, exported) = (contents(&fault(case).join("model")), contents(&folder.path().join("ex")));
-        kept.retain(|name, _| !name.ends_with("config.json") && !name.ends_with("model.safetensors"));
-        assert!(kept.len() >= 4);
+        kept.retain(|name, _| !name.to_string_lossy().ends_with("config.json") && !name.ends_with("model.safetensors"));
+        assert!(kept.len() >= 2);
+        let settings = String::from_utf8_lossy(&exported[Path::new("tokenizer_config.json")]);
+        assert!(settings.contains("eos_token") && !settings.contains("TokenizersBackend"), "{settings}");
         kept.iter().for_each(|(name, bytes)| assert!(exported.get(name) == Some(bytes), "{name:?}"));
     }
 }

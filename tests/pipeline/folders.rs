@@ -65,11 +65,11 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         ("gpt2-tiny", json!({ "n_layer": 9 }), ["model.safetensors", "no transformer.h.8"]),
         ("gpt2-tiny", json!({ "n_layer": 7 }), ["model.safetensors", "holds transformer.h.7"]),
         ("gpt2-tiny", json!({ "vocab_size": 99 }), ["wte.weight", "[99, 32]"]),
-        ("llama-tiny", json!({ "rope_scaling": { "rope_type": "yarn" } }), ["rope_scaling", "yarn"]),
+        ("llama-tiny", json!({ "transformers_weights": "b.safetensors" }), ["transformers_weights", "b.safetensors"]),
         ("llama-tiny", json!({ "hidden_act": "gelu" }), ["hidden_act", "gelu"]),
-        ("llama-tiny", json!({ "tie_word_embeddings": true }), ["lm_head.weight", "tie_word_embeddings"]),
+        ("llama-tiny", json!({ "per_layer_config": { "1": { "head_dim": 4 } } }), ["per_layer_config", "head_dim"]),
         ("llama-tiny", json!({ "pad_token_id": 101 }), ["pad_token_id", "101"]),
-        ("llama-tiny", json!({ "rope_parameters": { "rope_type": "yarn" } }), ["rope_type", "yarn"]),
+        ("llama-tiny", json!({ "rope_parameters": { "rope_type": "longrope" } }), ["rope_type", "longrope"]),
     ];
     for (case, entries, parts) in cases {
         assert_mentions(&LanguageModel::open(variant(case, entries, same).path()).err().unwrap().to_string(), &parts);
@@ -94,6 +94,22 @@ fn an_export_opens_as_the_trained_model_and_replaces_an_earlier_one() {
         }
         assert!(model.check_export(reference(case)).is_err());
     }
+}
+
+#[test]
+fn an_export_is_cut_into_shards_of_a_given_size() {
+    let (folder, (model, batches)) = (tempfile::tempdir().unwrap(), open_case("llama-tiny", 1));
+    let config = fs::read(reference("llama-tiny/config.json")).unwrap();
+    let export = girandole::Export::new(folder.path()).file("config.json", config).shard_bytes(50_000);
+    let losses = girandole::launch(&threads(4), |comm| {
+        let mut pipeline = Pipeline::builder(&model, comm).replicas(2).build()?;
+        pipeline.train_step(&batches[0])?;
+        pipeline.export_with(&export)?;
+        Ok(pipeline.evaluate(&batches[0])?.loss().unwrap())
+    });
+    let sizes = Vec::from_iter(contents(folder.path()).into_values().map(|bytes| bytes.len()));
+    assert!(sizes.len() > 8 && sizes.iter().all(|&size| size < 53_000), "{sizes:?}");
+    assert_near(first_loss("llama-tiny", &folder), losses.unwrap()[0], 1e-6, "shards");
 }
 
 #[test]

@@ -35,6 +35,7 @@ mod programs;
 mod ragged;
 mod reference;
 mod replicas;
+mod reported;
 mod run_faults;
 mod run_folders;
 mod saved_weights;

@@ -60,7 +60,7 @@ fn automatic_microbatches_match_also_with_rows_that_cross_attentions_tiles() {
 
 #[test]
 fn qwen2_qwen3_mistral_and_lora_match_under_several_layouts() {
-    for case in ["qwen2-tiny", "qwen3-tiny", "mistral-tiny", "llama-lora"] {
+    for case in ["qwen2-tiny", "qwen3-tiny", "mistral-tiny", "qwen3-yarn-tiny", "llama-lora"] {
         let setup = Setup { microbatches: "auto", ..Setup::default() };
         assert_matches(case, &threads(3), &Setup { schedule: ScheduleKind::Zbv, ..setup.clone() });
         assert_matches(case, &threads(2), &Setup { microbatches: "3,1,3", composed: true, ..setup.clone() });

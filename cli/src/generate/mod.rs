@@ -94,9 +94,6 @@ fn converse(args: &GenerateArgs, job: &Inference, pipeline: &mut Pipeline) -> Re
 
 /// For a conversation that is still to come, it is that of a short turn, which tries the template.
 fn first_prompt(args: &GenerateArgs, model: &LanguageModel) -> Result<Vec<u32>, String> {
-    if model.lacks_tokenizer() {
-        return Err("--model has no tokenizer".into());
-    }
     let (text, mut conversation) = (args.prompt.as_deref(), Conversation::new(args.system.as_deref()));
     conversation.add("user", text.unwrap_or("?").into());
     let tokens = match text.filter(|_| !args.chat) {
@@ -122,6 +119,8 @@ fn check_prompt(what: &str, tokens: &[u32], model: &LanguageModel) -> Result<(),
 pub fn generate(args: &GenerateArgs) -> Result<String, (String, u8)> {
     let mut job = Inference::prepare(&args.weights, &args.pipeline).map_err(|refusal| (refusal, 2))?;
     job.launch = job.launch.forward_stdin(args.prompt.is_none());
+    let closer = args.chat.then(|| job.model.tokenizer().closing_token()).flatten();
+    job.model = job.model.stop_at(closer);
     let prompt = first_prompt(args, &job.model).map_err(|refusal| (refusal, 2))?;
     job.run(|pipeline| {
         match args.prompt {

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use girandole_comm::Communicator;
-use girandole_runtime::StepReport;
+use girandole_runtime::{StepReport, printable};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 use super::heartbeat::{Heartbeat, SILENCE};
@@ -39,13 +39,15 @@ impl<'a> Console<'a> {
     // A closed pipe is no reason to stop training, so both of these ignore a failed write.
     pub fn say(&self, line: impl Display) {
         if let Some(bar) = &self.bar {
-            let _ = bar.suspend(|| writeln!(std::io::stderr(), "{line}"));
+            let _ = bar.suspend(|| writeln!(std::io::stderr(), "{}", printable(&line.to_string())));
             self.heartbeat.heard();
         }
     }
 
     pub fn result(&self, line: impl Display) {
-        self.bar.iter().for_each(|bar| drop(bar.suspend(|| writeln!(std::io::stdout(), "{line}"))));
+        self.bar
+            .iter()
+            .for_each(|bar| drop(bar.suspend(|| writeln!(std::io::stdout(), "{}", printable(&line.to_string())))));
     }
 
     /// Says why there is no run.

@@ -30,6 +30,7 @@ impl Data {
             return Err(format!("--eval-every {every} needs --eval-data, or an --eval-fraction above 0"));
         }
         check_outputs(flags)?;
+        check_held_out(flags)?;
         // Before the long work on --data.
         for path in &flags.eval_data {
             path.metadata().map_err(|error| format!("--eval-data: {}: {error}", path.display()))?;
@@ -41,7 +42,8 @@ impl Data {
         let mut warnings = Vec::new();
         let mut open = |flag: &'static str, paths: &[PathBuf]| {
             settings.heartbeat.doing(format!("reading --{flag}"));
-            let data = data_flags::open((flag, paths), model, options.clone(), settings.is_first())?;
+            let options = options.clone().without(flags.eval_data.iter().filter(|_| flag == "data"));
+            let data = data_flags::open((flag, paths), model, options, settings.is_first())?;
             warnings.extend(flags.data.warnings(model, &data).iter().map(|warning| format!("--{flag}: {warning}")));
             Ok::<_, String>(data)
         };
@@ -60,9 +62,8 @@ impl Data {
             let cause = flags.data.why_unscored(model, data);
             return Err(format!("--eval-data has no scored tokens, so there is nothing to evaluate{cause}"));
         }
-        warnings.extend(overlap(flags));
         let other_data = |error| {
-            let deciding = "--data, --seq-len, --append-eos, --no-append-eos, --pack and --eval-fraction";
+            let deciding = "--data, --columns, --seq-len, --append-eos, --no-append-eos, --pack and --eval-fraction";
             format!("--resume: {error}. Give the same {deciding}")
         };
         warnings.extend(training.resume(cursor).map_err(other_data)?);
@@ -84,12 +85,17 @@ fn check_outputs(flags: &Flags) -> Result<(), String> {
     Ok(())
 }
 
-/// A warning if a folder of training data holds the validation file, say.
-fn overlap(flags: &Flags) -> Option<String> {
-    let is_trained =
-        |held: &&PathBuf| flags.data.paths.iter().any(|path| within(held, path).or(within(path, held)).is_some());
-    let path = flags.eval_data.iter().find(is_trained)?;
-    Some(format!("--eval-data {} shares files with --data, so they are not held out", path.display()))
+/// What `--eval-data` names in a folder of `--data` is left out of that. The reverse is refused.
+fn check_held_out(flags: &Flags) -> Result<(), String> {
+    let holder = |path: &PathBuf| flags.eval_data.iter().find(|held| within(path, held).is_some());
+    match flags.data.paths.iter().find_map(|path| Some((path, holder(path)?))) {
+        Some((path, held)) => Err(format!(
+            "--eval-data {} has --data {} in it, which is then not held out: give other files, or --eval-fraction",
+            held.display(),
+            path.display()
+        )),
+        None => Ok(()),
+    }
 }
 
 /// Refuses data in which nothing is scored or, for a run that starts at `fresh`, nothing that its `steps` would reach.

@@ -7,6 +7,7 @@ use clap::Parser;
 use crate::adapter_flags::AdapterFlags;
 use crate::data_flags::DataFlags;
 use crate::flags::{ExportDtype, LayoutFlags, count, number, positive, share};
+use crate::model_flags::ModelFlags;
 use crate::saved::Step;
 
 /// Trains a language model through a pipeline. With no flags: a small byte-level GPT-2 on short stories, over 2 ranks.
@@ -16,9 +17,8 @@ pub struct Flags {
     /// Flags by their long names, as in a run's settings.toml. The command line wins
     #[arg(long, value_name = "FILE.toml")]
     pub config: Option<PathBuf>,
-    /// A Hugging Face folder or id. Without weights they are drawn from --seed; without a tokenizer, tokens are bytes
-    #[arg(long, value_name = "DIR|HUB_ID", help_heading = "Model and data")]
-    pub model: Option<PathBuf>,
+    #[command(flatten)]
+    pub model: ModelFlags,
     #[command(flatten)]
     pub data: DataFlags,
     /// Files and folders to evaluate before the first step and after the last, read as --data is
@@ -106,7 +106,7 @@ pub struct Flags {
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     pub export: Option<PathBuf>,
     /// Export the whole model with the adapter added in
-    #[arg(long, requires = "adapted", help_heading = "Output")]
+    #[arg(long, help_heading = "Output")]
     pub merge: bool,
     /// Of the exported weights [default: that of the model's files, or f32 for new weights]
     #[arg(long, help_heading = "Output")]
@@ -131,7 +131,7 @@ pub struct Flags {
 impl Flags {
     /// Whether it trains the built-in model on the built-in stories.
     pub fn is_demo(&self) -> bool {
-        self.model.is_none() && self.data.paths.is_empty()
+        self.model.name.is_none() && self.data.paths.is_empty()
     }
 
     /// Whether rank 0 makes a folder under `runs/`.

@@ -85,6 +85,10 @@ impl Given {
                     words if is_list(flag) => Some(words),
                     words => Some(vec![words.join(",".as_ref())]),
                 },
+                (Value::Table(pairs), true) if name == "columns" => {
+                    let pair = |(key, column): (&String, _)| Ok([key.into(), word(column)?].join("=".as_ref()));
+                    Some(vec![pairs.iter().map(pair).collect::<Result<Vec<_>, String>>()?.join(",".as_ref())])
+                }
                 (value, true) => Some(vec![word(value)?]),
             };
             if given.0.insert(name.clone(), values).is_some() {
@@ -104,6 +108,9 @@ impl Given {
         };
         let own = || self.0.keys().filter(|name| self.values(name).is_some());
         lower.0.retain(|name, _| !own().any(|own| excludes(own, name) || excludes(name, own)));
+        if self.values("model").is_some_and(|own| Some(own) != lower.values("model")) {
+            lower.0.remove("revision");
+        }
         lower.0.extend(self.0);
         lower
     }
@@ -123,6 +130,10 @@ impl Given {
 
     pub fn values(&self, name: &str) -> Option<&[OsString]> {
         self.0.get(name)?.as_deref()
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.0.insert(name.into(), Some(vec![value.into()]));
     }
 
     pub fn path(&self, name: &str) -> Option<PathBuf> {

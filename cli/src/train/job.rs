@@ -45,8 +45,12 @@ impl Job {
         let places = Places::of(settings.flags(), settings.flags().output.clone());
         outputs::check_apart(&places)?;
         let lock = if settings.is_first() { outputs::lock_checkpoints(&places, settings.flags())? } else { None };
-        let resumed = places.checkpoints.as_ref().map(|place| resume::open(&settings, place)).transpose()?.flatten();
-        let (checkpoint, cursor) = resumed.unzip();
+        let checkpoint =
+            places.checkpoints.as_ref().map(|place| resume::find(settings.flags(), place)).transpose()?.flatten();
+        if let Some(checkpoint) = &checkpoint {
+            settings.model = settings.model.as_trained(checkpoint).map_err(blame("resume"))?;
+        }
+        let cursor = checkpoint.as_ref().map(|checkpoint| resume::check(&settings, checkpoint)).transpose()?;
         let run = checkpoint.as_ref().map_or_else(|| Some(format!("{:016x}", rand::random::<u64>())), resume::run_of);
         let defaults = if run.is_some() { Defaults::Present } else { Defaults::Version01 };
         settings.model = settings.model.of_run(run.clone());
@@ -58,6 +62,12 @@ impl Job {
         }
         let mut cursor = cursor.unwrap_or_else(|| Cursor::new((!flags.no_shuffle).then_some(flags.seed)));
         let Data { training: data, held_out, warnings } = Data::open(&settings, defaults, &mut cursor)?;
+        // A resumed run cannot add to the weights that it trains.
+        settings.model = match checkpoint {
+            Some(_) => settings.model.stop_at(data.stop_tokens()),
+            None => settings.model.learn_to_stop(&data.stop_tokens()).map_err(blame("model"))?,
+        };
+        let (flags, model) = (settings.flags(), &settings.model);
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
         let steps = defaults.last_step(flags, (done, &cursor), data.rows(), batch_size);
         let typical = data.next_batch(&mut Cursor::new(Some(0)), batch_size).map_err(blame("data"))?;
@@ -121,15 +131,13 @@ impl Job {
 
     fn warnings(&self) -> Vec<String> {
         let (model, mut warnings) = (&self.settings.model, Vec::new());
-        if let Some(name) = self.flags().model.as_ref().filter(|_| !model.is_pretrained() && self.checkpoint.is_none())
+        if let Some(name) =
+            self.flags().model.name.as_ref().filter(|_| !model.is_pretrained() && self.checkpoint.is_none())
         {
             warnings.push(format!("{} has no weights, so training starts from random ones", name.display()));
         }
         if self.places.export.is_some() && !model.exports_whole() && !model.is_pretrained() {
             warnings.push("the adapter's base is random, so its export fits only this --seed: add --merge".into());
-        }
-        if model.lacks_tokenizer() {
-            warnings.push("the model has weights but no tokenizer, so any text is read as bytes".into());
         }
         warnings
     }

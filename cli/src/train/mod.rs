@@ -35,7 +35,6 @@ use self::rank::Ending;
 pub use self::resume::run_of;
 pub use self::run_folder::saved_run;
 use self::settings::Settings;
-pub use self::settings::open_model;
 
 /// Shows on standard error the events and spans that `RUST_LOG` asks for. It may be meant for another program, so
 /// what cannot be read is only a warning.
@@ -80,6 +79,6 @@ pub fn main(matches: &clap::ArgMatches) -> ExitCode {
         Err(refusal) => (format!("error: {refusal}"), 2),
     };
     // One write, so that the messages of several processes do not mix.
-    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+    let _ = std::io::stderr().write_all(format!("{}\n", girandole_runtime::printable(&message)).as_bytes());
     ExitCode::from(code)
 }

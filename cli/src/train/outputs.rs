@@ -57,9 +57,10 @@ fn inputs(places: &Places, flags: &Flags) -> Vec<PathBuf> {
         ["config.json", "tokenizer", ".safetensors"].iter().any(|part| name.contains(part))
     };
     let of_model =
-        flags.model.iter().chain(&flags.adapter.adapter).flat_map(|folder| entries(folder)).filter(is_models);
+        flags.model.name.iter().chain(&flags.adapter.adapter).flat_map(|folder| entries(folder)).filter(is_models);
     let saved = places.checkpoints.iter().flat_map(|place| saved_steps(&place.path)).flat_map(|step| entries(&step));
-    let named = flags.data.paths.iter().chain(&flags.eval_data).chain(&flags.config).cloned();
+    let named =
+        flags.data.paths.iter().chain(&flags.eval_data).chain(&flags.config).chain(&flags.model.chat_template).cloned();
     named
         .chain(flags.layout.schedule.iter().map(PathBuf::from))
         .chain(of_model)

@@ -31,7 +31,7 @@ pub fn training(job: &Job, dtype: DType) -> Vec<String> {
     let done = job.cursor.epoch() as f64 + job.cursor.row() as f64 / data.rows() as f64;
     let epochs = done + job.steps.saturating_sub(job.first_step()) as f64 / per_epoch;
     let epochs = job.flags().epochs.unwrap_or(format!("{epochs:.2e}").parse().unwrap_or(epochs));
-    vec![
+    let mut lines = vec![
         format!(
             "tokens      {}, of which {scored:.0}% are scored; the longest row has {}{}",
             data.tokens(),
@@ -46,7 +46,10 @@ pub fn training(job: &Job, dtype: DType) -> Vec<String> {
         ),
         format!("rate        {}", job.rate),
         format!("dtype       {}", dtype.as_str()),
-    ]
+    ];
+    let rows = job.settings.model.trained_tokens();
+    lines.extend((!rows.is_empty()).then(|| format!("adapter     also trains the rows of the tokens {rows:?}")));
+    lines
 }
 
 pub fn results(job: &Job) -> String {

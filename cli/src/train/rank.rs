@@ -166,7 +166,7 @@ fn build<'j>(job: &'j Job, choices: &Choices, comm: Communicator) -> Result<std:
         .build();
     Ok(match built {
         Err(Error::TooLarge { reason, .. }) if choices.memory.is_some() && is_first => {
-            let model = (&settings.model, flags.model.as_deref());
+            let model = (&settings.model, flags.model.name.as_deref());
             Err(format!(
                 "--memory: {reason}{}",
                 advice::other_flags(model, choices, (settings.ranks, is_gpu), (rows, longest))

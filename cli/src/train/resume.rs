@@ -3,6 +3,7 @@
 use girandole_models::Cursor;
 use girandole_runtime::Checkpoint;
 
+use super::flags::Flags;
 use super::job::Job;
 use super::run_folder::Place;
 use super::settings::Settings;
@@ -19,21 +20,25 @@ pub fn run_of(checkpoint: &Checkpoint) -> Option<String> {
     checkpoint.note(RUN).map(String::from)
 }
 
-/// The checkpoint to go on from, if any, and its position in the data.
-pub fn open(settings: &Settings, place: &Place) -> Result<Option<(Checkpoint, Cursor)>, String> {
-    let flags = settings.flags();
-    let Some(checkpoint) = saved::choose(place.flag, &place.path, flags.step)? else { return Ok(None) };
-    if !flags.resume {
-        let step = checkpoint.step();
-        return Err(format!("{place} holds step {step} of a run: add --resume, or give another folder"));
+/// The checkpoint to go on from, if any.
+pub fn find(flags: &Flags, place: &Place) -> Result<Option<Checkpoint>, String> {
+    match saved::choose(place.flag, &place.path, flags.step)? {
+        Some(found) if !flags.resume => {
+            Err(format!("{place} holds step {} of a run: add --resume, or give another folder", found.step()))
+        }
+        found => Ok(found),
     }
-    saved::check(&settings.model, flags.model.as_deref(), &checkpoint)?;
-    let foreign = || format!("{place}: {} is foreign: another program wrote it", checkpoint.path().display());
-    let cursor = checkpoint.note(POSITION).ok_or_else(foreign)?.parse().map_err(blame(place.flag))?;
+}
+
+/// Refuses a checkpoint that is damaged or another model's. Returns its position in the data.
+pub fn check(settings: &Settings, checkpoint: &Checkpoint) -> Result<Cursor, String> {
+    let flag = if settings.flags().checkpoint.is_some() { "checkpoint" } else { "output" };
+    saved::check(&settings.model, &settings.flags().model, checkpoint)?;
+    let foreign = || format!("--{flag}: {} is foreign: another program wrote it", checkpoint.path().display());
+    let cursor = checkpoint.note(POSITION).ok_or_else(foreign)?.parse().map_err(blame(flag))?;
     let (rank, ranks) = settings.launched.unwrap_or((0, 1));
     settings.heartbeat.doing("verifying the checkpoint");
-    checkpoint.verify_share(rank, ranks).map_err(blame(place.flag))?;
-    Ok(Some((checkpoint, cursor)))
+    checkpoint.verify_share(rank, ranks).map(|()| cursor).map_err(blame(flag))
 }
 
 /// What the checkpoint of a step holds beside the pipeline's state.

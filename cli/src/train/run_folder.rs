@@ -10,6 +10,7 @@ use super::flags::Flags;
 use super::given::Given;
 use super::{metrics, outputs};
 use crate::flags::blame;
+use crate::model_flags::ModelFlags;
 use crate::paths::quoted;
 
 /// Where new folders are made.
@@ -58,7 +59,7 @@ fn latest_run() -> String {
 
 /// What the other commands need of a run's folder.
 pub struct SavedRun {
-    pub model: Option<PathBuf>,
+    pub model: ModelFlags,
     pub checkpoints: PathBuf,
 }
 
@@ -68,7 +69,11 @@ pub fn saved_run(folder: &Path) -> Result<Option<SavedRun>, String> {
     let Some(run) = [folder].into_iter().chain(above).find(|run| run.join(SETTINGS).exists()) else { return Ok(None) };
     let saved = Given::read(&run.join(SETTINGS)).map_err(blame("checkpoint"))?;
     let elsewhere = saved.path("checkpoint").filter(|_| run == folder);
-    Ok(Some(SavedRun { model: saved.path("model"), checkpoints: elsewhere.unwrap_or(run.join(CHECKPOINTS)) }))
+    let revision = saved.path("revision").map(|revision| revision.to_string_lossy().into());
+    let byte_tokens = saved.values("byte-tokens").is_some();
+    // The checkpoints hold any template that was given.
+    let model = ModelFlags { name: saved.path("model"), revision, chat_template: None, byte_tokens };
+    Ok(Some(SavedRun { model, checkpoints: elsewhere.unwrap_or(run.join(CHECKPOINTS)) }))
 }
 
 /// An output, and the flag that put it there.
@@ -140,7 +145,7 @@ pub struct NewFolder(pub PathBuf);
 
 impl NewFolder {
     pub fn create(flags: &Flags) -> Result<Self, String> {
-        let model = flags.model.as_deref().and_then(Path::file_name).unwrap_or("gpt".as_ref()).to_string_lossy();
+        let model = flags.model.name.as_deref().and_then(Path::file_name).unwrap_or("gpt".as_ref()).to_string_lossy();
         let model: String = model.chars().filter(|&c| c.is_alphanumeric() || "-_.".contains(c)).take(48).collect();
         let name = format!("{RUNS}/{}-{model}", chrono::Local::now().format("%Y-%m-%d-%H%M%S"));
         let create = |number: u32| {

@@ -1,6 +1,5 @@
 //! Checks the flags and the model. It reads no data, so that a process which only starts workers stays small.
 
-use std::path::Path;
 use std::time::Duration;
 
 use girandole_comm::{LaunchOptions, Transport};
@@ -12,12 +11,7 @@ use super::flags::Flags;
 use super::heartbeat::Heartbeat;
 use super::run_folder::Request;
 use crate::data_flags::check_rereadable;
-use crate::flags::{blame, blame_setting, check_length, export_dtype, ranks_of_file};
-
-const SMALL_GPT: &str = r#"{
-    "model_type": "gpt2", "vocab_size": 256, "n_positions": 64, "n_embd": 128, "n_layer": 4, "n_head": 4,
-    "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "bos_token_id": 10, "eos_token_id": 10
-}"#;
+use crate::flags::{blame_setting, check_length, export_dtype, ranks_of_file};
 
 pub struct Settings {
     pub request: Request,
@@ -32,7 +26,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn check(request: Request) -> Result<Self, String> {
+    pub fn check(mut request: Request) -> Result<Self, String> {
         let flags = &request.flags;
         check_needs(flags)?;
         let schedule = flags.layout.schedule()?;
@@ -46,7 +40,10 @@ impl Settings {
         let heartbeat = Heartbeat::start(launched.is_none_or(|(rank, _)| rank == 0), "opening the model");
         let batch_size = flags.layout.batch_size(flags.batch_size)?;
 
-        let model = adapted_model(flags)?;
+        request.flags.model.fetch_together(&launch)?;
+        let (flags, model) = (&request.flags, adapted_model(&request.flags)?);
+        // So that the run goes on with the same commit, whatever becomes of its branch.
+        model.commit().into_iter().for_each(|commit| request.lasting.set("revision", commit));
         check_length(flags.data.seq_len, &model)?;
         let choices = flags.layout.choices(schedule, &model);
         let settings = Self { request, launch, launched, model, choices, batch_size, ranks, heartbeat };
@@ -54,6 +51,7 @@ impl Settings {
             let flags = settings.flags();
             check_rereadable("data", &flags.data.paths)?;
             check_rereadable("eval-data", &flags.eval_data)?;
+            check_rereadable("chat-template", flags.model.chat_template.as_slice())?;
             check_rereadable("config", flags.config.as_slice())?;
         }
         settings.dry_run(batch_size, &[])?;
@@ -97,7 +95,7 @@ impl Settings {
 fn check_needs(flags: &Flags) -> Result<(), String> {
     let has_folder = flags.output.is_some() || flags.needs_folder();
     match flags {
-        Flags { model: Some(_), .. } if flags.data.paths.is_empty() => {
+        _ if flags.model.name.is_some() && flags.data.paths.is_empty() => {
             Err("--model needs --data, the files to train it on".into())
         }
         Flags { checkpoint_every: Some(_), .. } if !flags.keeps_checkpoints() => {
@@ -108,19 +106,12 @@ fn check_needs(flags: &Flags) -> Result<(), String> {
     }
 }
 
-/// That of `--model`, or else the built-in one.
-pub fn open_model(name: Option<&Path>) -> Result<LanguageModel, String> {
-    name.map_or_else(|| LanguageModel::from_config(SMALL_GPT), LanguageModel::open).map_err(blame("model"))
-}
-
 fn adapted_model(flags: &Flags) -> Result<LanguageModel, String> {
-    let mut model = open_model(flags.model.as_deref())?;
-    if let Some(probability) = flags.dropout {
-        model = model.dropout(probability);
-    }
-    model = flags.adapter.apply(model)?;
+    let mut model = flags.model.open(|model| {
+        flags.adapter.apply(if let Some(probability) = flags.dropout { model.dropout(probability) } else { model })
+    })?;
     if flags.merge {
-        model = model.merge_on_export().map_err(blame("merge"))?;
+        model = model.merge_on_export().map_err(|_| "--merge needs --lora-rank or --adapter")?;
     }
     let dtype = export_dtype(flags.export_dtype, &model);
     Ok(model.export_dtype(dtype))

@@ -201,7 +201,7 @@ impl<'j> Trainer<'j> {
 
     pub fn sample(&mut self) -> Result<()> {
         let (Job { settings: Settings { model, .. }, prompt, .. }, flags) = (self.job, self.job.flags());
-        let count = flags.sample.unwrap_or(if flags.model.is_some() { 40 } else { 240 });
+        let count = flags.sample.unwrap_or(if flags.model.name.is_some() { 40 } else { 240 });
         if count == 0 {
             return Ok(());
         }
@@ -213,7 +213,7 @@ impl<'j> Trainer<'j> {
         // Positions past the training window have learned nothing. The built-in model's end token is a line break.
         let sampling = Sampling::new(count)
             .window(self.job.data.longest_row().max(flags.data.seq_len.unwrap_or(256)))
-            .stop_at_end(flags.model.is_some());
+            .stop_at_end(flags.model.name.is_some());
         let sampling = sampling.temperature(0.8).min_p(if flags.is_demo() { 0.1 } else { 0.0 });
         let tokens = model.sample(&mut self.pipeline, prompt, sampling.seed(flags.seed))?;
         let text = model.tokenizer().decode(&[&prompt[..], &tokens].concat())?;

@@ -4,6 +4,9 @@ use girandole_runtime::Key;
 
 use crate::{Error, Result};
 
+/// Raise it whenever a release gives the same files other tokens or rows.
+const READER: u32 = 1;
+
 /// Where training has got to in a [`Dataset`](crate::Dataset). Save it with `to_string`, and read it with `parse`.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Cursor {
@@ -15,6 +18,9 @@ pub struct Cursor {
     data: Option<(usize, u64)>,
     /// Its [`Identity::digest`]. The first checkpoints have none.
     digest: Option<u64>,
+    /// The [`READER`] that made that hash.
+    #[serde(default)]
+    reader: u32,
     /// The date that the dataset's chat template wrote into it, if any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) date: Option<String>,
@@ -33,7 +39,7 @@ pub(super) struct Identity {
 impl Cursor {
     /// The start of the data. With a seed, each epoch has an order of its own.
     pub fn new(shuffle: Option<u64>) -> Self {
-        Self { shuffle, epoch: 0, row: 0, data: None, digest: None, date: None }
+        Self { shuffle, epoch: 0, row: 0, data: None, digest: None, reader: READER, date: None }
     }
 
     /// The passes over the data that are complete.
@@ -46,19 +52,19 @@ impl Cursor {
         self.row
     }
 
-    /// Ties it to a dataset. It refuses any other than its own, unless it has no digest.
+    /// Ties it to a dataset. It refuses any other than its own, unless an earlier reader made it.
     pub(super) fn attach(&mut self, data: Identity) -> Result<Option<String>> {
         let (rows, sample) = self.data.unwrap_or((data.rows, data.sample));
         let is_same =
             (rows, sample) == (data.rows, data.sample) && self.digest.is_none_or(|digest| digest == data.digest);
-        if self.row >= rows || !(is_same || self.digest.is_none()) {
+        if self.row >= rows || !(is_same || self.reader < READER) {
             return Err(Error::Invalid(match rows == data.rows {
                 true => format!("the saved position is in other data: its {rows} rows had other tokens or labels"),
                 false => format!("the saved position is in other data, of {rows} rows; this has {}", data.rows),
             }));
         }
         self.row = (self.row as u128 * data.rows as u128 / rows as u128) as usize;
-        (self.data, self.digest) = (Some((data.rows, data.sample)), Some(data.digest));
+        (self.data, self.digest, self.reader) = (Some((data.rows, data.sample)), Some(data.digest), READER);
         let warning = "the data now gives other tokens than when the checkpoint was saved. Training goes on from the same \
                        share of the epoch";
         Ok((!is_same).then(|| warning.into()))

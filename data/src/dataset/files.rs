@@ -1,5 +1,6 @@
 //! The files that a list of files and folders stands for.
 
+use std::collections::BTreeMap;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -34,27 +35,47 @@ pub(super) struct Files {
 }
 
 impl Files {
-    pub fn list(paths: &[&Path]) -> Result<Self> {
-        let (mut all, mut left_out, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
+    pub fn list(paths: &[&Path], without: &[PathBuf]) -> Result<Self> {
+        let (mut all, mut left_out) = (Vec::new(), Vec::new());
+        let without: Vec<_> = without.iter().filter_map(|path| path.canonicalize().ok()).collect();
         for &path in paths {
             let metadata = path.metadata().map_err(|error| Error::file(path, error))?;
-            match metadata.is_dir() {
-                true => {
-                    let files = in_folder(path, &mut left_out)?;
-                    warnings.extend(doubts(path, &files));
-                    all.extend(files);
-                }
-                false => all.push(DataFile { path: path.into(), metadata }),
+            let is_folder = metadata.is_dir();
+            let mut files = if is_folder {
+                in_folder(path, &mut left_out)?
+            } else {
+                vec![DataFile { path: path.into(), metadata }]
+            };
+            // What is named itself is read, though it be in a folder that is passed over.
+            let own = path.canonicalize().unwrap_or(path.into());
+            let without = || without.iter().filter(|other| other.starts_with(&own));
+            files.retain(|file| {
+                !file.path.canonicalize().is_ok_and(|file| without().any(|other| file.starts_with(other)))
+            });
+            if is_folder {
+                check_folder(path, &files).map_err(|reason| Error::file(path, reason))?;
             }
+            all.extend(files);
         }
         if all.is_empty() {
-            return Err(Error::Invalid("no data files were given".into()));
+            let cause =
+                if paths.is_empty() { "no data files were given" } else { "all of it is held out as --eval-data" };
+            return Err(Error::Invalid(cause.into()));
         }
-        let roots = paths.iter().map(|path| path.canonicalize().unwrap_or(path.into())).collect();
-        let tables = paths_where(&all, |path| has_ending(path, &["csv", "tsv"]));
-        warnings.extend(some_of(&tables, "read as running text, and not by columns"));
-        warnings.extend(some_of(&left_out, "left out, as not being data"));
-        Ok(Self { all, roots, warnings })
+        let roots = paths.iter().map(|path| path.canonicalize().unwrap_or(path.into())).chain(without).collect();
+        Ok(Self { all, roots, warnings: some_of(&left_out, "left out, as not being data").into_iter().collect() })
+    }
+
+    /// Refuses a file that was written while it was read, whose tokens may be a mix of two versions.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let version = |file: &Metadata| (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
+        let has_changed = |DataFile { path, metadata }: &&DataFile| {
+            metadata.is_file() && path.metadata().is_ok_and(|now| version(&now) != version(metadata))
+        };
+        let changed = self.all.iter().find(has_changed);
+        changed.map_or(Ok(()), |file| {
+            Err(Error::file(&file.path, "it was changed while it was read: start again once it is whole"))
+        })
     }
 
     /// `None` if there is a pipe among them.
@@ -117,17 +138,43 @@ fn in_folder(folder: &Path, left_out: &mut Vec<PathBuf>) -> Result<Vec<DataFile>
     if files.is_empty() { Err(Error::file(folder, "the folder has no data files")) } else { Ok(files) }
 }
 
-/// Warnings about what a published dataset's folder has beside its training data.
-fn doubts(folder: &Path, files: &[DataFile]) -> impl Iterator<Item = String> {
+const ROWS: [&str; 8] = ["jsonl", "ndjson", "json", "parquet", "pq", "bin", "csv", "tsv"];
+const TEXTS: [&str; 2] = ["txt", "md"];
+
+/// Refuses a folder that has more than one dataset's training data, once.
+fn check_folder(folder: &Path, files: &[DataFile]) -> Result<(), String> {
     let with = |parts: &[&str]| paths_where(files, |path| has_word(path.strip_prefix(folder).unwrap_or(path), parts));
-    let held_out =
-        if with(&["train"]).is_empty() { Vec::new() } else { with(&["test", "validation", "valid", "val", "dev"]) };
-    let kinds = ["jsonl", "ndjson", "json", "parquet", "pq", "bin"];
-    let is_stray = |path: &Path| !has_ending(path, &kinds) && !has_ending(path, &["txt", "md", "csv", "tsv"]);
-    let has_rows = files.iter().any(|file| has_ending(&file.path, &kinds));
-    let strays = paths_where(files, |path| has_rows && is_stray(path));
-    let held_out = some_of(&held_out, "read too, though named as another split than train");
-    held_out.into_iter().chain(some_of(&strays, "read too, though not named as data"))
+    let mut held_out = with(&["test", "validation", "valid", "val", "dev", "eval"]);
+    held_out.retain(|path| !has_word(path.strip_prefix(folder).unwrap_or(path), &["train"]));
+    let has_train = !with(&["train"]).is_empty();
+    let has_rows = files.iter().any(|file| has_ending(&file.path, &ROWS));
+    let strays = paths_where(files, |path| has_rows && !has_ending(path, &ROWS) && !has_ending(path, &TEXTS));
+    let mut originals = BTreeMap::new();
+    let copy = files.iter().find_map(|file| {
+        let earlier = originals.insert(file.path.with_file_name(original_name(&name(&file.path))), &file.path)?;
+        Some(format!("{} and {} seem to be copies of one file", earlier.display(), file.path.display()))
+    });
+    let doubt = some_of(&held_out, "named as another split than train").filter(|_| has_train);
+    match doubt.or(copy).or(some_of(&strays, "not named as data")) {
+        Some(doubt) => {
+            Err(format!("{doubt}. Name the files to read one by one, or give those to hold out as --eval-data"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A file's name without the endings of formats and compressors, and without what copies and backups get.
+fn original_name(name: &str) -> String {
+    const ENDINGS: [&str; 11] = ["gz", "gzip", "zst", "zstd", "bak", "backup", "old", "orig", "tmp", "part", "save"];
+    const COPIES: [&str; 7] = [" - copy", " copy", "_copy", "_backup", "-backup", " (1)", " (2)"];
+    let mut name = name;
+    while let Some((stem, _)) = name.rsplit_once('.').filter(|(_, ending)| {
+        [&ROWS[..], &TEXTS, &ENDINGS].iter().any(|endings| endings.contains(&ending.to_lowercase().as_str()))
+    }) {
+        name = stem;
+    }
+    let copy = COPIES.iter().find(|copy| name.to_ascii_lowercase().ends_with(*copy));
+    name[..name.len() - copy.map_or(0, |copy| copy.len())].into()
 }
 
 fn paths_where(files: &[DataFile], is_wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {

@@ -23,7 +23,7 @@ pub use self::batch::TokenBatch;
 pub use self::cursor::Cursor;
 use self::files::Files;
 use self::options::Listener;
-pub use self::options::{DataFormat, DataOptions};
+pub use self::options::{Columns, DataFormat, DataOptions};
 pub use self::progress::Progress;
 use self::progress::Report;
 use self::read::Rules;
@@ -31,8 +31,6 @@ use self::store::{BlockWriter, Blocks, Cache, Reader, Spool, Store};
 use self::view::{Summary, View};
 use crate::{Error, Result, TextModel};
 
-/// The longest window of text unless another is asked for.
-const DEFAULT_WINDOW: usize = 256;
 /// The name of a store's file in the cache.
 const TOKENS: &str = "tokens";
 
@@ -51,8 +49,8 @@ pub struct Dataset {
 impl Dataset {
     /// Reads a file or a folder with the model's tokenizer, and checks it against the model's vocabulary.
     ///
-    /// JSON Lines, a JSON array or Parquet has rows: `text`, `messages`, a `prompt` with a `completion`, or `input_ids`
-    /// with optional `labels`, which are unshifted and -100 where not scored. Masks and packing are honoured, and other
+    /// JSON Lines, a JSON array, CSV or Parquet has rows: `text`, `messages`, a `prompt` with a `completion`, an
+    /// `instruction` with an `output`, or `input_ids` with optional `labels`, which are unshifted and -100 where not scored. Masks and packing are honoured, and other
     /// keys that would change the loss are refused. Rows are cut to the model's context, and to `length` inputs if given.
     ///
     /// A `.bin` file has tokens, and any other is UTF-8 text. Both are cut into windows of `length` inputs: by default
@@ -71,7 +69,7 @@ impl Dataset {
     /// [`open_with`](Self::open_with) for files and folders of any kinds: in the order given, and in a folder by name.
     pub fn open_all(paths: &[impl AsRef<Path>], model: &dyn TextModel, options: &DataOptions) -> Result<Self> {
         checked_length(model, options.length)?;
-        let files = Files::list(&paths.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+        let files = Files::list(&paths.iter().map(AsRef::as_ref).collect::<Vec<_>>(), &options.left_out)?;
         let (rules, stamp, mut warnings) = (Rules::new(model, options), files.stamp(), files.warnings.clone());
         let cache = match options.cache.as_ref().zip(files.cache_key()) {
             Some((folder, key)) => {
@@ -106,8 +104,9 @@ impl Dataset {
 
     fn new(store: Store, model: &dyn TextModel, options: &DataOptions, mut warnings: Vec<String>) -> Result<Self> {
         let length = checked_length(model, options.length)?;
-        let window = length.min(options.length.or(options.window).unwrap_or(DEFAULT_WINDOW));
-        let view = View::new(store.contents.segments.clone(), window, model.context().min(length + 1));
+        let window = options.window_for(model);
+        let longest = if options.pack { window + 1 } else { model.context().min(length + 1) };
+        let view = View::new(store.contents.segments.clone(), window, longest);
         warnings.extend(store.contents.findings.warnings.iter().cloned());
         let (summary, listener) = (summary(&store, &view, &options.listener, &mut warnings)?, options.listener.clone());
         Ok(Self { store: store.into(), view: view.into(), summary, whole: summary, warnings, listener })
@@ -131,6 +130,11 @@ impl Dataset {
     /// The number of rows. A text's last window may be short.
     pub fn rows(&self) -> usize {
         self.view.rows()
+    }
+
+    /// The tokens that close its turns or end its texts. Give them to `LanguageModel::learn_to_stop`.
+    pub fn stop_tokens(&self) -> Vec<u32> {
+        self.store.contents.findings.stops.iter().copied().collect()
     }
 
     /// The tokens of all its rows.
@@ -163,8 +167,8 @@ impl Dataset {
         &self.warnings
     }
 
-    /// Splits off the last `fraction` of the rows, at least one. Of a single text, or packed data, it is a fraction of
-    /// the tokens. Returns what is left to train on, and then that end.
+    /// Splits off the last `fraction` of each file: of its rows, or of the tokens of a text. Returns what is left to train
+    /// on, and then those ends, which have at least one row.
     pub fn hold_out(&self, fraction: f64) -> Result<(Self, Self)> {
         let empty = || Error::Invalid(format!("holding out {fraction} of {} rows leaves one side empty", self.rows()));
         let [kept, held] = self.view.split(fraction).ok_or_else(empty)?.map(|view| {
@@ -174,7 +178,7 @@ impl Dataset {
         Ok((kept?, held?))
     }
 
-    /// Refuses a saved cursor that is in other data. One that is too old to have a hash of all the data is moved to the
+    /// Refuses a saved cursor that is in other data. One that an earlier version saved is moved to the
     /// same share of the epoch instead, since files were then read differently, and a warning is returned.
     pub fn resume(&self, cursor: &mut Cursor) -> Result<Option<String>> {
         let warning = cursor.attach(self.summary.identity)?;

@@ -11,6 +11,9 @@ use super::progress::{Progress, Report};
 use super::store::{Reader, Segment, Store};
 use crate::Result;
 
+/// A text whose share is less than this is held out whole, or not at all.
+const LEAST_HELD_TOKENS: usize = 16;
+
 #[derive(Debug)]
 pub(super) struct View {
     segments: Vec<Segment>,
@@ -51,28 +54,36 @@ impl View {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    /// All but the last `fraction`, and then that: of the tokens if there is just one stream, and otherwise of the rows.
+    /// All but the last `fraction` of each segment, and then that. A text is cut by its tokens, and other segments by
+    /// their rows, with the rounding carried on so that small ones give their share together.
     pub fn split(&self, fraction: f64) -> Option<[Self; 2]> {
-        let kept = |count: usize, least: usize| {
-            let held = ((count as f64 * fraction).round() as usize).max(least);
-            count.checked_sub(held).filter(|&kept| fraction > 0.0 && kept >= least)
-        };
-        let (index, parts) = if let [Segment::Stream(tokens)] = &self.segments[..] {
-            let cut = tokens.start + kept(tokens.len(), 2)?;
-            (0, [tokens.start..cut, cut..tokens.end].map(Segment::Stream))
-        } else {
-            let (index, row) = self.locate(kept(self.rows(), 1)?);
-            let parts = match &self.segments[index] {
-                Segment::Rows(rows) => [rows.start..rows.start + row, rows.start + row..rows.end].map(Segment::Rows),
+        let share = |count: usize| (count as f64 * fraction).round() as usize;
+        let (mut sides, mut rows, mut held_rows) = ([Vec::new(), Vec::new()], 0, 0);
+        for (index, segment) in self.segments.iter().enumerate() {
+            let must_give = index + 1 == self.segments.len() && sides[1].is_empty();
+            let (range, held, make): (_, _, fn(_) -> _) = match segment {
+                Segment::Stream(tokens) if share(tokens.len()) >= LEAST_HELD_TOKENS || must_give => {
+                    (tokens, share(tokens.len()).max(2), Segment::Stream)
+                }
                 Segment::Stream(tokens) => {
-                    let cut = tokens.start + row * self.window;
-                    [tokens.start..cut + 1, cut..tokens.end].map(Segment::Stream)
+                    rows += 1;
+                    let is_held = share(rows) > held_rows;
+                    held_rows += usize::from(is_held);
+                    (tokens, if is_held { tokens.len() } else { 0 }, Segment::Stream)
+                }
+                Segment::Rows(own) => {
+                    rows += own.len();
+                    let held = share(rows).saturating_sub(held_rows).max(usize::from(must_give));
+                    held_rows += held;
+                    (own, held, Segment::Rows)
                 }
             };
-            (index, parts)
-        };
-        let sides = [[&self.segments[..index], &parts[..1]], [&parts[1..], &self.segments[index + 1..]]];
-        Some(sides.map(|side| Self::new(side.concat(), self.window, self.longest)))
+            let cut = range.end - held.min(range.len());
+            let parts = [range.start..cut, cut..range.end].into_iter().zip(&mut sides);
+            parts.filter(|(part, _)| !part.is_empty()).for_each(|(part, side)| side.push(make(part)));
+        }
+        let sides = sides.map(|side| Self::new(side, self.window, self.longest));
+        (fraction > 0.0 && sides.iter().all(|side| side.rows() > 0)).then_some(sides)
     }
 
     /// The segment that a row is in, and its number there.

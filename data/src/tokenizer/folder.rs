@@ -73,7 +73,7 @@ fn load(folder: &Path, file: Option<Object>, config: &Object) -> Result<Loaded> 
         let [before, after] = keys.map(|key| key.and_then(id).into_iter().collect());
         around = Around { before, after };
     }
-    Ok(Loaded { end_token: id("eos_token"), templates: Templates::read(folder, &settings), inner, around })
+    Ok(Loaded { end_token: id("eos_token"), templates: Templates::read(folder, &settings, &inner), inner, around })
 }
 
 fn class(settings: &Settings, file: Option<&Object>, config: &Object) -> Result<Class> {

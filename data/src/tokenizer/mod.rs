@@ -2,10 +2,11 @@
 
 mod chat;
 mod classes;
+mod conversations;
 mod folder;
-mod scored;
 mod settings;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,10 +14,9 @@ use girandole_runtime::Key;
 use serde_json::{Map, Value, json};
 use tokenizers::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 
-pub(crate) use self::chat::Chat;
 use self::chat::Templates;
+pub(crate) use self::chat::{Chat, Scored};
 pub use self::folder::VOCABULARY_FILES;
-pub(crate) use self::scored::Flagged;
 pub use self::settings::SETTINGS_FILES;
 use crate::text_file::{parse_object, read_text};
 use crate::{Error, Result};
@@ -139,11 +139,18 @@ impl Tokenizer {
         Ok(loaded.inner.encode_fast(text, false).map_err(failed)?.get_ids().into())
     }
 
-    /// [`encode_part`](Self::encode_part), with the byte at which each token starts.
-    pub(crate) fn encode_located(&self, text: &str) -> Result<Vec<(u32, usize)>> {
-        let Some(loaded) = self.usable()? else { return Ok(text.bytes().map(u32::from).zip(0..).collect()) };
+    /// [`encode_part`](Self::encode_part), with the bytes of each token.
+    pub(crate) fn encode_located(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        let Some(loaded) = self.usable()? else {
+            return Ok(text.bytes().zip(0..).map(|(byte, at)| (byte.into(), at..at + 1)).collect());
+        };
         let encoding = loaded.inner.encode(text, false).map_err(failed)?;
-        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&token, span)| (token, span.0)).collect())
+        Ok(encoding
+            .get_ids()
+            .iter()
+            .zip(encoding.get_offsets())
+            .map(|(&token, span)| (token, span.0..span.1))
+            .collect())
     }
 
     /// A hash of all that decides its tokens, chat templates included.

@@ -25,6 +25,8 @@ pub(crate) struct LowRank {
     pub dropout: Dropout,
     /// The map's place in the layer's output.
     pub columns: Range<usize>,
+    /// A weight, and the rows of it that those of `down` replace. `up` then only puts each in its place.
+    pub replaces: Option<(Tensor, Vec<u32>)>,
 }
 
 /// With no adapters it is the linear layer, which may then be trained.
@@ -85,7 +87,11 @@ impl Adapted {
         linears.map(|(linear, index)| Self { linear, branch: branch.clone(), index })
     }
 
-    fn adapters(&self) -> &[LowRank] {
+    pub(super) fn linear(&self) -> &Linear {
+        &self.linear
+    }
+
+    pub(super) fn adapters(&self) -> &[LowRank] {
         &self.branch.adapters[self.index]
     }
 
@@ -113,14 +119,19 @@ impl LowRank {
         self.dropout.mask_with(Key::new(0)).is_some()
     }
 
-    fn bind(&self, call: &Call) -> Result<Bound> {
+    pub(super) fn bind(&self, call: &Call) -> Result<Bound> {
         let factor = |weight: &Tensor, columns| {
             let target = call.context.gradient(weight).map(Target::Own);
             Buffer::of(weight).map(|weight| Factor { map: Affine::of_weight(weight, false, columns), target })
         };
+        let mut down = factor(&self.down, 0..self.down.dim(0)?)?;
+        if let Some((weight, rows)) = &self.replaces {
+            let replaced = call.kernels.gather(&Buffer::of(weight)?, rows)?.into_tensor(self.down.shape().clone())?;
+            down.map = Affine::of_weight(Buffer::of(&(self.down.detach() - replaced)?)?, false, 0..rows.len());
+        }
         Ok(Bound {
             kernels: call.kernels,
-            down: factor(&self.down, 0..self.down.dim(0)?)?,
+            down,
             up: factor(&self.up, self.columns.clone())?,
             scale: self.scale,
             dropout: self.dropout.mask(call.context).map(|mask| (mask, call.mask_rows())),
@@ -134,7 +145,7 @@ impl Factor {
         let add = |sum: &mut Sum| kernels.add_weight_gradient(input, gradient, &self.map, sum);
         match self.target.take() {
             None => Ok(()),
-            Some(Target::Own(sum)) => sum.update(add),
+            Some(Target::Own(sum)) => sum.update(add).map(|()| self.target = Some(Target::Own(sum))),
             Some(Target::Stack { mut sum, places, unstacking }) => {
                 add(&mut sum)?;
                 unstacking.push(&Buffer::of(sum.or_zeros()?)?, places);
@@ -153,17 +164,17 @@ impl Bound {
     }
 
     /// The vectors of the adapter's rank, between its two maps.
-    fn inner(&self, input: &Buffer) -> Result<Buffer> {
+    pub(super) fn inner(&self, input: &Buffer) -> Result<Buffer> {
         self.kernels.scaled_linear(&self.dropped(input.clone())?, &self.down.map, self.scale)
     }
 
     /// Takes the gradient of `B`, and returns that of `A`'s output.
-    fn backward_up(&mut self, inner: &Buffer, gradient: &Buffer) -> Result<Buffer> {
+    pub(super) fn backward_up(&mut self, inner: &Buffer, gradient: &Buffer) -> Result<Buffer> {
         self.up.add_gradient(self.kernels, inner, gradient)?;
         self.kernels.scaled_linear_backward(gradient, &self.up.map, self.scale)
     }
 
-    fn add_input_gradient(&self, total: Buffer, inner_gradient: &Buffer) -> Result<Buffer> {
+    pub(super) fn add_input_gradient(&self, total: Buffer, inner_gradient: &Buffer) -> Result<Buffer> {
         let back = Affine::of_weight(self.down.map.weight.clone(), true, 0..total.width());
         match self.dropout {
             None => self.kernels.add_product(total, inner_gradient, &back),
@@ -171,7 +182,7 @@ impl Bound {
         }
     }
 
-    fn add_down_gradient(mut self, input: &Buffer, inner_gradient: &Buffer) -> Result<()> {
+    pub(super) fn add_down_gradient(mut self, input: &Buffer, inner_gradient: &Buffer) -> Result<()> {
         let input = self.dropped(input.clone())?;
         self.down.add_gradient(self.kernels, &input, inner_gradient)
     }

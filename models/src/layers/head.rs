@@ -9,10 +9,11 @@ use girandole_runtime::{Activations, Context, Layer, Loss};
 use girandole_schedules::Cost;
 use girandole_schedules::memory::LayerMemory;
 
+use super::adapted;
 use super::cross_entropy::{read_targets, storage};
 use super::linear::Bound;
 use super::sequence::chain;
-use super::{Linear, Norm};
+use super::{Adapted, Linear, LowRank, Norm};
 
 /// A norm and the map to logits. Where a model's [last layer has the loss](girandole_runtime::Model::last_layer_has_loss),
 /// it gives [each row's cross-entropy](Loss::of_rows) instead, and only one block of logits exists at a time.
@@ -22,12 +23,17 @@ use super::{Linear, Norm};
 /// weight's gradient is never put off.
 pub struct Head {
     norm: Norm,
-    linear: Linear,
+    linear: Adapted,
 }
 
 impl Head {
     /// `linear` maps the norm's output to the logits.
     pub fn new(norm: Norm, linear: Linear) -> Self {
+        Self::adapted(norm, linear, Vec::new())
+    }
+
+    pub(crate) fn adapted(norm: Norm, linear: Linear, adapters: Vec<LowRank>) -> Self {
+        let [linear] = Adapted::branch([(linear, adapters)]);
         Self { norm, linear }
     }
 
@@ -40,6 +46,8 @@ impl Head {
 struct Scoring {
     kernels: &'static dyn Kernels,
     linear: Bound,
+    /// Each with its inner vectors, of all tokens.
+    adapters: Vec<(adapted::Bound, Buffer)>,
     targets: Vec<u32>,
     scored: Vec<u32>,
     /// The most tokens whose logits exist at once.
@@ -47,12 +55,34 @@ struct Scoring {
 }
 
 impl Scoring {
+    /// The rows of these tokens.
+    fn of_tokens(&self, all: &Buffer, tokens: &[u32]) -> Result<Buffer> {
+        if tokens.len() == self.targets.len() { Ok(all.clone()) } else { self.kernels.gather(all, tokens) }
+    }
+
+    /// Writes the rows of these tokens into a gradient as large as `like`.
+    fn place(&self, gradient: &mut Option<Buffer>, like: &Buffer, tokens: &[u32], part: Buffer) -> Result<()> {
+        *gradient = Some(match gradient.take() {
+            _ if tokens.len() == self.targets.len() => part,
+            Some(gradient) => self.kernels.scatter(gradient, tokens, &part)?,
+            None => self.kernels.scatter(like.zeros_like()?, tokens, &part)?,
+        });
+        Ok(())
+    }
+
     /// The summed loss of these tokens, their vectors, and the gradient of their logits.
     fn score(&self, hidden: &Buffer, tokens: &[u32]) -> Result<(Tensor, Buffer, Buffer)> {
-        let is_whole = tokens.len() == self.targets.len();
-        let input = if is_whole { hidden.clone() } else { self.kernels.gather(hidden, tokens)? };
+        let input = self.of_tokens(hidden, tokens)?;
         let targets: Vec<u32> = tokens.iter().map(|&token| self.targets[token as usize]).collect();
-        let (loss, slopes) = self.linear.cross_entropy(&input, &targets)?;
+        let adapt = |logits, (adapter, inner): &(adapted::Bound, Buffer)| {
+            self.kernels.add_product(logits, &self.of_tokens(inner, tokens)?, &adapter.up.map)
+        };
+        let (loss, slopes) = match self.adapters.is_empty() {
+            true => self.linear.cross_entropy(&input, &targets),
+            false => self
+                .kernels
+                .cross_entropy(self.adapters.iter().try_fold(self.linear.forward(&input)?, adapt)?, &targets),
+        }?;
         Ok((loss, input, slopes))
     }
 
@@ -63,25 +93,32 @@ impl Scoring {
     /// Adds the weights' gradients. Returns the sum of all losses, and the gradient of `hidden`. `weigh` may multiply the
     /// gradient of some tokens' logits.
     fn differentiate(
-        &self,
+        mut self,
         hidden: &Buffer,
         weigh: impl Fn(&[u32], Buffer) -> Result<Buffer>,
     ) -> Result<(Tensor, Buffer)> {
-        let mut gradient = None;
+        let (mut gradient, mut inner_gradients) = (None, vec![None; self.adapters.len()]);
+        let (scored, block) = (std::mem::take(&mut self.scored), self.block);
         let of_block = |tokens: &[u32]| {
             let (loss, input, slopes) = self.score(hidden, tokens)?;
             let slopes = weigh(tokens, slopes)?;
             self.linear.add_weight_gradients(Some(&input), &slopes)?;
-            let part = self.linear.input_gradient(&slopes)?;
-            gradient = Some(match gradient.take() {
-                _ if tokens.len() == self.targets.len() => part,
-                Some(gradient) => self.kernels.scatter(gradient, tokens, &part)?,
-                None => self.kernels.scatter(hidden.zeros_like()?, tokens, &part)?,
-            });
+            self.place(&mut gradient, hidden, tokens, self.linear.input_gradient(&slopes)?)?;
+            for (index, inner_gradient) in inner_gradients.iter_mut().enumerate() {
+                let inner = self.of_tokens(&self.adapters[index].1, tokens)?;
+                let part = self.adapters[index].0.backward_up(&inner, &slopes)?;
+                self.place(inner_gradient, &self.adapters[index].1, tokens, part)?;
+            }
             Ok(loss)
         };
-        let sum = total(self.scored.chunks(self.block).map(of_block), hidden)?;
-        Ok((sum, gradient.map_or_else(|| hidden.zeros_like(), Ok)?))
+        let sum = total(scored.chunks(block).map(of_block), hidden)?;
+        let mut gradient = gradient.map_or_else(|| hidden.zeros_like(), Ok)?;
+        for ((adapter, _), inner_gradient) in self.adapters.into_iter().zip(inner_gradients) {
+            let Some(inner_gradient) = inner_gradient else { continue };
+            gradient = adapter.add_input_gradient(gradient, &inner_gradient)?;
+            adapter.add_down_gradient(hidden, &inner_gradient)?;
+        }
+        Ok((sum, gradient))
     }
 
     /// The scored tokens of each row.
@@ -158,15 +195,17 @@ impl Layer for Head {
 
     fn run_with_loss(&self, input: Activations, labels: &Activations, context: &Context) -> Result<Loss> {
         let input = input.single()?;
-        let (call, classes) = (Call::on(input, context)?, self.linear.outputs());
+        let (call, classes) = (Call::on(input, context)?, self.linear.linear().outputs());
         let targets = read_targets(labels.single()?, input, classes, &call)?;
         let (hidden, norm_backward) = self.norm.forward(Hidden::new(Buffer::of(input)?, Origin::Unsaved), &call)?;
         let hidden = hidden.into_values(&call)?;
 
         let scored: Vec<u32> = (0..targets.len() as u32).filter(|&token| targets[token as usize] != NONE).collect();
         let block = call.kernels.backend().logit_rows(scored.len(), classes * hidden.dtype().size_in_bytes());
-        let scoring =
-            Scoring { kernels: call.kernels, linear: self.linear.bind(&hidden, &call)?, targets, scored, block };
+        let bind = |adapter: &LowRank| adapter.bind(&call).and_then(|bound| Ok((bound.inner(&hidden)?, bound)));
+        let adapters = self.linear.adapters().iter().map(|adapter| bind(adapter).map(|(inner, bound)| (bound, inner)));
+        let (linear, adapters) = (self.linear.linear().bind(&hidden, &call)?, adapters.collect::<Result<_>>()?);
+        let scoring = Scoring { kernels: call.kernels, linear, adapters, targets, scored, block };
         let (losses, weights, to_hidden) = if context.is_plain_sum() {
             as_plain_sum(scoring, hidden, context)
         } else {
@@ -189,7 +228,8 @@ impl Layer for Head {
         if !sizes.has_loss {
             return Some(LayerCost::of(self, width, sizes));
         }
-        let (width, classes, backend) = (self.linear.inputs(), self.linear.outputs(), sizes.target.backend);
+        let (width, classes, backend) =
+            (self.linear.linear().inputs(), self.linear.linear().outputs(), sizes.target.backend);
         let (input, tokens) = (Vectors { width, kept: Kept::Saved }, sizes.microbatch.tokens);
         let (norm, linear, hidden) =
             (self.norm.cost(input, sizes), self.linear.cost(input, sizes), sizes.vectors(width));

@@ -17,15 +17,17 @@ thread_local! {
 
 struct Angles {
     frequencies: Vec<f32>,
+    scale: f32,
     table: Mutex<Option<Buffer>>,
 }
 
 impl Angles {
-    fn shared(frequencies: Vec<f32>) -> Arc<Self> {
+    fn shared(frequencies: Vec<f32>, scale: f32) -> Arc<Self> {
         IN_USE.with_borrow_mut(|all| {
             all.retain(|angles| angles.strong_count() > 0);
-            all.iter().filter_map(Weak::upgrade).find(|angles| angles.frequencies == frequencies).unwrap_or_else(|| {
-                let angles = Arc::new(Self { frequencies, table: Mutex::default() });
+            let is_same = |angles: &Arc<Self>| angles.frequencies == frequencies && angles.scale == scale;
+            all.iter().filter_map(Weak::upgrade).find(is_same).unwrap_or_else(|| {
+                let angles = Arc::new(Self { frequencies, scale, table: Mutex::default() });
                 all.push(Arc::downgrade(&angles));
                 angles
             })
@@ -47,7 +49,13 @@ impl Rotary {
         if heads == 0 || frequencies.is_empty() {
             bail!("a rotary embedding needs at least one head and one frequency");
         }
-        Ok(Self { heads, angles: Angles::shared(frequencies) })
+        Ok(Self { heads, angles: Angles::shared(frequencies, 1.0) })
+    }
+
+    /// Also multiplies the heads that it turns by this, as YaRN does.
+    #[must_use]
+    pub fn scale(self, scale: f32) -> Self {
+        Self { angles: Angles::shared(self.angles.frequencies.clone(), scale), ..self }
     }
 
     fn table_positions(length: usize) -> usize {
@@ -64,7 +72,7 @@ impl Rotary {
         let positions = Self::table_positions(length);
         let of_position = |position: usize| {
             let angles = self.angles.frequencies.iter().map(move |frequency| position as f32 * frequency);
-            angles.clone().map(f32::cos).chain(angles.map(f32::sin))
+            angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.angles.scale)
         };
         let table = Tensor::from_iter((0..positions).flat_map(of_position), &Device::Cpu)?.reshape((positions, ()))?;
         Ok(kept.insert(Buffer::of(&upload(&table, device)?)?).clone())

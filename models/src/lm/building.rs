@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use girandole_runtime::operation::{LayerCost, Sizes};
 use girandole_runtime::{Activations, Context, Layer, Setting};
 
-use super::HEAD;
 use super::decoder::{AttentionSpec, Block, Decoder, FeedForwardSpec, LowRankSize, Positions};
+use super::lora::{TOKEN_ROWS, TableAdapter};
 use crate::layers::{
     Activate, Adapted, CachedAttention, CausalAttention, Dropout, Embedding, Head, Linear, LowRank, Norm, QueryKeyNorm,
     Rotary, Sequence,
@@ -26,20 +26,56 @@ impl Decoder {
                 Sequence::new().then(self.attention(attention, &vb)?).then(self.feed_forward(feed_forward, &vb)?),
             ));
         }
-        let weight = self.table(vb, if self.tied { self.family.token_table } else { HEAD }, self.vocabulary)?;
+        let (table, head) = (self.head_table(), self.table_modules()[1]);
+        let weight = self.table(vb, &format!("{table}.weight"), self.vocabulary)?;
+        let mut adapters = Vec::from_iter(self.adapter_of(head, vb.pp(head), self.width, 0..self.vocabulary)?);
+        if let Some((rows, tokens)) = self.token_rows(vb, table)? {
+            let all = Tensor::arange(0, self.vocabulary as u32, &Device::Cpu)?.unsqueeze(1)?;
+            let places = all.broadcast_eq(&Tensor::new(&tokens[..], &Device::Cpu)?)?.to_dtype(DType::F32)?;
+            let (up, dropout) = (places.to_dtype(rows.dtype())?.to_device(rows.device())?, Dropout::new(0.0, head)?);
+            let (columns, replaces) = (0..self.vocabulary, Some((weight.clone(), tokens)));
+            adapters.push(LowRank { down: rows, up, scale: 1.0, dropout, columns, replaces });
+        }
         let norm = self.norm(vb.pp(self.family.final_norm))?;
-        Ok(Box::new(Head::new(norm, Linear::from_weights(weight, None)?)))
+        Ok(Box::new(Head::adapted(norm, Linear::from_weights(weight, None)?, adapters)))
+    }
+
+    /// The rows that an adapter puts in place of a table's, and their tokens.
+    fn token_rows(&self, vb: &VarBuilder, table: &str) -> Result<Option<(Tensor, Vec<u32>)>> {
+        let rows =
+            |tokens: &Vec<u32>| Ok((self.table(vb, &format!("{table}{TOKEN_ROWS}"), tokens.len())?, tokens.clone()));
+        self.token_rows.get(table).map(rows).transpose()
+    }
+
+    fn table_adapters(&self, vb: &VarBuilder, table: &Tensor) -> Result<Vec<TableAdapter>> {
+        let module = self.table_modules()[0];
+        let rows = self.token_rows(vb, module)?.map(|(rows, tokens)| TableAdapter::Rows {
+            rows,
+            tokens,
+            table: table.clone(),
+        });
+        let low_rank = self.adapters.get(module).map(|&LowRankSize { rank, scale }| {
+            let down = vb.pp(module).get_with_hints((rank, self.vocabulary), "lora_embedding_A", Init::Const(0.0))?;
+            let up = vb.pp(module).get_with_hints(
+                (self.width, rank),
+                "lora_embedding_B",
+                Init::Randn { mean: 0.0, stdev: 1.0 },
+            )?;
+            Ok(TableAdapter::LowRank { down, up, scale })
+        });
+        rows.map(Ok).into_iter().chain(low_rank).collect()
     }
 
     fn embedding(&self, vb: &VarBuilder, settings: Vec<Setting>) -> Result<InputLayer> {
         let tokens = self.table(vb, self.family.token_table, self.vocabulary)?;
         let positions = match self.positions {
             Positions::Learned(name) => Some(self.table(vb, name, self.context)?),
-            Positions::Rotary(_) => None,
+            Positions::Rotary(..) => None,
         };
+        let adapters = self.table_adapters(vb, &tokens)?;
         let embedding = Embedding::new(tokens, positions)?.padding(self.padding);
         let dropout = Dropout::new(self.dropouts.embedding.unwrap_or(0.0), "embedding")?;
-        Ok(InputLayer { embedding, dropout, settings })
+        Ok(InputLayer { embedding, adapters, padding: self.padding, dropout, settings })
     }
 
     fn attention(&self, spec: &AttentionSpec, vb: &VarBuilder) -> Result<Sequence> {
@@ -56,8 +92,8 @@ impl Decoder {
             let runs = [(vb.pp(of_queries), spec.heads), (vb.pp(of_keys), spec.key_heads)];
             branch = branch.then(QueryKeyNorm::new(runs, spec.head_width, self.epsilon)?);
         }
-        if let Positions::Rotary(frequencies) = &self.positions {
-            branch = branch.then(Rotary::new(spec.heads + spec.key_heads, frequencies.clone())?);
+        if let Positions::Rotary(frequencies, scale) = &self.positions {
+            branch = branch.then(Rotary::new(spec.heads + spec.key_heads, frequencies.clone())?.scale(*scale));
         }
         let attention = CausalAttention::new(spec.heads, spec.key_heads, spec.head_width)?;
         let attention = spec.window.map_or(Ok(attention), |positions| attention.window(positions))?;
@@ -113,16 +149,32 @@ impl Decoder {
         Ok((linear, self.adapter(vb, inputs, 0..self.width)?.into_iter().collect()))
     }
 
-    /// New weights are drawn as PEFT draws them.
     fn adapter(&self, vb: VarBuilder, inputs: usize, columns: Range<usize>) -> Result<Option<LowRank>> {
         // A model of the user's own may have put its own prefix first.
         let prefix = vb.prefix();
-        let module = &prefix[prefix.rfind(self.family.blocks).unwrap_or(0)..];
+        self.adapter_of(&prefix[prefix.rfind(self.family.blocks).unwrap_or(0)..], vb, inputs, columns)
+    }
+
+    /// New weights are drawn as PEFT draws them.
+    fn adapter_of(
+        &self,
+        module: &str,
+        vb: VarBuilder,
+        inputs: usize,
+        columns: Range<usize>,
+    ) -> Result<Option<LowRank>> {
         let Some(&LowRankSize { rank, scale }) = self.adapters.get(module) else { return Ok(None) };
         let bound = (inputs as f64).sqrt().recip();
         let down = vb.get_with_hints((rank, inputs), "lora_A.weight", Init::Uniform { lo: -bound, up: bound })?;
         let up = vb.get_with_hints((columns.len(), rank), "lora_B.weight", Init::Const(0.0))?;
-        Ok(Some(LowRank { down, up, scale, dropout: Dropout::new(self.dropouts.adapter, module)?, columns }))
+        Ok(Some(LowRank {
+            down,
+            up,
+            scale,
+            dropout: Dropout::new(self.dropouts.adapter, module)?,
+            columns,
+            replaces: None,
+        }))
     }
 
     fn linear(&self, vb: VarBuilder, (inputs, outputs): (usize, usize), bias: bool, stdev: f64) -> Result<Linear> {
@@ -137,19 +189,28 @@ impl Decoder {
 
 struct InputLayer {
     embedding: Embedding,
+    adapters: Vec<TableAdapter>,
+    padding: Option<u32>,
     dropout: Dropout,
     settings: Vec<Setting>,
 }
 
 impl Layer for InputLayer {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
-        self.dropout.run(self.embedding.run(input, context)?, context)
+        let ids = input.single()?;
+        let adapt = |vectors, adapter: &TableAdapter| adapter.apply(vectors, ids, self.padding, context);
+        self.dropout.run(self.adapters.iter().try_fold(self.embedding.apply(ids, context)?, adapt)?.into(), context)
     }
 
     fn layer_cost(&self, width: usize, sizes: &Sizes) -> Option<LayerCost> {
         let mut cost = self.embedding.layer_cost(width, sizes)?;
-        // Dropout is a node of its own, which has a backward pass only if a table is trained.
-        if cost.memory.saved_for_weights > 0.0 {
+        let copies =
+            self.adapters.len() as f64 * TableAdapter::COPIES * sizes.microbatch.tokens * 4.0 * cost.width as f64;
+        cost.memory.graph += copies;
+        cost.memory.backward_workspace += copies;
+        cost.memory.split_workspace += copies;
+        // Dropout is a node of its own, which has a backward pass only if something before it is trained.
+        if cost.memory.saved_for_weights > 0.0 || !self.adapters.is_empty() {
             let dropout = self.dropout.layer_cost(cost.width, sizes).filter(|dropout| dropout.memory.graph > 0.0);
             let dropout = dropout.unwrap_or_default().memory;
             cost.memory.graph += dropout.graph;

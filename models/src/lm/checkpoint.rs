@@ -1,4 +1,4 @@
-//! Tells a checkpoint of this model from another's.
+//! What a checkpoint holds of a model beside its weights, and how it is told from another's.
 
 use girandole_runtime::{Checkpoint, Model};
 
@@ -7,6 +7,9 @@ use crate::{Error, Result};
 
 const VOCABULARY: &str = "tokenizer_vocabulary";
 const TEMPLATE: &str = "tokenizer_template";
+/// The text of a template that is in no folder of the model.
+const GIVEN_TEMPLATE: &str = "chat_template";
+const TAUGHT: &str = "end_tokens";
 
 /// What users call the setting that a note holds.
 fn in_words(note: &str) -> &str {
@@ -22,6 +25,18 @@ fn in_words(note: &str) -> &str {
 }
 
 impl LanguageModel {
+    /// Gives it what a checkpoint's run added to its model: a [chat template](Self::chat_template), and what it
+    /// [learned to stop](Self::learn_to_stop) with.
+    pub fn as_trained(self, checkpoint: &Checkpoint) -> Result<Self> {
+        let taught: Vec<u32> =
+            checkpoint.note(TAUGHT).and_then(|list| serde_json::from_str(list).ok()).unwrap_or_default();
+        let model = self.stop_at(taught).with_rows_of(checkpoint)?;
+        match checkpoint.note(GIVEN_TEMPLATE).filter(|_| model.given_template.is_none()) {
+            Some(source) => model.chat_template(source),
+            None => Ok(model),
+        }
+    }
+
     /// Refuses the checkpoint of another model, or of another tokenizer, before a job is started on it.
     pub fn check_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
         self.check_adapter_of(checkpoint)?;
@@ -33,7 +48,7 @@ impl LanguageModel {
                 return refusal(format!("{} was {saved} in training, but is {own} in this model", in_words(note)));
             }
         }
-        let own = self.tokenizer_notes();
+        let own = self.text_notes();
         for (note, what) in [(VOCABULARY, "tokenizer"), (TEMPLATE, "chat template")] {
             let own = own.iter().find(|(name, _)| *name == note).map(|(_, value)| value.as_str());
             if checkpoint.note(note).is_some_and(|saved| Some(saved) != own) {
@@ -43,10 +58,13 @@ impl LanguageModel {
         Ok(())
     }
 
-    /// What a checkpoint holds of the tokenizer. A folder that lacks its own may still get it.
-    pub(super) fn tokenizer_notes(&self) -> Vec<(&'static str, String)> {
+    /// What a checkpoint holds of how text is read and ended. A folder that lacks its tokenizer may still get it.
+    pub(super) fn text_notes(&self) -> Vec<(&'static str, String)> {
         let vocabulary = self.tokenizer.vocabulary_checksum().filter(|_| !self.lacks_tokenizer());
         let checksums = [(VOCABULARY, vocabulary), (TEMPLATE, self.tokenizer.template_checksum())];
-        checksums.into_iter().filter_map(|(note, checksum)| Some((note, checksum?.to_string()))).collect()
+        let checksums = checksums.map(|(note, checksum)| (note, checksum.map(|checksum| checksum.to_string())));
+        let taught = (!self.taught.is_empty()).then(|| format!("{:?}", self.taught));
+        let all = checksums.into_iter().chain([(GIVEN_TEMPLATE, self.given_template.clone()), (TAUGHT, taught)]);
+        all.filter_map(|(note, value)| Some((note, value?))).collect()
     }
 }

@@ -9,7 +9,7 @@ use girandole_data::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES};
 
 use crate::{Error, Result};
 
-const GENERATION: &str = "generation_config.json";
+pub(super) const GENERATION: &str = "generation_config.json";
 pub(super) const GENERATION_FILES: [&str; 2] = [GENERATION, "chat_template.jinja"];
 /// The folder of all templates but the first.
 pub(super) const TEMPLATES: &str = "additional_chat_templates";
@@ -34,6 +34,12 @@ impl Companions {
             let path = folder.join(&name);
             self.0.insert(name, fs::read(&path).map_err(|error| (path, error.to_string())));
         }
+    }
+
+    /// Puts this template in place of all others.
+    pub fn set_template(&mut self, source: &str) {
+        self.0.retain(|name, _| !name.starts_with(TEMPLATES));
+        self.0.insert(GENERATION_FILES[1].into(), Ok(source.into()));
     }
 
     pub fn files(&self) -> Result<BTreeMap<String, Vec<u8>>> {

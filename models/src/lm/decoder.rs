@@ -26,8 +26,10 @@ pub(super) struct Decoder {
     pub init_std: f64,
     /// The same for the maps that write to the residual stream.
     pub residual_init_std: f64,
-    /// By the names of their linear layers.
+    /// By the names of their modules: linear layers, the token embedding and the head.
     pub adapters: BTreeMap<String, LowRankSize>,
+    /// For the token embedding or the head, the tokens whose rows an adapter replaces.
+    pub token_rows: BTreeMap<String, Vec<u32>>,
 }
 
 /// Two residual branches, each after a norm.
@@ -74,8 +76,8 @@ pub(super) struct Module {
 pub(super) enum Positions {
     /// A table of this name, added to the tokens' vectors.
     Learned(&'static str),
-    /// A frequency for each pair of a head's elements.
-    Rotary(Vec<f32>),
+    /// A frequency for each pair of a head's elements, and a factor on the queries and the keys.
+    Rotary(Vec<f32>, f32),
 }
 
 /// Probabilities. `None` is a place where the family has no dropout.
@@ -125,10 +127,14 @@ impl Decoder {
         })
     }
 
-    /// The names of the embeddings and the head.
-    pub fn table_modules(&self) -> impl Iterator<Item = &str> {
-        let positions = if let Positions::Learned(name) = self.positions { Some(name) } else { None };
-        [self.family.token_table, HEAD].into_iter().chain(positions).map(|name| name.trim_end_matches(".weight"))
+    /// The names of the token embedding and of the head.
+    pub fn table_modules(&self) -> [&'static str; 2] {
+        [self.family.token_table, HEAD].map(|name| name.trim_end_matches(".weight"))
+    }
+
+    /// The module whose table the head reads.
+    pub fn head_table(&self) -> &'static str {
+        self.table_modules()[usize::from(!self.tied)]
     }
 
     /// Replaces every dropout probability of the model's config.
@@ -147,10 +153,10 @@ impl Decoder {
             Activation::ExactGelu => notes.push(("activation", "gelu".into())),
             Activation::SwiGlu => {}
         }
-        if let Positions::Rotary(frequencies) = &self.positions {
+        if let Positions::Rotary(frequencies, _) = &self.positions {
             notes.extend(frequencies.last().map(|slowest| ("slowest_rotary_frequency", format!("{slowest:.4e}"))));
         }
-        if matches!(self.positions, Positions::Rotary(_)) {
+        if matches!(self.positions, Positions::Rotary(..)) {
             let runs = self.blocks.chunk_by(|a, b| a.attention.window == b.attention.window).map(|run| {
                 match run[0].attention.window {
                     Some(window) => format!("{window} in {} blocks", run.len()),

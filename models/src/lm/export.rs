@@ -5,11 +5,13 @@ use std::path::Path;
 
 use candle_core::DType;
 use girandole_runtime::{Checkpoint, Export, Pipeline, Trained};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use super::decoder::Positions;
+use super::families::rope;
 use super::{LanguageModel, companions, lora};
 use crate::{Error, Result};
-use girandole_data::text_file::is_present;
+use girandole_data::text_file::{is_present, parse_object};
 use girandole_data::tokenizer::byte_tokenizer_json;
 
 /// What transformers would read in place of an export's weights, or on top of them.
@@ -105,13 +107,21 @@ impl LanguageModel {
 
     fn files_beside_weights(&self, is_whole: bool) -> Result<BTreeMap<String, Vec<u8>>> {
         // transformers has other defaults for nulls and old spellings, so what we took them for is written out.
-        let mut config = self.config.entries.clone();
+        let mut config = self.config.clone();
+        if matches!(self.decoder.positions, Positions::Rotary(..)) {
+            rope::in_earlier_form(&mut config)?;
+        }
+        let context = config.size(&[self.decoder.family.context_key], self.context())?;
+        let mut config = config.entries;
         let is_telling = |key: &str| ["sliding_window", "num_key_value_heads"].contains(&key);
         config.retain(|key, value| {
-            key != "torch_dtype" && (!value.is_null() || key.ends_with("_token_id") || is_telling(key))
+            !["torch_dtype", "transformers_weights"].contains(&key.as_str())
+                && (!value.is_null() || key.ends_with("_token_id") || is_telling(key))
         });
         config.insert("architectures".into(), json!([self.decoder.family.class]));
-        config.insert(self.decoder.family.context_key.into(), json!(self.context()));
+        config.insert(self.decoder.family.context_key.into(), json!(context));
+        config.insert("vocab_size".into(), json!(self.vocabulary()));
+        config.insert("tie_word_embeddings".into(), json!(self.decoder.tied));
         let dtype = match self.export_dtype {
             DType::F32 => "float32",
             DType::BF16 => "bfloat16",
@@ -127,11 +137,48 @@ impl LanguageModel {
         };
         let mut files = self.companions.files()?;
         files.insert(name.into(), text.into_bytes());
+        edit(&mut files, companions::GENERATION, |settings| self.add_taught_ends(settings));
+        edit(&mut files, "tokenizer_config.json", |settings| self.suit_tokenizer_settings(settings));
         if self.tokenizer.is_bytes() && self.vocabulary() >= 256 && !self.lacks_tokenizer() {
             let settings = json!({ "tokenizer_class": "PreTrainedTokenizerFast" }).to_string();
             files.insert("tokenizer.json".into(), byte_tokenizer_json().into_bytes());
             files.insert("tokenizer_config.json".into(), settings.into_bytes());
         }
         Ok(files)
+    }
+
+    /// Generation must stop where the model was taught to.
+    fn add_taught_ends(&self, settings: &mut Map<String, Value>) {
+        let new: Vec<_> = self.taught.iter().filter(|token| !self.end_tokens.contains(token)).collect();
+        if !new.is_empty() {
+            // With no such file, transformers takes these from the config.
+            let others =
+                ["bos_token_id", "pad_token_id"].map(|key| self.config.find(&[key]).filter(|_| settings.is_empty()));
+            settings.extend(others.into_iter().flatten().map(|(key, token)| (key.into(), token.clone())));
+            settings.insert("eos_token_id".into(), Value::from_iter(self.end_tokens.iter().chain(new).copied()));
+        }
+    }
+
+    /// Leaves no earlier template beside a given one, and uses the names that transformers 4 knows too.
+    fn suit_tokenizer_settings(&self, settings: &mut Map<String, Value>) {
+        settings.retain(|key, _| key != "chat_template" || self.given_template.is_none());
+        if let Some(class) = settings.get_mut("tokenizer_class").filter(|class| *class == "TokenizersBackend") {
+            *class = json!("PreTrainedTokenizerFast");
+        }
+        if settings.get("extra_special_tokens").is_some_and(Value::is_array) {
+            let tokens = settings.remove("extra_special_tokens");
+            settings.extend(tokens.map(|tokens| ("additional_special_tokens".into(), tokens)));
+        }
+    }
+}
+
+/// Changes a file of JSON, which need not be there. One that is left as it was keeps its bytes.
+fn edit(files: &mut BTreeMap<String, Vec<u8>>, name: &str, change: impl FnOnce(&mut Map<String, Value>)) {
+    let text = files.get(name).map_or("{}".into(), |bytes| String::from_utf8_lossy(bytes));
+    let before = parse_object(text.trim_start_matches('\u{feff}'), Path::new(name)).unwrap_or_default();
+    let mut after = before.clone();
+    change(&mut after);
+    if after != before {
+        files.insert(name.into(), format!("{:#}\n", Value::Object(after)).into_bytes());
     }
 }

@@ -11,6 +11,7 @@ mod families;
 mod hub;
 mod lora;
 mod sample;
+mod text;
 mod training;
 mod weights;
 
@@ -27,7 +28,7 @@ use self::families::read_decoder;
 use self::lora::Adapter;
 pub use self::lora::Lora;
 pub use self::sample::Sampling;
-use crate::{Error, Result, TextModel, Tokenizer};
+use crate::{Error, Result, Tokenizer};
 
 const HEAD: &str = "lm_head.weight";
 
@@ -51,6 +52,8 @@ pub struct LanguageModel {
     folder: Option<PathBuf>,
     /// Its hub id, or its folder's whole path.
     name: Option<String>,
+    /// Of a hub model.
+    commit: Option<String>,
     /// Those of its files, and of its adapter's.
     weights: Option<Pretrained>,
     is_pretrained: bool,
@@ -59,6 +62,11 @@ pub struct LanguageModel {
     tokenizer: Tokenizer,
     /// The end tokens of `generation_config.json`, or else of the config.
     end_tokens: Vec<u32>,
+    /// The tokens that training teaches it to stop at.
+    taught: Vec<u32>,
+    /// A chat template in place of its folder's.
+    given_template: Option<String>,
+    lacks_tokenizer: bool,
     companions: Companions,
     export_dtype: DType,
     /// The name of the run whose weights an export holds.
@@ -69,28 +77,74 @@ impl LanguageModel {
     /// Opens a Hugging Face folder or, with the `hub` feature, fetches a model by its id.
     ///
     /// Without weights, they are drawn from the pipeline's seed. Tokens are those of transformers' `AutoTokenizer`
-    /// for the folder, or bytes if it has no tokenizer.
+    /// for the folder. If it has no tokenizer they are bytes, unless the weights were trained for more tokens.
+    ///
+    /// As in transformers, a PEFT adapter in the folder is [added](Self::adapter), to its base if the folder has no model.
     pub fn open(folder_or_id: impl AsRef<Path>) -> Result<Self> {
-        let (folder, lacks_cached_tokenizer) = locate(folder_or_id.as_ref(), false)?;
-        let mut model = Self::new(Config::read(&folder.join("config.json"))?)?;
-        model.weights = weights::open(&folder, &model.shapes(), model.decoder.family.token_table)?;
-        model.is_pretrained = model.weights.is_some();
-        model.tokenizer = match lacks_cached_tokenizer {
-            true => {
-                Tokenizer::unusable(Error::file(&folder, "its tokenizer is not in the cache, and the hub is offline"))
+        Self::open_revision(folder_or_id, None)
+    }
+
+    /// [`open`](Self::open) at a branch, a tag or a commit of a hub model. The default is `main`.
+    pub fn open_revision(folder_or_id: impl AsRef<Path>, revision: Option<&str>) -> Result<Self> {
+        let given = folder_or_id.as_ref();
+        let has_adapter = given.join(lora::CONFIG).exists();
+        let base = if has_adapter && !given.join("config.json").exists() { base_of(given)? } else { given.into() };
+        let of_base = |error| {
+            if base == given {
+                error
+            } else {
+                Error::file(given, format!("it is an adapter, whose base does not open: {error}"))
             }
+        };
+        let model = Self::open_whole(&base, revision).map_err(of_base)?;
+        if has_adapter { model.adapter(given) } else { Ok(model) }
+    }
+
+    fn open_whole(folder_or_id: &Path, revision: Option<&str>) -> Result<Self> {
+        let (folder, lacks_cached_tokenizer) = locate(folder_or_id, revision, false)?;
+        let mut model = Self::new(Config::read(&folder.join("config.json"))?)?;
+        if let Some(mut weights) = weights::open(&folder, model.decoder.family.token_table)? {
+            if model.decoder.tied {
+                weights = weights::tie(weights, model.decoder.family.token_table)?;
+                model.decoder.tied = weights.place(HEAD).is_none();
+                let config = model.config.clone();
+                model = model.find_tensors(&config)?;
+            }
+            weights::check(&weights, &model.shapes(), (&weights::listing(&folder), "config.json"))?;
+            (model.weights, model.is_pretrained) = (Some(weights), true);
+        }
+        let unusable = |reason| Tokenizer::unusable(Error::file(&folder, reason));
+        model.tokenizer = match lacks_cached_tokenizer {
+            true => unusable("its tokenizer is not in the cache, and the hub is offline"),
             false => Tokenizer::of_folder(&folder, &model.config.entries)?,
         };
+        model.lacks_tokenizer = model.tokenizer.is_bytes() && model.is_pretrained && model.vocabulary() > 256;
+        if model.lacks_tokenizer {
+            model.tokenizer =
+                unusable("it has weights but no tokenizer: copy that in, or read text as bytes with --byte-tokens");
+        }
         model.companions.read(&folder);
-        let generation = Config::read(&folder.join("generation_config.json")).map(|config| config.end_tokens());
+        let generation = Config::read(&folder.join(companions::GENERATION)).map(|config| config.end_tokens());
         model.end_tokens = generation.ok().filter(|tokens| !tokens.is_empty()).unwrap_or(model.end_tokens);
-        let name = folder_or_id.as_ref().canonicalize().unwrap_or_else(|_| folder_or_id.as_ref().into());
-        Ok(Self { folder: Some(folder), name: name.to_str().map(String::from), ..model })
+        let name = folder_or_id.canonicalize().unwrap_or_else(|_| folder_or_id.into());
+        let commit =
+            folder.file_name().filter(|_| folder != folder_or_id).map(|commit| commit.to_string_lossy().into());
+        Ok(Self { folder: Some(folder), name: name.to_str().map(String::from), commit, ..model })
+    }
+
+    /// The folder that has a model's `config.json`. Of a hub model nothing else is fetched, and its name is the commit.
+    pub fn config_folder(folder_or_id: impl AsRef<Path>, revision: Option<&str>) -> Result<PathBuf> {
+        Ok(locate(folder_or_id.as_ref(), revision, true)?.0)
     }
 
     /// [`from_config`](Self::from_config) for the `config.json` of a folder or a hub id. Nothing else is read or fetched.
     pub fn open_config(folder_or_id: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Config::read(&locate(folder_or_id.as_ref(), true)?.0.join("config.json"))?)
+        Self::new(Config::read(&Self::config_folder(folder_or_id, None)?.join("config.json"))?)
+    }
+
+    /// The commit of a hub model.
+    pub fn commit(&self) -> Option<&str> {
+        self.commit.as_deref()
     }
 
     /// A model with no weights yet, whose tokens are bytes, from the text of a `config.json`.
@@ -113,6 +167,10 @@ impl LanguageModel {
             adapter: None,
             is_frozen: false,
             tokenizer,
+            commit: None,
+            taught: Vec::new(),
+            given_template: None,
+            lacks_tokenizer: false,
             companions: Companions::default(),
             export_dtype: DType::F32,
             run: None,
@@ -159,9 +217,14 @@ impl LanguageModel {
         self.decoder.context
     }
 
-    /// The number of weights, with tied ones counted once.
+    /// The number of weights, with tied ones counted once, and without those that an adapter adds.
     pub fn parameter_count(&self) -> usize {
-        self.tensors.0.values().map(|spec| spec.stand_in.elem_count()).sum()
+        self.tensors
+            .0
+            .iter()
+            .filter(|(name, _)| !lora::is_adapters(name))
+            .map(|(_, spec)| spec.stand_in.elem_count())
+            .sum()
     }
 
     /// Whether its folder has weights.
@@ -179,65 +242,34 @@ impl LanguageModel {
         let most = |dtype: &DType| self.is_pretrained && 2 * count(dtype) > self.parameter_count();
         [DType::BF16, DType::F16].into_iter().find(most).unwrap_or(DType::F32)
     }
+}
 
-    /// Whether its weights were trained for more tokens than bytes, yet its folder has no tokenizer.
-    pub fn lacks_tokenizer(&self) -> bool {
-        self.tokenizer.is_bytes() && self.is_pretrained() && self.vocabulary() > 256
-    }
-
-    /// Its tokenizer.
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
-    }
-
-    /// The tokens that end a text: the tokenizer's, and then those of `generation_config.json` or the config.
-    pub fn end_tokens(&self) -> Vec<u32> {
-        let all = self.tokenizer.end_token().into_iter().chain(self.end_tokens.iter().copied());
-        all.filter(|&token| (token as usize) < self.vocabulary()).collect()
-    }
+/// The model that an adapter's folder names as its base.
+fn base_of(adapter: &Path) -> Result<PathBuf> {
+    let config = Config::read(&adapter.join(lora::CONFIG))?;
+    let base =
+        config.find(&["base_model_name_or_path"]).and_then(|(_, name)| name.as_str()).filter(|name| !name.is_empty());
+    base.map(PathBuf::from).ok_or_else(|| {
+        config.error("it is an adapter that names no base: give that as the model, and this as the adapter")
+    })
 }
 
 /// The model's folder, and whether the hub may have a tokenizer that could not be fetched into it.
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
-fn locate(folder_or_id: &Path, config_only: bool) -> Result<(PathBuf, bool)> {
+fn locate(folder_or_id: &Path, revision: Option<&str>, config_only: bool) -> Result<(PathBuf, bool)> {
     if folder_or_id.is_dir() {
-        if folder_or_id.join(lora::CONFIG).exists() && !folder_or_id.join("config.json").exists() {
-            return Err(Error::file(
-                folder_or_id,
-                "it is an adapter: give its base as the model, and it as the adapter",
-            ));
-        }
-        return Ok((folder_or_id.into(), false));
+        return match revision {
+            Some(_) => Err(Error::file(folder_or_id, "it is a folder, and only a hub model has a --revision")),
+            None => Ok((folder_or_id.into(), false)),
+        };
     }
     if folder_or_id.exists() {
         return Err(Error::file(folder_or_id, "it is a file, but a model is a folder that holds a config.json"));
     }
     let id = folder_or_id.to_string_lossy().into_owned();
     #[cfg(feature = "hub")]
-    return hub::fetch(&id, config_only)
+    return hub::fetch(&id, revision.unwrap_or("main"), config_only)
         .map_err(|error| Error::hub(&id, format!("cannot be fetched from the hub: {error}")));
     #[cfg(not(feature = "hub"))]
     Err(Error::hub(id, "this build lacks the hub feature"))
-}
-
-impl TextModel for LanguageModel {
-    fn tokenizer(&self) -> &Tokenizer {
-        self.tokenizer()
-    }
-
-    fn vocabulary(&self) -> usize {
-        self.vocabulary()
-    }
-
-    fn context(&self) -> usize {
-        self.context()
-    }
-
-    fn end_tokens(&self) -> Vec<u32> {
-        self.end_tokens()
-    }
-
-    fn reads_token_types(&self) -> bool {
-        self.decoder.family.reads_token_types
-    }
 }

@@ -1,6 +1,6 @@
 //! A language model as a pipeline sees it.
 
-use candle_core::{Result, bail};
+use candle_core::{Error, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use girandole_runtime::{Activations, Context, Layer, Loss, LossKind, Model, Pretrained, Role, Setting};
 
@@ -32,7 +32,7 @@ impl LanguageModel {
 
     fn settings(&self, vb: &VarBuilder) -> Vec<Setting> {
         let fixed = self.decoder.notes().into_iter().map(|(name, value)| Setting::fixed(prefixed(vb, name), value));
-        let others = self.adapter_notes().into_iter().chain(self.tokenizer_notes());
+        let others = self.adapter_notes().into_iter().chain(self.text_notes());
         fixed.chain(others.map(|(name, value)| Setting::changeable(prefixed(vb, name), value))).collect()
     }
 }
@@ -84,13 +84,19 @@ impl Model for LanguageModel {
     /// A name that is not its own, under any prefix, is trainable: that of a new head, say.
     fn role(&self, name: &str) -> Role {
         let mut ends = name.match_indices('.').map(|(at, _)| &name[at + 1..]).chain([name]);
-        match self.adapter.is_some() && !is_adapters(name) {
-            _ if !ends.any(|end| self.tensors.0.contains_key(end)) => Role::Trainable,
-            true if self.is_pretrained => Role::Base,
-            true => Role::RandomBase,
-            false if self.is_frozen => Role::Frozen,
-            false => Role::Trainable,
+        let Some(own) = ends.find(|&end| self.tensors.0.contains_key(end)) else { return Role::Trainable };
+        match self.adapter.as_ref().filter(|_| !is_adapters(own)).map(|adapter| adapter.whole.get(own)) {
+            Some(None) if self.is_pretrained => Role::Base,
+            Some(None) => Role::RandomBase,
+            Some(Some(false)) => Role::Frozen,
+            _ if self.is_frozen => Role::Frozen,
+            _ => Role::Trainable,
         }
+    }
+
+    fn initial_value(&self, name: &str) -> Result<Option<Tensor>> {
+        let stored = self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name)).map_err(Error::wrap)?;
+        stored.map_or_else(|| self.first_rows(name).map_err(Error::wrap), |value| Ok(Some(value)))
     }
 
     fn keeps_kv_cache(&self) -> bool {
@@ -102,6 +108,6 @@ impl Model for LanguageModel {
     }
 
     fn describe(&self) -> String {
-        format!("{:?}, pretrained: {}", self.decoder, self.is_pretrained)
+        format!("of the commit {:?}, pretrained: {}, {:?}", self.commit, self.is_pretrained, self.decoder)
     }
 }

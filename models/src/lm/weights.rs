@@ -1,6 +1,6 @@
 //! Finds a model's tensors in the safetensors files of a Hugging Face folder.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 use girandole_runtime::{Pretrained, TensorFile};
@@ -27,8 +27,8 @@ pub(super) fn shards(index: &Path) -> Result<Vec<String>> {
     Ok(names.into_iter().collect())
 }
 
-/// Checks the files' headers against `shapes`. Returns `None` if the folder has no weights.
-pub(super) fn open(folder: &Path, shapes: &Shapes, token_table: &str) -> Result<Option<Pretrained>> {
+/// The files' tensors under the model's names, or `None` if the folder has no weights.
+pub(super) fn open(folder: &Path, token_table: &str) -> Result<Option<Pretrained>> {
     let is_there = |name: &str| is_present(&folder.join(name));
     let names = match (is_there(SINGLE), is_there(INDEX)) {
         (true, _) => vec![SINGLE.into()],
@@ -40,29 +40,25 @@ pub(super) fn open(folder: &Path, shapes: &Shapes, token_table: &str) -> Result<
     let prefix = token_table.split_inclusive('.').next().unwrap_or_default();
     let whole_name =
         |name: &str| format!("{}{name}", if name == HEAD || name.starts_with(prefix) { "" } else { prefix });
-    let mut weights = names.iter().try_fold(Pretrained::default(), add)?.without(DERIVED).rename(whole_name)?;
-    if !shapes.contains_key(HEAD) {
-        weights = tie(weights, token_table)?;
-    }
-    check(&weights, shapes, (&folder.join(if is_there(SINGLE) { SINGLE } else { INDEX }), "config.json"))?;
-    Ok(Some(weights))
+    Ok(Some(names.iter().try_fold(Pretrained::default(), add)?.without(DERIVED).rename(whole_name)?))
 }
 
-/// A tied model's files may hold its one table under either name, or under both.
-fn tie(weights: Pretrained, token_table: &str) -> Result<Pretrained> {
-    let Some((file, _)) = weights.place(HEAD) else { return Ok(weights) };
-    if weights.place(token_table).is_none() {
+/// The file that names all of a folder's tensors.
+pub(super) fn listing(folder: &Path) -> PathBuf {
+    folder.join(if is_present(&folder.join(SINGLE)) { SINGLE } else { INDEX })
+}
+
+/// A tied model's files may hold its one table under either name, or under both. If those two differ, as after a merge,
+/// the head stays, and the model is no longer tied.
+pub(super) fn tie(weights: Pretrained, token_table: &str) -> Result<Pretrained> {
+    if weights.place(HEAD).is_none() || weights.place(token_table).is_none() {
         return Ok(weights.rename(|name| if name == HEAD { token_table } else { name }.into())?);
     }
     let values = |name| {
         let tensor = weights.read(name)?.map(|tensor| tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>());
         Ok::<_, Error>(tensor.transpose()?)
     };
-    if values(HEAD)? != values(token_table)? {
-        let reason = format!("its {HEAD} is not its {token_table}, so set tie_word_embeddings to false");
-        return Err(Error::file(file.path(), reason));
-    }
-    Ok(weights.without([HEAD]))
+    Ok(if values(HEAD)? == values(token_table)? { weights.without([HEAD]) } else { weights })
 }
 
 /// Refuses weights unless they have exactly these shapes, which follow from the file `config`. `listing` names them all.
@@ -87,13 +83,20 @@ pub(super) fn check(weights: &Pretrained, shapes: &Shapes, (listing, config): (&
 /// Drawing random weights for a folder that has trained ones would be a silent misread.
 fn refuse_other_formats(folder: &Path) -> Result<()> {
     let is_weights = |path: &Path| {
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let known = ["safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "gguf", "onnx"];
-        known.iter().any(|known| extension == *known) && !path.ends_with("training_args.bin")
+        // An ending may be followed by that of a download or a backup.
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        let known =
+            ["safetensors", "bin", "pt", "pth", "ckpt", "h5", "msgpack", "gguf", "onnx", "incomplete", "crdownload"];
+        name.split('.').skip(1).any(|ending| known.contains(&ending)) && name != "training_args.bin"
     };
     let entries = std::fs::read_dir(folder).map_err(|error| Error::file(folder, error))?;
     match entries.flatten().map(|entry| entry.path()).find(|path| is_weights(path) && is_present(path)) {
-        Some(path) => Err(Error::file(&path, format!("weights are read only from {SINGLE}, or the files of {INDEX}"))),
+        Some(path) => Err(Error::file(
+            &path,
+            format!(
+                "weights are read only from a whole {SINGLE}, or the files of {INDEX}. For new weights, move this file away"
+            ),
+        )),
         None => Ok(()),
     }
 }

@@ -59,8 +59,8 @@ impl Pipeline<'_> {
         gather_written(&self.comm, rated).map(drop)
     }
 
-    /// Writes the weights and buffers into `folder`, which all ranks must share, as Hugging Face lays them out: one
-    /// safetensors file per rank, with an index. They replace those of an earlier export, and no others.
+    /// Writes the weights and buffers into `folder`, which all ranks must share, as Hugging Face lays them out: each
+    /// rank writes safetensors files of 5 GB at most, with one index. They replace those of an earlier export, and no others.
     pub fn export(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         self.export_with(&Export::new(folder))
     }

@@ -69,6 +69,11 @@ impl Pretrained {
         Err(Error::Invalid(format!("both {first} and {second} would be the model's {name}")))
     }
 
+    /// Lets the tensor `name`, if it is here, be the value of `other` too.
+    pub fn alias(mut self, name: &str, other: &str) -> Result<Self> {
+        self.places.get(name).cloned().map_or(Ok(()), |place| self.insert(other.into(), place)).map(|()| self)
+    }
+
     /// Leaves out these tensors, as if the files did not have them.
     pub fn without(mut self, patterns: impl IntoIterator<Item: AsRef<str>>) -> Self {
         let patterns = compile(patterns);

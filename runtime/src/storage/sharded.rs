@@ -47,7 +47,7 @@ impl ShardedWriter<'_> {
 
     /// Each replica writes its own entry of `lists`, if that has any tensors, and gets their checksums. They put
     /// together one tensor of each list at a time, so that all write at once.
-    pub(super) fn write(&self, path: &Path, lists: &[Vec<Stored>]) -> Result<BTreeMap<String, u32>> {
+    pub(super) fn write(&self, path: &Path, lists: &[&[Stored]]) -> Result<BTreeMap<String, u32>> {
         let round = |index: usize| {
             let mut own = None;
             for (replica, stored) in lists.iter().enumerate().filter_map(|(at, list)| Some((at, list.get(index)?))) {
@@ -56,8 +56,9 @@ impl ShardedWriter<'_> {
             }
             Ok(own)
         };
-        let mut wholes = (0..lists.iter().map(Vec::len).max().unwrap_or(0)).map(round).filter_map(Result::transpose);
-        let own = lists.get(self.replica).map_or(&[][..], Vec::as_slice);
+        let mut wholes =
+            (0..lists.iter().map(|list| list.len()).max().unwrap_or(0)).map(round).filter_map(Result::transpose);
+        let own = lists.get(self.replica).copied().unwrap_or_default();
         let mut checksums = Ok(Vec::new());
         if !own.is_empty() {
             let forms: Vec<_> = own.iter().map(Stored::form).collect();

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -73,6 +74,17 @@ impl TensorFile {
         self.decode(name, &self.bytes(name)?)
     }
 
+    /// Reads these rows of a matrix to the host.
+    pub fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Tensor> {
+        let (dtype, width) = match self.form(name)? {
+            (dtype, &[height, width]) if rows.end <= height => (dtype, width),
+            (_, shape) => return Err(Error::Invalid(format!("{name} is {shape:?}, which has no rows {rows:?}"))),
+        };
+        let mut bytes = vec![0; rows.len() * width * dtype.size_in_bytes()];
+        self.reader_from(name, rows.start * width * dtype.size_in_bytes())?(&mut bytes)?;
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, &[rows.len(), width], &Device::Cpu)?)
+    }
+
     fn info(&self, name: &str) -> Result<&TensorInfo> {
         self.header.info(name).ok_or_else(|| Error::damaged(&self.path, format!("it has no tensor {name}")))
     }
@@ -86,7 +98,11 @@ impl TensorFile {
 
     /// Each call of the result fills its argument with a tensor's next bytes.
     pub(crate) fn reader(&self, name: &str) -> Result<impl FnMut(&mut [u8]) -> Result<()>> {
-        let mut next = self.data_start + self.info(name)?.data_offsets.0 as u64;
+        self.reader_from(name, 0)
+    }
+
+    fn reader_from(&self, name: &str, offset: usize) -> Result<impl FnMut(&mut [u8]) -> Result<()>> {
+        let mut next = self.data_start + (self.info(name)?.data_offsets.0 + offset) as u64;
         let file = self.file.as_ref().map_or_else(|| File::open(&self.path), File::try_clone);
         let file = file.map_err(Error::io(&self.path))?;
         Ok(move |bytes: &mut [u8]| {
@@ -107,6 +123,12 @@ pub(crate) struct Form<'a> {
     pub name: &'a str,
     pub dtype: DType,
     pub shape: &'a Shape,
+}
+
+impl Form<'_> {
+    pub fn bytes(&self) -> usize {
+        self.shape.elem_count() * self.dtype.size_in_bytes()
+    }
 }
 
 /// Writes and syncs a file, and returns each tensor's CRC-32. `tensors` has one for each of the `forms`, of any dtype.

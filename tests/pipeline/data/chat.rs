@@ -80,7 +80,7 @@ fn an_adapter_brings_its_own_chat_template_to_training_and_exports() {
 }
 
 #[test]
-fn turns_that_lose_their_reasoning_once_more_follow_are_scored_as_they_stand() {
+fn turns_that_lose_their_reasoning_once_more_follow_are_documents_of_their_own() {
     let turns = [
         "user: a",
         "assistant: <think>a b</think> b",
@@ -89,7 +89,9 @@ fn turns_that_lose_their_reasoning_once_more_follow_are_scored_as_they_stand() {
         "user: c",
         "assistant: <think>e</think>d",
     ];
-    let expected = "<s>user\na</s><s>assistant\n«b</s>»<s>user\nb</s><s>assistant\n«c</s>»\
+    let expected = "<s>user\na</s><s>assistant\n«<think>a b</think>b</s>» | \
+                    <s>user\na</s><s>assistant\nb</s><s>user\nb</s><s>assistant\n«<think></think>c</s>» | \
+                    <s>user\na</s><s>assistant\nb</s><s>user\nb</s><s>assistant\nc</s>\
                     <s>user\nc</s><s>assistant\n«<think>e</think>d</s>»";
     assert_shown("reasoning", json!({ "messages": messages(&turns) }), expected);
 }
@@ -101,8 +103,14 @@ fn tool_calls_are_scored_and_their_results_are_not() {
     all[1] = json!({ "role": "assistant", "content": null, "reasoning": "why", "tool_calls": [call] });
     all.as_array_mut().unwrap().extend([json!({ "role": "assistant", "content": "d" })]);
     all.as_array_mut().unwrap().extend([json!({ "role": "user", "content": [{ "type": "text", "text": "e" }] })]);
-    let expected = "<s>tools\n{\"name\": \"look\"}</s><s>user\na</s><s>assistant\n«\ncall look {\"days\": 2.0}</s>»\
-                    <s>tool\ndry</s><s>assistant\n«b</s>»<s>user\n<result>c</result></s><s>assistant\n«d</s>»<s>user\ne</s>";
+    let (start, call) = (
+        "<s>tools\n{\"name\": \"look\"}</s><s>user\na</s><s>assistant\n",
+        "<think>why</think>\ncall look {\"days\": 2.0}</s>",
+    );
+    let expected = &format!(
+        "{start}«{call}»<s>tool\ndry</s><s>assistant\n«<think></think>b</s>» | {start}{call}<s>tool\ndry</s>\
+         <s>assistant\nb</s><s>user\n<result>c</result></s><s>assistant\n«<think></think>d</s>»"
+    );
     assert_shown("reasoning", json!({ "messages": all, "tools": [{ "name": "look" }] }), expected);
     assert_shown("reasoning", json!({ "messages": all, "tools": r#"[{"name": "look"}]"# }), expected);
 }
@@ -110,7 +118,29 @@ fn tool_calls_are_scored_and_their_results_are_not() {
 #[test]
 fn a_template_may_move_the_system_message_and_close_the_conversation() {
     let row = json!({ "messages": messages(&["system: s", "user: a", "assistant: b", "user: c", "assistant: d"]) });
-    assert_shown("moving", row, "<s>[Q] a [A]« b</s>»<s>[Q] s\nc [A]« d</s><unk>»");
+    assert_shown("moving", row, "<s>[Q] s\na [A]« b</s><unk>» | <s>[Q] a [A] b</s><s>[Q] s\nc [A]« d</s><unk>»");
+}
+
+#[test]
+fn a_turn_that_the_template_does_not_close_gets_the_next_opener_or_the_end_token() {
+    let row = json!({ "messages": messages(&["user: a", "assistant: b", "user: c", "assistant: d"]) });
+    for (opener, expected, stop) in
+        [("<s>", "<s>a: «b<s>»c: «d<s>»", 1), ("Q ", "Q a: «b</s>» | Q a: bQ c: «d</s>»", 2)]
+    {
+        let turn = format!("{{{{ '{opener}' + m.content + ': ' if m.role == 'user' else m.content }}}}");
+        let folder = Folder::with_template(&format!("{{% for m in messages %}}{turn}{{% endfor %}}"));
+        let data = folder.read("a.jsonl", row.to_string()).unwrap();
+        assert_eq!((folder.shown(&data), data.stop_tokens()), (vec![expected.into()], vec![stop]));
+    }
+}
+
+#[test]
+fn a_null_that_a_call_means_stays() {
+    let call = json!({ "function": { "name": "look", "arguments": { "days": null } } });
+    let row =
+        json!({ "messages": [{ "role": "user", "content": "a" }, { "role": "assistant", "tool_calls": [call] }] });
+    let folder = Folder::with_template(&template("reasoning"));
+    assert_mentions(&folder.shown(&folder.read("a.jsonl", row.to_string()).unwrap())[0], &["{\"days\": null}"]);
 }
 
 #[test]
@@ -184,12 +214,12 @@ fn a_bad_conversation_is_refused_with_its_line_and_cause() {
     let cases: [(Value, &[&str]); 15] = [
         (one(json!({ "role": "assistant", "tool_calls": [{ "name": "f" }] })), &["message 2", "does not render"]),
         (json!({ "prompt": "a", "completion": "b", "label": false }), &["a bad one"]),
-        (one(json!({ "role": "bot", "content": "b" })), &["message 2", "`bot`", "assistant"]),
+        (one(json!({ "role": "cat", "content": "b" })), &["message 2", "`cat`", "assistant"]),
         (one(json!({ "content": "b" })), &["message 2", "no role"]),
         (one(json!({ "role": "assistant", "text": "b" })), &["no content"]),
         (one(json!({ "role": "assistant", "content": 7 })), &["content is `7`"]),
         (one(json!({ "role": "user", "content": [{ "type": "image" }] })), &["image"]),
-        (one(json!({ "role": "user", "content": [{ "type": "text", "text": "b" }] })), &["list of parts"]),
+        (one(json!({ "role": "assistant", "tool_calls": [{ "name": "f", "arguments": "{a" }] })), &["arguments is"]),
         (one(json!({ "role": "assistant", "content": "b", "weight": 0.5 })), &["weight is `0.5`"]),
         (one(json!({ "role": "user", "content": "b", "train": true })), &["train", "user"]),
         (one(json!("b")), &["an item of messages"]),

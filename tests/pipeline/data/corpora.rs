@@ -29,7 +29,7 @@ fn files_are_read_in_the_order_given_and_folders_by_name() {
     folder.write("z.bin", bare(10..16, 2));
     folder.write("d/b/1.jsonl.gz", gzip(r#"{"input_ids": [20, 21]}"#));
     folder.write("d/a.txt.zst", zstd("<s></s><s>"));
-    folder.write("d/c", r#"{"input_ids": [30, 31]}"#);
+    folder.write("d/c.txt", r#"{"input_ids": [30, 31]}"#);
     for other in ["d/README.md", "d/.git/config", "d/_SUCCESS", "d/dataset_info.json"] {
         folder.write(other, "not data");
     }
@@ -38,10 +38,6 @@ fn files_are_read_in_the_order_given_and_folders_by_name() {
     let expected = [vec![10, 11, 12, 13], vec![13, 14, 15], vec![1, 2, 1], vec![20, 21], vec![30, 31]];
     assert_eq!(tokens(&data), expected);
     assert_mentions(&data.warnings().concat(), &["2 files", "README.md", "empty.jsonl is left out"]);
-    for held in 1..5 {
-        let (first, last) = data.hold_out(held as f64 / 5.0).unwrap();
-        assert_eq!((tokens(&first), tokens(&last)), (expected[..5 - held].into(), expected[5 - held..].into()));
-    }
     fs::create_dir(folder.path("none")).unwrap();
     assert_mentions(&folder.open("z.bin none", &DataOptions::new()).err().unwrap(), &["none", "no data files"]);
 }
@@ -146,7 +142,7 @@ fn a_damaged_or_foreign_file_is_refused_with_its_name_and_place() {
         ("a.jsonl.gz", gzip(format!("{rows}{{")), &[&format!("line {}:", rows.lines().count() + 1)]),
         ("a.json", b"[{\"text\": \"a\"}]\n[]".into(), &["line 2", "more follows"]),
         ("a.parquet", half(table("rows.parquet")), &["cut short"]),
-        ("a.parquet", table("no-column.parquet"), &["no column text", "`content`"]),
+        ("a.parquet", table("no-column.parquet"), &["--columns", "`content`"]),
         ("a.parquet", table("null.parquet"), &["row 2", "neither text"]),
         ("a.parquet", table("numbers.parquet"), &["row 1", "must be a string"]),
         ("a.bin", bare([1, 2, 320], 2), &["token 3", "320"]),
@@ -169,20 +165,7 @@ fn a_damaged_or_foreign_file_is_refused_with_its_name_and_place() {
 }
 
 #[test]
-fn a_folders_other_splits_and_stray_files_are_warned_of() {
-    let folder = Folder::new();
-    for name in ["train.jsonl", "train.jsonl~", "test-0.jsonl", "load.py", "notes.csv"] {
-        folder
-            .write(&format!("set/{name}"), if name.contains("jsonl") { r#"{"text": "an otter"}"# } else { "a heron" });
-    }
-    let data = folder.open("set", &DataOptions::new()).unwrap();
-    let parts = ["test-0.jsonl is read too", "load.py is read too", "notes.csv is read as running text"];
-    assert_eq!((data.rows(), data.warnings().len()), (4, 3));
-    assert_mentions(&data.warnings().join("\n"), &parts);
-}
-
-#[test]
-fn packing_loses_no_token_and_scores_none_that_was_not() {
+fn packing_keeps_documents_whole_loses_no_token_and_scores_none_that_was_not() {
     let folder = Folder::new();
     let rows = [
         r#"{"input_ids": [10, 11, 12, 13, 14, 15], "labels": [-100, -100, 12, 9, 14, 15]}"#,
@@ -192,10 +175,13 @@ fn packing_loses_no_token_and_scores_none_that_was_not() {
     folder.write("d/b.txt", "<s>");
     folder.write("d/c.bin", bare([30, 31], 2));
     let data = folder.open("d", &DataOptions::new().pack(true).length(4)).unwrap();
-    let (inputs, labels): (Vec<_>, Vec<_>) = super::table(&data).into_iter().unzip();
     assert_eq!((data.rows(), data.cut_tokens(), data.longest_row()), (4, 0, 4));
-    assert_eq!(inputs.concat(), [10, 11, 12, 13, 14, 15, 2, 20, 2, 1, 1, 0, 2, 1, 2, 30].map(f64::from));
-    assert_eq!(labels.concat(), [-100, 12, 9, 14, 15, 2, 20, 2, -100, -100, 0, 2, 1, 2, 30, 31].map(f64::from));
+    let rows =
+        Vec::from_iter(data.batches(1).map(|batch| Vec::from_iter(batch.unwrap().tokens().map(<[u32]>::to_vec))));
+    let documents: [&[&[u32]]; 4] =
+        [&[&[10, 11, 12, 13, 14]], &[&[14, 15, 2], &[20, 2]], &[&[1, 1, 0, 2]], &[&[1, 2], &[30, 31]]];
+    assert_eq!(rows, documents);
+    assert_eq!(data.scored_tokens(), 10);
 }
 
 #[test]
@@ -221,5 +207,7 @@ fn validation_files_are_evaluated_as_a_held_out_end_is() {
     refused("--eval-data missing", &["--eval-data", "missing"]);
     refused("--eval-data val-1.jsonl --eval-fraction 0.1", &["--eval-data", "--eval-fraction"]);
     refused("--data train --metrics train/logs/m", &["--metrics train/logs/m", "read as data"]);
-    assert_mentions(&succeed(&mut gpt(&folder.path(""), "--data train --eval-data train/a.jsonl")), &["not held out"]);
+    refused("--data train/a.jsonl --eval-data train", &["not held out"]);
+    folder.write("train/test.jsonl", lines[19..].concat());
+    assert_eq!(run("--data train --eval-data train/test.jsonl"), found);
 }

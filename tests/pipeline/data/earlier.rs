@@ -27,7 +27,8 @@ fn earlier_checkpoints_have_the_same_positions_hashes_and_order_of_rows() {
         let run = format!("{flags} --batch-size 4 --lr 0 --checkpoint {digest} --resume --metrics {digest}.jsonl");
         (1..=2).for_each(|steps| drop(succeed(&mut gpt(&folder.path(""), &format!("{run} --steps {steps}")))));
         let checkpoint = Checkpoint::newest(folder.path(&digest.to_string())).unwrap().unwrap();
-        let position = format!(r#"{{"shuffle":0,"epoch":0,"row":8,"data":[{rows},{sample}],"digest":{digest}}}"#);
+        let position =
+            format!(r#"{{"shuffle":0,"epoch":0,"row":8,"data":[{rows},{sample}],"digest":{digest},"reader":1}}"#);
         assert_eq!(checkpoint.note("data_position"), Some(position.as_str()));
         let lines = metrics(&folder.path(&format!("{digest}.jsonl")));
         assert_near(lines.iter().rev().find_map(|line| line["loss"].as_f64()).unwrap(), loss, 1e-5, flags);

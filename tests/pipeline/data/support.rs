@@ -62,19 +62,20 @@ impl Folder {
         self.open(name, &DataOptions::new())
     }
 
-    /// The text of each row, with brackets around what is scored.
+    /// The text of each row, with brackets around what is scored, and bars between its documents.
     pub fn shown(&self, data: &Dataset) -> Vec<String> {
         let model = self.model();
-        let show = |row: girandole::models::TokenBatch| {
-            let labels = [vec![-100.0], values(&row.labels(0..1).unwrap()[0])].concat();
-            let tokens: Vec<_> = row.tokens().next().unwrap().iter().zip(labels).map(|(&t, l)| (t, l >= 0.0)).collect();
+        let show = |batch: &girandole::models::TokenBatch, row: usize| {
+            let tokens: Vec<_> = batch.tokens().nth(row).unwrap().iter().copied().zip(batch.is_scored(row)).collect();
             let run = |run: &[(u32, bool)]| {
                 let text = model.tokenizer().decode(&run.iter().map(|token| token.0).collect::<Vec<_>>()).unwrap();
                 if run[0].1 { format!("«{text}»") } else { text }
             };
-            tokens.chunk_by(|left, right| left.1 == right.1).map(run).collect()
+            tokens.chunk_by(|left, right| left.1 == right.1).map(run).collect::<String>()
         };
-        data.batches(1).map(Result::unwrap).map(show).collect()
+        let documents =
+            |batch: girandole::models::TokenBatch| Vec::from_iter((0..batch.rows()).map(|row| show(&batch, row)));
+        data.batches(1).map(Result::unwrap).map(|batch| documents(batch).join(" | ")).collect()
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Source;
-use crate::dataset::DataFormat;
+use crate::dataset::{Columns, DataFormat};
 use crate::{Error, Result};
 
 /// Formats that are not read: bytes that they have, where those stand, and what to say.
@@ -14,7 +14,11 @@ const FOREIGN: [(&[u8], usize, &str); 8] = [
     (b"\xfd7zXZ\0", 0, "it is compressed with xz: unpack it, or use gzip or zstd"),
     (b"1AY&SY", 4, "it is compressed with bzip2: unpack it, or use gzip or zstd"),
     (b"\x04\x22\x4d\x18", 0, "it is compressed with lz4: unpack it, or use gzip or zstd"),
-    (b"PK\x03\x04", 0, "it is a zip archive, as torch.save also writes: unpack it, or save bare tokens"),
+    (
+        b"PK\x03\x04",
+        0,
+        "it is a zip archive, as Excel and torch.save also write: unpack it, or save CSV or bare tokens",
+    ),
     (b"ustar", 257, "it is a tar archive: unpack it, and give the folder"),
     (b"\x93NUMPY", 0, "it is a NumPy file: save it as a .bin file with array.astype(\"uint32\").tofile"),
     (b"ARROW1\0", 0, "it is an Arrow file: save it as Parquet"),
@@ -33,7 +37,7 @@ pub(super) struct Input<'a> {
 
 /// `read` counts the bytes that are taken from the file.
 pub(super) fn open<'a>(path: &Path, asked: Option<DataFormat>, read: &'a AtomicU64) -> Result<Input<'a>> {
-    use DataFormat::{JsonLines, Parquet, Text, U16, U32};
+    use DataFormat::{Csv, JsonLines, Parquet, Text, U16, U32};
     let file = File::open(path).map_err(|error| Error::file(path, error))?;
     let (mut head, mut source) = peek(Box::new(Counted { file, read }));
     let is_named_packed = matches!(ending(path).as_deref(), Some("gz" | "gzip" | "zst" | "zstd"));
@@ -63,8 +67,8 @@ pub(super) fn open<'a>(path: &Path, asked: Option<DataFormat>, read: &'a AtomicU
     }
     let format = match (asked, named) {
         _ if has(b"PAR1", 0) => Some(Parquet),
-        (Some(Parquet | U16 | U32), Some(Text | JsonLines)) if is_text => None,
-        (Some(Text | JsonLines | Parquet), Some(U16)) if !is_text => named,
+        (Some(Parquet | U16 | U32), Some(Text | JsonLines | Csv)) if is_text => None,
+        (Some(Text | JsonLines | Csv | Parquet), Some(U16)) if !is_text => named,
         (None, Some(U16)) if is_text && head.len() >= 256 => None,
         (None, Some(Parquet | U16)) => named,
         _ => asked,
@@ -79,6 +83,7 @@ fn ending(path: &Path) -> Option<String> {
 fn of_name(path: &Path) -> Option<DataFormat> {
     match ending(path)?.as_str() {
         "jsonl" | "ndjson" | "json" => Some(DataFormat::JsonLines),
+        "csv" | "tsv" => Some(DataFormat::Csv),
         "txt" | "md" => Some(DataFormat::Text),
         "parquet" | "pq" => Some(DataFormat::Parquet),
         "bin" => Some(DataFormat::U16),
@@ -87,18 +92,30 @@ fn of_name(path: &Path) -> Option<DataFormat> {
 }
 
 /// Rows that are trained on as text give no error, so whatever looks like rows is taken for them.
-pub(super) fn looks_like_rows(named: Option<DataFormat>, start: &str) -> bool {
+pub(super) fn guess(named: Option<DataFormat>, start: &str, columns: &Columns) -> DataFormat {
     let opens_object =
         |text: &str| text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
     let opens_rows = |text: &str| opens_object(text.trim_start().strip_prefix('[').unwrap_or(text));
     let has_key = |line: &str| super::keys::MAIN.iter().any(|key| line.contains(&format!("\"{key}\"")));
     let is_row = |line: &str| opens_rows(line) && has_key(line);
     let mut first_lines = start.lines().filter(|line| !line.trim().is_empty()).take(3);
-    match named {
+    let is_object = |line: &str| opens_object(line) && serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok();
+    let is_json = match named {
         Some(DataFormat::JsonLines) => true,
-        Some(DataFormat::Text) => first_lines.all(is_row),
+        Some(DataFormat::Csv) => first_lines.next().is_some_and(is_object),
+        // A text may quote a row. One that spreads JSON over many lines is nothing else.
+        Some(DataFormat::Text) => {
+            let is_spread = opens_rows(start) && first_lines.clone().next().is_some_and(|line| !line.contains('}'));
+            is_spread || first_lines.all(|line| is_row(line) || is_object(line))
+        }
         // A part that `split` cut from a larger file may start in the middle of a row.
         _ => opens_rows(start) || first_lines.any(is_row),
+    };
+    match named {
+        _ if is_json => DataFormat::JsonLines,
+        Some(DataFormat::Csv) => DataFormat::Csv,
+        _ if super::csv::has_header(start, columns) => DataFormat::Csv,
+        _ => DataFormat::Text,
     }
 }
 

@@ -4,7 +4,7 @@ use super::Text;
 use crate::{Error, Result};
 
 /// The most bytes in a row.
-const LONGEST: usize = 1 << 28;
+pub(super) const LONGEST: usize = 1 << 28;
 
 /// Gives `take` each row, and the line on which it starts. The text must hold its own start.
 pub(super) fn for_each(text: &mut Text, mut take: impl FnMut(&str, usize) -> Result<()>) -> Result<()> {

@@ -8,9 +8,22 @@ use serde_json::Value;
 
 use super::record::Record;
 use crate::IGNORED;
+use crate::dataset::Columns;
+use crate::text_file::excerpt;
 
 /// A row has at least one of these.
-pub(super) const MAIN: [&str; 5] = ["text", "input_ids", "messages", "conversations", "prompt"];
+pub(super) const MAIN: [&str; 7] =
+    ["text", "input_ids", "messages", "conversations", "conversation", "prompt", "instruction"];
+pub(super) const NO_KIND: &str = "has neither text nor input_ids, nor messages, nor a prompt and a completion, nor an \
+    instruction and an output. Say which is which, as in --columns prompt=question,completion=answer";
+pub(super) const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
+/// What Alpaca and Dolly have beside an instruction.
+pub(super) const INPUTS: [&str; 2] = ["input", "context"];
+pub(super) const ANSWERS: [&str; 2] = ["output", "response"];
+/// The other keys that hold text.
+const TEXTS: [&str; 3] = ["completion", "system", "system_prompt"];
+/// The most numbers in a list.
+pub(super) const MOST_NUMBERS: usize = 1 << 23;
 /// 1 for each token that is scored.
 const MASKS: [&str; 8] = [
     "completion_mask",
@@ -39,12 +52,17 @@ const REFUSED: [(&str, &str); 3] = [
 ];
 
 /// Whether any kind of row is read from this key, or refused for it.
-#[cfg(feature = "parquet")]
-pub(super) fn is_read(key: &str) -> bool {
+pub(in crate::dataset) fn is_read(key: &str) -> bool {
     const OTHERS: [&str; 8] =
-        ["completion", "system", "tools", "chat_template_kwargs", "labels", "label", "label_ids", "token_type_ids"];
+        ["history", "tools", "functions", "chat_template_kwargs", "labels", "label", "label_ids", "token_type_ids"];
     let refused = REFUSED.map(|(key, _)| key);
-    [&MAIN[..], &OTHERS, &MASKS, &POSITIONS, &LENGTHS, &ENDS, &NUMBERS, &WEIGHTS, &refused].concat().contains(&key)
+    let lists = [&MAIN[..], &OTHERS, &MASKS, &POSITIONS, &LENGTHS, &ENDS, &NUMBERS, &WEIGHTS, &refused];
+    holds_text(key) || lists.iter().any(|keys| keys.contains(&key))
+}
+
+/// Whether a key's value may be a plain string.
+pub(super) fn holds_text(key: &str) -> bool {
+    [&["text", "prompt", "instruction"][..], &INPUTS, &ANSWERS, &TEXTS].iter().any(|keys| keys.contains(&key))
 }
 
 /// Refuses what no kind of row may have.
@@ -215,4 +233,13 @@ fn leading_padding(record: &Record) -> usize {
         .iter()
         .take_while(|&&kept| kept == 0)
         .count()
+}
+
+/// Refuses a table whose columns make no kind of row.
+pub(super) fn check_columns<'a>(names: impl Iterator<Item = &'a str> + Clone, columns: &Columns) -> Result<(), String> {
+    let keys: Vec<_> = names.clone().filter_map(|name| columns.key_of(name)).collect();
+    if keys.iter().any(|key| MAIN.contains(key)) {
+        return Ok(());
+    }
+    Err(format!("with the columns {}, it {NO_KIND}", names.take(20).map(excerpt).collect::<Vec<_>>().join(", ")))
 }

@@ -27,9 +27,9 @@ pub(super) fn tokenize(text: &mut Text, rules: &Rules, mut take: impl FnMut(&[u3
         })?;
     } else {
         windows::encode(tokenizer, text, |tokens, text| {
-            for &(token, offset) in tokens {
-                rules.check_tokens(&[token]).map_err(|reason| text.error(offset, reason))?;
-                held.push(token);
+            for (token, bytes) in tokens {
+                rules.check_tokens(&[*token]).map_err(|reason| text.error(bytes.start, reason))?;
+                held.push(*token);
             }
             pass_on(&mut held, kept)
         })?;

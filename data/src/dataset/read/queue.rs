@@ -34,7 +34,9 @@ impl Origin<'_> {
             && path == self.path
             && !reason.contains("data format")
         {
-            reason.push_str(". The file looks like rows of JSON; if it is running text, set the data format to text");
+            reason.push_str(
+                ". The file looks like rows; if it is running text, set the data format to text (--data-format text)",
+            );
         }
         error
     }
@@ -90,7 +92,8 @@ pub(super) struct Queue<'a> {
     has_rows: bool,
     stream_tokens: usize,
     pub findings: Findings,
-    unread_chats: usize,
+    /// For each column that is named, whether any row has had it.
+    has_columns: Vec<bool>,
     /// Files with nothing to train on.
     empty: Vec<PathBuf>,
 }
@@ -107,7 +110,7 @@ impl<'a> Queue<'a> {
             has_rows: false,
             stream_tokens: 0,
             findings: Findings::default(),
-            unread_chats: 0,
+            has_columns: vec![false; rules.columns.named().count()],
             empty: Vec::new(),
         }
     }
@@ -134,10 +137,11 @@ impl<'a> Queue<'a> {
                     let labels = std::mem::take(&mut self.unread_labels);
                     labels.refuse().map_err(|reason| origin.explain(Error::file(origin.path, reason)))?;
                     self.empty.extend((!std::mem::take(&mut self.has_rows)).then(|| origin.path.into()));
+                    self.writer.end_file()?;
                 }
                 Done::Text { path, tokens } => {
                     self.write_tokens(&tokens)?;
-                    self.end_stream(path);
+                    self.end_stream(path)?;
                 }
             }
         }
@@ -152,16 +156,17 @@ impl<'a> Queue<'a> {
         self.writer.tokens(tokens)
     }
 
-    pub fn end_stream(&mut self, path: &Path) {
+    pub fn end_stream(&mut self, path: &Path) -> Result<()> {
         let tokens = std::mem::take(&mut self.stream_tokens);
-        self.empty.extend((tokens < if self.rules.pack { 1 } else { 2 }).then(|| path.into()));
-        self.writer.end_stream();
+        self.empty.extend((tokens < 2).then(|| path.into()));
+        self.writer.end_stream()
     }
 
     fn write_row(&mut self, row: Row) -> Result<()> {
         self.has_rows = true;
         self.unread_labels.merge(row.unread_labels);
-        self.unread_chats += usize::from(row.has_unread_chat);
+        self.findings.stops.extend(row.stops);
+        self.has_columns.iter_mut().zip(row.has_columns).for_each(|(any, has)| *any |= has);
         if row.is_chat && self.findings.date.is_none() {
             self.findings.date = self.rules.date.clone();
         }
@@ -170,7 +175,7 @@ impl<'a> Queue<'a> {
 
     /// There must be no tasks waiting. `first` is the file to name if there is nothing to train on.
     pub fn finish(mut self, first: &Path, files: usize) -> Result<Blocks> {
-        if self.empty.len() == files || (self.rules.pack && self.writer.len() < 2) {
+        if self.empty.len() == files || !self.writer.has_rows() {
             let others = if files > 1 { ", and no other file has more" } else { "" };
             return Err(Error::file(
                 first,
@@ -180,14 +185,10 @@ impl<'a> Queue<'a> {
                 },
             ));
         }
-        let unread = |count| {
-            format!(
-                "{count} rows have both text and a conversation, and all of their text is scored. \
-            Remove text to score only the assistant's turns"
-            )
-        };
+        if let Some(((key, column), _)) = self.rules.columns.named().zip(&self.has_columns).find(|(_, has)| !**has) {
+            return Err(Error::file(first, format!("no row has the column {column:?} of --columns {key}={column}")));
+        }
         self.findings.warnings.extend(some_of(&self.empty, "left out, for having nothing to predict"));
-        self.findings.warnings.extend((self.unread_chats > 0).then(|| unread(self.unread_chats)));
         self.writer.finish(self.findings)
     }
 }

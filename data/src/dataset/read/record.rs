@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::keys::{MAIN, MOST_NUMBERS};
+use crate::dataset::Columns;
 use crate::text_file::{excerpt, replace_non_finite};
 
 /// Stands for Python's `NaN` and `Infinity`: it can be skipped, but not read.
@@ -13,11 +15,17 @@ const NOT_FINITE: &str = "1e999";
 pub(super) struct Record<'a> {
     text: &'a str,
     fields: BTreeMap<String, &'a RawValue>,
+    /// For each column that is named, whether it has that.
+    pub has_columns: Vec<bool>,
 }
 
 impl Record<'_> {
-    /// Calls `take` with the object that `text` holds.
-    pub fn with<T>(text: &str, take: impl FnOnce(&Record) -> Result<T, String>) -> Result<T, String> {
+    /// Calls `take` with the object that `text` holds, its `columns` under their keys.
+    pub fn with<T>(
+        text: &str,
+        columns: &Columns,
+        take: impl FnOnce(&Record) -> Result<T, String>,
+    ) -> Result<T, String> {
         let json = replace_non_finite(text, |_| NOT_FINITE.into());
         let refuse = |error: serde_json::Error| {
             let cause = match error.line() {
@@ -27,7 +35,13 @@ impl Record<'_> {
             };
             format!("expected one JSON object a line, but found {}{cause}", excerpt(text))
         };
-        take(&Record { text, fields: serde_json::from_str(&json).map_err(refuse)? })
+        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(&json).map_err(refuse)?;
+        let found: Vec<_> = columns.named().map(|(key, column)| Some((key, *fields.get(column)?))).collect();
+        // Naming the columns of one kind of row chooses that kind.
+        let has_kind = found.iter().flatten().any(|(key, _)| MAIN.contains(key));
+        fields.retain(|key, _| !(columns.hides(key) || (has_kind && MAIN.contains(&key.as_str()))));
+        fields.extend(found.iter().flatten().map(|&(key, value)| (key.into(), value)));
+        take(&Record { text, fields, has_columns: found.iter().map(Option::is_some).collect() })
     }
 
     /// The JSON text under a key, unless it is absent or null.
@@ -41,6 +55,9 @@ impl Record<'_> {
 
     pub fn value(&self, key: &str) -> Result<Option<Value>, String> {
         let parse = |text: &str| {
+            if !text.starts_with('"') && text.len() > 2 * MOST_NUMBERS && text.matches(',').count() >= MOST_NUMBERS {
+                return Err(format!("{key} is past the limit of {MOST_NUMBERS} entries"));
+            }
             serde_json::from_str(text).map_err(|error| match text.starts_with('"') {
                 true => format!("{key} is not valid text: {error}"),
                 false => format!("{key} has a number that is not finite"),
@@ -52,6 +69,8 @@ impl Record<'_> {
     pub fn string(&self, key: &str) -> Result<Option<String>, String> {
         match self.value(key)? {
             Some(Value::String(text)) => Ok(Some(text)),
+            // Data frames take an answer of digits for a number.
+            Some(Value::Number(_)) if key != "text" => Ok(self.raw(key).map(String::from)),
             Some(other) => Err(format!("{key} is {}, but must be a string", excerpt(&other.to_string()))),
             None => Ok(None),
         }

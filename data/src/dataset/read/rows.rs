@@ -1,32 +1,31 @@
 //! One row of JSON as documents of tokens.
 
-use std::path::Path;
+use serde_json::{Value, json};
 
 use super::keys::{self, Tokenized, UnreadLabels};
 use super::record::Record;
-use super::{Rules, Text, windows};
+use super::{Rules, encode};
 use crate::IGNORED;
 use crate::dataset::batch::Document;
-use crate::tokenizer::{Chat, Flagged};
+use crate::tokenizer::Chat;
 
-/// A `text` of more bytes than this is tokenized in windows, to save memory.
-const LONG_TEXT: usize = 1 << 18;
-
-/// One document, or several if the row is packed.
+/// One document, or several if the row is packed or its turns have prompts of their own.
 #[derive(Default)]
 pub(super) struct Row {
     pub documents: Vec<Document>,
     pub unread_labels: UnreadLabels,
     /// Whether it went through the chat template.
     pub is_chat: bool,
-    /// Whether its `text` was read in place of a conversation that it also has.
-    pub has_unread_chat: bool,
+    /// The tokens at which it teaches the model to stop.
+    pub stops: Vec<u32>,
+    /// For each column that is named, whether the row has it.
+    pub has_columns: Vec<bool>,
 }
 
 impl Row {
     pub fn read(json: &str, rules: &Rules) -> Result<Self, String> {
-        Record::with(json, |record| {
-            let mut row = Self::default();
+        Record::with(json, &rules.columns, |record| {
+            let mut row = Self { has_columns: record.has_columns.clone(), ..Self::default() };
             match record.whole_numbers("input_ids")? {
                 Some(tokens) => row.take_tokens(record, tokens, rules)?,
                 None => row.tokenize(record, rules)?,
@@ -49,7 +48,7 @@ impl Row {
         if documents.is_empty() {
             documents.push(0..0);
         }
-        let end = if rules.pack { rules.end_of_text().map_err(|error| error.to_string())? } else { None };
+        let end = if rules.pack.is_some() { rules.end_of_text().map_err(|error| error.to_string())? } else { None };
         for part in documents {
             let mut document = Document {
                 tokens: tokens[part.clone()].iter().map(|&token| token as u32).collect(),
@@ -70,77 +69,86 @@ impl Row {
     }
 
     fn tokenize(&mut self, record: &Record, rules: &Rules) -> Result<(), String> {
-        let has_pair = record.raw("prompt").is_some() && record.raw("completion").is_some();
-        let conversation = ["messages", "conversations"].into_iter().find(|key| record.raw(key).is_some());
+        let has = |key: &str| record.raw(key).is_some();
+        let has_pair = has("prompt") && has("completion");
+        let conversation = keys::CONVERSATIONS.into_iter().find(|key| has(key));
+        let answer = keys::ANSWERS.into_iter().find(|key| has(key)).filter(|_| has("instruction"));
+        let is_chat =
+            (has_pair && record.has_list("prompt")) || (!has_pair && (conversation.is_some() || answer.is_some()));
         if has_pair && record.raw("label") == Some("false") {
             return Err("label marks its completion as a bad one, which would be learned: remove such rows".into());
         }
-        let document = match (record.string("text")?, has_pair, conversation) {
-            (Some(text), false, _) => {
-                self.has_unread_chat = conversation.is_some();
-                Self::text(text, rules)
-            }
-            (Some(_), true, _) => {
-                return Err("it has text, which is all scored, beside a prompt and a completion, of which only the \
-                            completion is: remove one of the two"
-                    .into());
-            }
-            (None, true, _) if record.has_list("prompt") => self.chat(record, "prompt", rules),
-            (None, true, _) => {
-                let (prompt, completion) = (record.string("prompt")?, record.string("completion")?);
-                let (prompt, completion) = (prompt.unwrap_or_default(), completion.unwrap_or_default());
-                rules.tokenizer.encode_completion(&prompt, &completion, rules.end_tokens.first().copied()).map(labelled)
-            }
-            (None, false, Some(key)) => self.chat(record, key, rules),
-            (None, false, None) => {
-                let row = record.excerpt();
-                return Err(format!(
-                    "{row} has neither text nor input_ids, nor messages, nor a prompt and a completion: rename its keys"
-                ));
-            }
-        };
-        let mut document = document.map_err(|error| error.to_string())?;
-        keys::refuse_beside_text(record)?;
-        self.unread_labels.note(record, document.tokens.len())?;
-        rules.check_tokens(&document.tokens)?;
-        if document.labels.is_none() {
-            let end = rules.end_of_row().map_err(|error| error.to_string())?;
-            document.tokens.extend(end.filter(|end| document.tokens.last() != Some(end)));
+        if has("text") && ((has_pair && !is_chat) || (is_chat && !rules.tokenizer.has_chat_template())) {
+            return Err(format!(
+                "it has text, which is all scored, beside {}, of which only the answers are. Choose with --columns \
+                 text=text, or {}",
+                if is_chat { "a conversation" } else { "a prompt and a completion" },
+                if is_chat { "give the model a --chat-template" } else { "--columns text=" }
+            ));
         }
-        self.documents.push(document);
+        let lost = ["system", "tools"].into_iter().find(|key| record.raw(key).is_some_and(|json| json.len() > 2));
+        if let Some(key) = lost.filter(|_| has_pair && !is_chat) {
+            return Err(format!(
+                "{key} needs a conversation, and would be lost. Add --columns instruction=prompt,output=completion to \
+                 make one, or --columns {key}="
+            ));
+        }
+        match (conversation, answer) {
+            _ if has_pair && is_chat => self.chat(record, "prompt", record.raw("prompt").unwrap_or_default(), rules)?,
+            _ if has_pair => {
+                let [prompt, completion] = ["prompt", "completion"].map(|key| record.string(key));
+                let (completion, end) = (completion?.unwrap_or_default(), rules.end_tokens.first().copied());
+                let document = encode::completion(rules.tokenizer, prompt?.unwrap_or_default(), &completion, end);
+                self.documents.push(document.map_err(|error| error.to_string())?);
+                self.stops.extend(end);
+            }
+            (Some(key), _) => self.chat(record, key, record.raw(key).unwrap_or_default(), rules)?,
+            (None, Some(key)) => self.chat(record, "instruction", &exchanges(record, key)?, rules)?,
+            (None, None) => {
+                let text = record.string("text")?.ok_or_else(|| format!("{} {}", record.excerpt(), keys::NO_KIND))?;
+                self.documents.push(encode::text(rules.tokenizer, text).map_err(|error| error.to_string())?);
+            }
+        }
+        keys::refuse_beside_text(record)?;
+        self.unread_labels.note(record, self.documents[0].tokens.len())?;
+        self.documents.iter().try_for_each(|document| rules.check_tokens(&document.tokens))?;
+        if let [Document { tokens, labels: None }] = &mut self.documents[..] {
+            let end = rules.end_of_row().map_err(|error| error.to_string())?;
+            tokens.extend(end.filter(|end| tokens.last() != Some(end)));
+            self.stops.extend(end);
+        }
         Ok(())
     }
 
-    fn text(text: String, rules: &Rules) -> crate::Result<Document> {
-        let (tokenizer, mut tokens) = (rules.tokenizer, Vec::new());
-        let collect = |run: &[(u32, usize)], _: &Text| {
-            tokens.extend(run.iter().map(|&(token, _)| token));
-            Ok(())
-        };
-        let is_long = text.len() > LONG_TEXT && !tokenizer.is_bytes();
-        if !is_long || windows::encode(tokenizer, &mut Text::whole(text.clone(), Path::new("")), collect).is_err() {
-            tokens = tokenizer.encode_part(&text)?;
-        }
-        let tokens = tokenizer.surround(tokens);
-        Ok(Document { tokens, labels: None })
-    }
-
-    fn chat(&mut self, record: &Record, key: &str, rules: &Rules) -> crate::Result<Document> {
-        self.is_chat = true;
+    fn chat(&mut self, record: &Record, key: &str, messages: &str, rules: &Rules) -> Result<(), String> {
+        let (tokenizer, tools) = (rules.tokenizer, |key| Some((key, record.raw(key)?)));
         let chat = Chat {
             key,
-            messages: record.raw(key).unwrap_or_default(),
+            messages,
             completion: record.raw("completion").filter(|_| key == "prompt"),
-            system: record.raw("system"),
-            tools: record.raw("tools"),
+            system: record.raw("system").or(record.raw("system_prompt")),
+            tools: tools("tools").or(tools("functions")),
             variables: record.raw("chat_template_kwargs"),
             date: rules.date.as_deref(),
+            end: rules.end_tokens.first().and_then(|&token| tokenizer.text_of_added(token)),
         };
-        rules.tokenizer.encode_chat(&chat).map(labelled)
+        let rendered = tokenizer.render_chat(&chat).map_err(|error| error.to_string())?;
+        let documents = rendered.documents.into_iter().map(|scored| encode::scored(tokenizer, scored));
+        self.documents = documents.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
+        self.stops = rendered.closers.iter().filter_map(|closer| tokenizer.token_of(closer)).collect();
+        self.is_chat = true;
+        Ok(())
     }
 }
 
-fn labelled(tokens: Vec<Flagged>) -> Document {
-    let labels = tokens.iter().map(|&(token, is_scored)| if is_scored { token as i32 } else { IGNORED as i32 });
-    Document { labels: Some(labels.collect()), tokens: tokens.into_iter().map(|(token, _)| token).collect() }
+/// The messages of a row in Alpaca's form, as JSON: its `history`, its instruction with any input, and its `answer`.
+fn exchanges(record: &Record, answer: &str) -> Result<String, String> {
+    let history = record.value("history")?.map_or(Ok(Vec::new()), serde_json::from_value::<Vec<[String; 2]>>);
+    let mut all = history.map_err(|_| "history must be a list of pairs of strings: a question and its answer")?;
+    let parts = ["instruction"].iter().chain(&keys::INPUTS).map(|key| record.string(key));
+    let parts: Vec<_> =
+        parts.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().filter(|part| !part.is_empty()).collect();
+    all.push([parts.join("\n"), record.string(answer)?.unwrap_or_default()]);
+    let turns = all.into_iter().flat_map(|pair| ["user", "assistant"].into_iter().zip(pair));
+    Ok(Value::from_iter(turns.map(|(role, content)| json!({ "role": role, "content": content }))).to_string())
 }

@@ -17,10 +17,10 @@ const STRIDE: usize = 1 << 16;
 /// How far a window reaches into each neighbour's part. They are compared on the inner half of that.
 const OVERLAP: usize = 1 << 11;
 /// The most strides that one window may grow to.
-const LONGEST: usize = 256;
+const LONGEST: usize = 32;
 
-/// A token, and the byte of the text at which it starts.
-type Located = (u32, usize);
+/// A token, and its bytes in the text.
+pub(super) type Located = (u32, Range<usize>);
 
 /// Gives `take` the tokens of `text` run by run, with none around them. The text still holds each run when it is given.
 pub(super) fn encode(
@@ -53,7 +53,7 @@ pub(super) fn encode(
             tokens = window(tokenizer, text, strides.clone())?;
         } else {
             let reason = format!(
-                "from here, {} MiB of text have no place where the tokenizer can be restarted: give it as rows",
+                "the text has a stretch past the limit of {} MiB in which the tokenizer cannot be restarted",
                 (LONGEST * STRIDE) >> 20
             );
             return Err(text.error(strides.start * STRIDE, reason));
@@ -73,12 +73,12 @@ fn read_strides(text: &mut Text, wanted: usize) -> Result<usize> {
 fn window(tokenizer: &Tokenizer, text: &Text, strides: Range<usize>) -> Result<Vec<Located>> {
     let start = text.floor((strides.start * STRIDE).saturating_sub(OVERLAP));
     let mut tokens = tokenizer.encode_located(text.get(start..text.ceil(strides.end * STRIDE + OVERLAP)))?;
-    tokens.iter_mut().for_each(|token| token.1 += start);
+    tokens.iter_mut().for_each(|token| token.1 = token.1.start + start..token.1.end + start);
     Ok(tokens)
 }
 
 /// Which of a window's tokens start near the beginning of this stride.
 fn compared(tokens: &[Located], stride: usize) -> Range<usize> {
-    let first_from = |byte: usize| tokens.iter().position(|token| token.1 >= byte).unwrap_or(tokens.len());
+    let first_from = |byte: usize| tokens.iter().position(|token| token.1.start >= byte).unwrap_or(tokens.len());
     first_from(stride * STRIDE - OVERLAP / 2)..first_from(stride * STRIDE + OVERLAP / 2)
 }

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 const LOCK: &str = "lock";
 const PARTIAL: &str = "partial-";
 /// A process that has reported no progress for this long is not waited for.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(in crate::dataset) struct Cache {
     /// Without one, nothing is kept.
@@ -110,6 +110,12 @@ impl Lock {
             match file.try_lock() {
                 Err(TryLockError::WouldBlock) if changed.elapsed() < PATIENCE => {}
                 result => return Ok(Self { is_held: result.is_ok(), file }),
+            }
+            if changed.elapsed() > PATIENCE / 12 {
+                let (path, seconds) = (path.display(), PATIENCE.as_secs());
+                girandole_runtime::warn(format_args!(
+                    "the process that holds {path} is not moving: it gets {seconds} s"
+                ));
             }
             let mut numbers = seen;
             if file.read_exact_at(numbers.as_flattened_mut(), 0).is_ok() && numbers != seen {

@@ -31,7 +31,7 @@ use crate::{Error, Result};
 /// The bytes in an entry of any table but the first.
 const ENTRY: usize = 16;
 
-/// A stretch of the data.
+/// A stretch of the data: one file, or several packed texts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Segment {
     /// Tokens that are cut into windows.
@@ -46,6 +46,8 @@ pub(super) struct Findings {
     pub stamp: u64,
     /// The date that a chat template was given, if it asks for one and was used.
     pub date: Option<String>,
+    /// The tokens at which the rows teach a model to stop.
+    pub stops: std::collections::BTreeSet<u32>,
     pub warnings: Vec<String>,
 }
 

@@ -1,6 +1,7 @@
 //! Writes the tables of a [`Store`](super::Store).
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::{BlockWriter, Blocks, Contents, ENTRY, Findings, Segment, Spool};
@@ -16,8 +17,12 @@ pub(in crate::dataset) struct Writer {
     rows: Spool,
     runs: Spool,
     segments: Vec<Segment>,
-    /// Whether all tokens form one stream.
-    is_packed: bool,
+    /// Whether the next row belongs to the last segment.
+    is_in_file: bool,
+    /// The most inputs in a row, if documents are packed.
+    pack: Option<usize>,
+    /// The first document that is in no row yet, and the inputs of all such.
+    waiting: (usize, usize),
     /// The first token that is in no segment yet.
     stream_start: usize,
 }
@@ -32,12 +37,13 @@ fn push(table: &mut Spool, entry: [usize; 2]) -> io::Result<()> {
 }
 
 impl Writer {
-    pub fn new(file: Spool, vocabulary: usize, is_packed: bool) -> Self {
+    pub fn new(file: Spool, vocabulary: usize, pack: Option<usize>) -> Self {
         let folder = file.folder().to_owned();
         let [documents, rows, runs] = [(); 3].map(|()| Spool::new(&folder));
         let width = [1, 2].into_iter().find(|width| vocabulary <= 1 << (8 * width)).unwrap_or(4);
         let file = BlockWriter::new(file);
-        Self { file, folder, width, documents, rows, runs, segments: Vec::new(), is_packed, stream_start: 0 }
+        let (segments, is_in_file, waiting, stream_start) = Default::default();
+        Self { file, folder, width, documents, rows, runs, segments, is_in_file, pack, waiting, stream_start }
     }
 
     /// How many tokens it has been given.
@@ -45,16 +51,34 @@ impl Writer {
         self.file.len() / self.width
     }
 
+    pub fn has_rows(&self) -> bool {
+        !self.segments.is_empty() || self.waiting.1 > 0
+    }
+
     /// Adds to the present stream.
     pub fn tokens(&mut self, tokens: &[u32]) -> Result<()> {
         self.write_tokens(tokens).map_err(cannot_write(&self.folder))
     }
 
-    /// The next tokens get windows of their own, unless all are packed.
-    pub fn end_stream(&mut self) {
-        if !self.is_packed {
-            self.add_stream();
+    /// Ends a text. One token alone predicts nothing, and is left out.
+    pub fn end_stream(&mut self) -> Result<()> {
+        let tokens = std::mem::replace(&mut self.stream_start, self.file.len() / self.width)..self.len();
+        let Some(window) = self.pack else {
+            self.segments.extend((tokens.len() > 1).then_some(Segment::Stream(tokens)));
+            return Ok(());
+        };
+        let is_long = tokens.len() > window;
+        self.add_packed(tokens, window).map_err(cannot_write(&self.folder))?;
+        if is_long { self.end_file() } else { Ok(()) }
+    }
+
+    /// The next rows get a segment of their own.
+    pub fn end_file(&mut self) -> Result<()> {
+        if self.waiting.1 > 0 {
+            self.end_row().map_err(cannot_write(&self.folder))?;
         }
+        self.is_in_file = false;
+        Ok(())
     }
 
     pub fn row(&mut self, documents: &[Document]) -> Result<()> {
@@ -62,7 +86,7 @@ impl Writer {
     }
 
     pub fn finish(mut self, findings: Findings) -> Result<Blocks> {
-        self.add_stream();
+        self.end_file()?;
         let Self { mut file, width, segments, .. } = self;
         let mut append = |table: Spool| {
             let start = file.len();
@@ -73,11 +97,27 @@ impl Writer {
         file.finish(&contents).map_err(cannot_write(&self.folder))
     }
 
-    /// One token alone predicts nothing, and is left out.
-    fn add_stream(&mut self) {
-        let tokens = self.stream_start..self.len();
-        self.stream_start = tokens.end;
-        self.segments.extend((tokens.len() > 1).then_some(Segment::Stream(tokens)));
+    /// A document that is longer than a row is cut as a text is, so that no token goes unscored.
+    fn add_packed(&mut self, tokens: Range<usize>, window: usize) -> io::Result<()> {
+        for start in (tokens.start..tokens.end.saturating_sub(1)).step_by(window) {
+            let inputs = window.min(tokens.end - 1 - start);
+            if self.waiting.1 + inputs > window {
+                self.end_row()?;
+            }
+            push(&mut self.documents, [start, start + inputs + 1])?;
+            self.waiting.1 += inputs;
+        }
+        Ok(())
+    }
+
+    fn end_row(&mut self) -> io::Result<()> {
+        let (end, row) = (self.documents.len() / ENTRY, self.rows.len() / ENTRY);
+        match self.segments.last_mut().filter(|_| self.is_in_file) {
+            Some(Segment::Rows(rows)) => rows.end += 1,
+            _ => self.segments.push(Segment::Rows(row..row + 1)),
+        }
+        self.is_in_file = true;
+        push(&mut self.rows, [std::mem::replace(&mut self.waiting, (end, 0)).0, end])
     }
 
     fn write_tokens(&mut self, tokens: &[u32]) -> io::Result<()> {
@@ -92,24 +132,17 @@ impl Writer {
     }
 
     fn write_row(&mut self, documents: &[Document]) -> io::Result<()> {
-        let (first, row) = (self.documents.len() / ENTRY, self.rows.len() / ENTRY);
         for document in documents {
             let start = self.len();
             self.write_tokens(&document.tokens)?;
             self.write_runs(document, start)?;
-            if !self.is_packed {
-                push(&mut self.documents, [start, start + document.tokens.len()])?;
+            self.stream_start = self.len();
+            match self.pack {
+                Some(window) => self.add_packed(start..self.stream_start, window)?,
+                None => push(&mut self.documents, [start, self.stream_start])?,
             }
         }
-        if self.is_packed {
-            return Ok(());
-        }
-        self.stream_start = self.len();
-        match self.segments.last_mut() {
-            Some(Segment::Rows(rows)) => rows.end += 1,
-            _ => self.segments.push(Segment::Rows(row..row + 1)),
-        }
-        push(&mut self.rows, [first, first + documents.len()])
+        if self.pack.is_some() { Ok(()) } else { self.end_row() }
     }
 
     fn write_runs(&mut self, Document { tokens, labels }: &Document, start: usize) -> io::Result<()> {

@@ -2,11 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
+use super::AddedTokens;
+use super::habits::Habits;
 use super::json::tojson;
 use super::messages::Conversation;
 
@@ -17,6 +23,15 @@ const AROUND_GENERATION: &str = "girandole_around_generation";
 
 /// The work that any rendering may do, in minijinja's fuel: about one for an instruction, or for 64 bytes.
 const BASE_FUEL: u64 = 2_000_000;
+/// Fuel misses some work, such as on a list that is added to itself, so a rendering also has this many seconds, and
+/// one for each MiB.
+const BASE_SECONDS: usize = 4;
+const TOO_MUCH: &str = "it does more work than a conversation of this size may need";
+
+thread_local! {
+    /// Is set whenever a rendering on this thread ends.
+    static PROGRESS: Arc<AtomicBool> = Arc::default();
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Mode<'a> {
@@ -31,10 +46,17 @@ pub(super) struct Template {
     environment: Environment<'static>,
     /// Whether it marks the assistant's text itself.
     pub has_generation_blocks: bool,
+    pub added: AddedTokens,
+    habits: OnceLock<Habits>,
+    is_stuck: AtomicBool,
 }
 
 impl Template {
-    pub fn compile(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Self, String> {
+    pub fn compile(
+        source: &str,
+        special_tokens: &BTreeMap<String, String>,
+        added: AddedTokens,
+    ) -> Result<Self, String> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?);
         environment.set_debug(false);
@@ -42,7 +64,7 @@ impl Template {
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", |message: Value| Err::<Value, _>(invalid(message)));
         environment.add_function("strftime_now", strftime_now);
-        environment.add_function("girandole_generation", generation);
+        environment.add_filter("girandole_generation", generation);
         // In Python, None cannot be iterated, and strings and dictionaries pass for sequences.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_test("sequence", |value: &Value| {
@@ -50,10 +72,46 @@ impl Template {
         });
         special_tokens.iter().for_each(|(key, text)| environment.add_global(key.clone(), text));
 
-        let rewritten = replace_tag(source, "generation", "call girandole_generation()");
+        // transformers makes it a call block, but minijinja's miss some of the variables around them.
+        let rewritten = replace_tag(source, "generation", "with %}{% filter girandole_generation");
         let has_generation_blocks = rewritten != source;
-        environment.add_template_owned(NAME, replace_tag(&rewritten, "endgeneration", "endcall")).map_err(failed)?;
-        Ok(Self { environment, has_generation_blocks })
+        environment
+            .add_template_owned(NAME, replace_tag(&rewritten, "endgeneration", "endfilter %}{% endwith"))
+            .map_err(failed)?;
+        Ok(Self { environment, has_generation_blocks, added, habits: OnceLock::new(), is_stuck: false.into() })
+    }
+
+    pub fn habits(&self) -> &Habits {
+        self.habits.get_or_init(|| Habits::of(self))
+    }
+
+    /// Does `work` on a conversation of this many bytes, on a thread that is left behind if a rendering never ends.
+    pub fn watch<T: Send + 'static>(
+        self: &Arc<Self>,
+        bytes: usize,
+        work: impl FnOnce(&Self) -> Result<T, String> + Send + 'static,
+    ) -> Result<T, String> {
+        let stuck = || format!("the model's chat template failed: {TOO_MUCH}");
+        if self.is_stuck.load(Ordering::Relaxed) {
+            return Err(stuck());
+        }
+        let (template, (sender, receiver)) = (self.clone(), channel());
+        let run = move || {
+            let _ = sender.send(PROGRESS.with(Arc::clone));
+            work(&template)
+        };
+        // Templates may recurse.
+        let thread = std::thread::Builder::new().stack_size(16 << 20).spawn(run).map_err(|error| error.to_string())?;
+        let (progress, mut ticks) = (receiver.recv().unwrap_or_default(), 0);
+        // Ticks are counted, and not the clock, which runs on while a process is suspended.
+        while receiver.recv_timeout(Duration::from_millis(100)).is_err_and(|error| error == RecvTimeoutError::Timeout) {
+            ticks = if progress.swap(false, Ordering::Relaxed) { 0 } else { ticks + 1 };
+            if ticks > 10 * (BASE_SECONDS + (bytes >> 20)) {
+                self.is_stuck.store(true, Ordering::Relaxed);
+                return Err(stuck());
+            }
+        }
+        thread.join().unwrap_or_else(|_| Err("the model's chat template failed: it could not be rendered".into()))
     }
 
     /// Renders `messages` with the conversation's tools and variables.
@@ -68,15 +126,14 @@ impl Template {
         let ours = [
             ("messages", Value::from(messages)),
             ("add_generation_prompt", matches!(mode, Mode::Prompt).into()),
-            (DATE, conversation.date.into()),
+            (DATE, conversation.date.clone().into()),
             (AROUND_GENERATION, around),
         ];
         let named = |(key, value): (&str, Value)| (Value::from(key), value);
         let variables = defaults.map(named).into_iter().chain(conversation.variables.clone()).chain(ours.map(named));
-        environment
-            .get_template(NAME)
-            .and_then(|template| template.render(Value::from_pairs(variables)))
-            .map_err(failed)
+        let text = environment.get_template(NAME).and_then(|template| template.render(Value::from_pairs(variables)));
+        PROGRESS.with(|progress| progress.store(true, Ordering::Relaxed));
+        text.map_err(failed)
     }
 }
 
@@ -94,11 +151,10 @@ fn replace_tag(source: &str, name: &str, replacement: &str) -> String {
     replaced + &source[copied..]
 }
 
-fn generation(state: &mut State, arguments: Kwargs) -> Result<String, Error> {
-    let text = arguments.get::<Value>("caller")?.call(state, &[])?;
+fn generation(state: &State, text: &str) -> String {
     let around = state.lookup(AROUND_GENERATION).unwrap_or_default();
     let [before, after] = [0, 1].map(|side| around.get_item_by_index(side).unwrap_or_default());
-    Ok(format!("{before}{text}{after}"))
+    format!("{before}{text}{after}")
 }
 
 fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
@@ -118,7 +174,7 @@ pub(super) fn invalid(reason: impl ToString) -> Error {
 fn failed(error: Error) -> String {
     let line = error.line().map(|line| format!(" at its line {line}")).unwrap_or_default();
     let cause = match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => "it does more work than a conversation of this size may need".into(),
+        (ErrorKind::OutOfFuel, _) => TOO_MUCH.into(),
         (ErrorKind::InvalidOperation, Some(detail)) => detail.into(),
         (kind, Some(detail)) => format!("{kind}: {detail}"),
         (kind, None) => kind.to_string(),

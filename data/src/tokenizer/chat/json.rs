@@ -30,12 +30,19 @@ pub(super) fn tojson(state: &State, value: &Value, ascii: Option<Value>, named: 
     let sort_keys = argument("sort_keys")?.is_some_and(|value| value.is_true());
     named.assert_all_used()?;
     let mut text = String::new();
-    Style { ensure_ascii, indent, separators, sort_keys }.write(state, value, 0, &mut text)?;
+    Style { ensure_ascii, indent, separators, sort_keys }.write(Some(state), value, 0, &mut text)?;
     Ok(text)
 }
 
+/// As `tojson` with no arguments.
+pub(super) fn dumps(value: &Value) -> Result<String, String> {
+    let (separators, mut text) = ([", ", ": "].map(String::from), String::new());
+    let style = Style { ensure_ascii: false, indent: None, separators, sort_keys: false };
+    style.write(None, value, 0, &mut text).map(|()| text).map_err(|error| error.to_string())
+}
+
 impl Style {
-    fn write(&self, state: &State, value: &Value, depth: usize, text: &mut String) -> Result<(), Error> {
+    fn write(&self, state: Option<&State>, value: &Value, depth: usize, text: &mut String) -> Result<(), Error> {
         let line_break =
             |depth: usize| self.indent.as_ref().map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default();
         let is_map = match value.kind() {
@@ -84,8 +91,8 @@ impl Style {
     }
 }
 
-fn push(state: &State, text: &mut String, more: &str) -> Result<(), Error> {
-    state.consume_fuel(1 + more.len() as u64 / 64)?;
+fn push(state: Option<&State>, text: &mut String, more: &str) -> Result<(), Error> {
+    state.map_or(Ok(()), |state| state.consume_fuel(1 + more.len() as u64 / 64))?;
     text.push_str(more);
     Ok(())
 }

@@ -4,24 +4,44 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::Chat;
+use super::calls::{read_calls, read_tools};
+use super::values::{entries, get, items, objects, parse, unquoted, with, without, wrong_type};
 use crate::text_file::excerpt;
 
 /// Finding its turns renders a conversation once for each of them.
 const MOST_MESSAGES: usize = 2048;
 const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
-const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// The names of ShareGPT and of Gemini.
+const OTHER_NAMES: [(&str, &str); 8] = [
+    ("human", "user"),
+    ("gpt", "assistant"),
+    ("chatgpt", "assistant"),
+    ("model", "assistant"),
+    ("bot", "assistant"),
+    (CALLER, "assistant"),
+    ("observation", "tool"),
+    ("function_response", "tool"),
+];
+/// ShareGPT's role, and OpenAI's earlier key, for a call of a tool.
+const CALLER: &str = "function_call";
+/// Templates read one or another.
+pub(super) const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-pub(super) struct Conversation<'a> {
+#[derive(Clone, Default)]
+pub(super) struct Conversation {
     pub messages: Vec<Message>,
     /// For a prompt with a completion: how many of the messages are the prompt.
     pub prompt: Option<usize>,
     pub tools: Value,
     pub variables: Vec<(Value, Value)>,
-    pub date: Option<&'a str>,
+    pub date: Option<String>,
+    /// As in [`Chat`].
+    pub end: Option<String>,
     /// The size of its JSON.
     pub bytes: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Message {
     pub value: Value,
     pub role: &'static str,
@@ -29,100 +49,126 @@ pub(super) struct Message {
     pub is_excluded: bool,
 }
 
-impl<'a> Conversation<'a> {
-    pub fn read(chat: &Chat<'a>) -> Result<Self, String> {
-        let mut messages = read_messages(chat.key, chat.messages)?;
-        let system = chat.system.map(|json| parse("system", json)).transpose()?.filter(Value::is_true);
-        if let Some(content) = system.filter(|_| messages[0].role != "system") {
-            let message = Value::from_pairs([("role", "system".into()), ("content", content)]);
-            messages.insert(0, Message::read(&message).map_err(|reason| format!("system: {reason}"))?);
+impl Conversation {
+    pub fn read(chat: &Chat) -> Result<Self, String> {
+        let (mut messages, mut is_padded) = read_messages(chat.key, chat.messages)?;
+        if let Some(content) = chat.system.map(|json| parse("system", json)).transpose()?.filter(Value::is_true) {
+            let message = Value::from_pairs([("role", "system".into()), ("content", content.clone())]);
+            if messages[0].role != "system" {
+                messages.insert(0, Message::read(&message, false).map_err(|reason| format!("system: {reason}"))?);
+            } else if get(&messages[0].value, "content") != Some(content) {
+                return Err("system differs from the first message, and would be lost: add --columns system=".into());
+            }
         }
         let prompt = chat.completion.map(|_| messages.len());
-        if let Some(completion) = chat.completion {
-            messages.extend(read_messages("completion", completion)?);
+        if let Some((completion, padded)) = chat.completion.map(|json| read_messages("completion", json)).transpose()? {
+            messages.extend(completion);
+            is_padded |= padded;
         }
-        let tools = chat.tools.map(|json| objects("tools", json)).transpose()?.filter(|tools| !tools.is_empty());
+        let tools = chat.tools.map(|(key, json)| read_tools(key, parse(key, json)?, is_padded)).transpose()?;
         let variables = chat.variables.map(|json| parse("chat_template_kwargs", json).map(unquoted)).transpose()?;
         if let Some(odd) = variables.as_ref().filter(|value| value.kind() != ValueKind::Map) {
             return Err(wrong_type("chat_template_kwargs", odd, "an object"));
         }
-        let parts = [Some(chat.messages), chat.completion, chat.system, chat.tools, chat.variables];
+        let parts =
+            [Some(chat.messages), chat.completion, chat.system, chat.tools.map(|tools| tools.1), chat.variables];
         Ok(Self {
             messages,
             prompt,
-            tools: tools.into(),
-            variables: variables.iter().flat_map(entries).collect(),
-            date: chat.date,
+            tools: tools.filter(|tools| !tools.is_empty()).into(),
+            variables: variables.iter().flat_map(entries).filter(|(_, value)| !value.is_none()).collect(),
+            date: chat.date.map(String::from),
+            end: chat.end.map(String::from),
             bytes: parts.into_iter().flatten().map(str::len).sum(),
         })
     }
 
     pub fn has_tools(&self) -> bool {
-        !self.tools.is_none()
+        self.tools.is_true()
+    }
+
+    pub fn values(&self) -> Vec<Value> {
+        self.messages.iter().map(|message| message.value.clone()).collect()
+    }
+
+    /// Whether a message is one of the assistant's turns that are learned.
+    pub fn is_scored(&self, index: usize) -> bool {
+        let Message { role, is_excluded, .. } = self.messages[index];
+        role == "assistant" && !is_excluded && index >= self.prompt.unwrap_or(0)
     }
 }
 
-fn read_messages(key: &str, json: &str) -> Result<Vec<Message>, String> {
-    let all = objects(key, json)?;
+/// Also returns whether Arrow has padded them: only then does a message that cannot call have `tool_calls` of null.
+fn read_messages(key: &str, json: &str) -> Result<(Vec<Message>, bool), String> {
+    let all = objects(key, parse(key, json)?)?;
     if !(1..=MOST_MESSAGES).contains(&all.len()) {
         return Err(format!("{key} has {} messages, but must have 1 to {MOST_MESSAGES}", all.len()));
     }
-    let read = |(value, number)| Message::read(value).map_err(|reason| format!("message {number} of {key}: {reason}"));
-    all.iter().zip(1..).map(read).collect()
+    let is_padded = all.iter().any(|message| {
+        message.get_attr("tool_calls").is_ok_and(|calls| calls.is_none()) && get(message, "role") == Some("user".into())
+    });
+    let read = |(value, number)| {
+        Message::read(value, is_padded).map_err(|reason| format!("message {number} of {key}: {reason}"))
+    };
+    Ok((all.iter().zip(1..).map(read).collect::<Result<_, _>>()?, is_padded))
 }
 
 impl Message {
-    fn read(value: &Value) -> Result<Self, String> {
-        let mut fields: Vec<_> = entries(value).filter(|(_, value)| !value.is_none()).collect();
-        if get(value, "role").is_none()
-            && let Some(speaker) = get(value, "from")
-        {
-            // ShareGPT's names.
-            let role = match speaker.as_str() {
-                Some("human") => "user".into(),
-                Some("gpt") => "assistant".into(),
-                _ => speaker,
-            };
-            fields.retain(|(key, _)| !matches!(key.as_str(), Some("from" | "value")));
-            fields.push(("role".into(), role));
-            fields.extend(get(value, "value").map(|content| ("content".into(), content)));
-        }
-        let reasoning = REASONING.iter().find_map(|key| get(value, key));
-        if let Some(reasoning) = &reasoning {
-            fields.insert(0, ("thinking".into(), reasoning.clone()));
-            fields.push(("reasoning_content".into(), reasoning.clone()));
-        }
-        let value = Value::from_pairs(fields);
-
-        let given = get(&value, "role").ok_or("it has no role")?;
-        let role = ROLES.into_iter().find(|&role| given.as_str() == Some(role)).ok_or_else(|| {
-            format!("the role {} is unknown: rename it to one of {}", excerpt(&given.to_string()), ROLES.join(", "))
+    fn read(given: &Value, is_padded: bool) -> Result<Self, String> {
+        let mut value = Value::from_pairs(entries(given).filter(|(_, value)| !value.is_none()));
+        let speaker = get(&value, "role").or(get(&value, "from")).ok_or("it has no role")?;
+        let name = speaker.as_str().unwrap_or_default().to_ascii_lowercase();
+        let role = ROLES.into_iter().map(|role| (role, role)).chain(OTHER_NAMES).find(|(known, _)| *known == name);
+        let (_, role) = role.ok_or_else(|| {
+            format!("the role {} is unknown: rename it to one of {}", excerpt(&speaker.to_string()), ROLES.join(", "))
         })?;
+        let content = get(&value, "content").or(get(&value, "value"));
+        value = with(&without(&value, &["from", "value"]), "role", role);
+        let calls = match content {
+            Some(calls) if name == CALLER => Some(calls),
+            content => {
+                value = content.map_or(value.clone(), |content| with(&value, "content", content));
+                get(&value, "tool_calls").filter(Value::is_true).or(get(&value, CALLER))
+            }
+        };
+        let calls = calls.map(|calls| read_calls(calls, is_padded)).transpose()?.filter(|calls| !calls.is_empty());
+        value = without(&value, if name == CALLER { &["content"] } else { &[CALLER, "tool_calls"] });
+        value = calls.map_or(value.clone(), |calls| with(&value, "tool_calls", calls));
+        if let Some(reasoning) = REASONING.iter().find_map(|key| get(&value, key).filter(Value::is_true)) {
+            value = with_reasoning(&value, reasoning);
+        }
         match get(&value, "content") {
-            None if reasoning.is_none() && get(&value, "tool_calls").is_none() => Err("it has no content".into()),
-            Some(content) if !matches!(role, "tool" | "function" | "ipython") => check_content(&content),
-            _ => Ok(()),
-        }?;
-        Ok(Self { is_excluded: is_excluded(&value, role)?, value, role })
-    }
-
-    /// Whether its content is a list of parts, which only some templates read.
-    pub fn has_parts(&self) -> bool {
-        let has_list = get(&self.value, "content").is_some_and(|content| content.kind() == ValueKind::Seq);
-        has_list && matches!(self.role, "system" | "developer" | "user" | "assistant")
+            None if ["tool_calls", REASONING[0]].iter().all(|key| get(&value, key).is_none()) => {
+                Err("it has no content".into())
+            }
+            Some(content) if !matches!(role, "tool" | "function" | "ipython") && !is_text(&content) => {
+                Err(wrong_type("content", &content, "a string, or a list of parts whose type is text"))
+            }
+            _ => Ok(Self { is_excluded: is_excluded(&value, role)?, value, role }),
+        }
     }
 }
 
-fn check_content(content: &Value) -> Result<(), String> {
-    let is_text = |part: Value| {
-        let kind = get(&part, "type");
-        kind.is_some_and(|kind| matches!(kind.as_str(), Some("text" | "thinking")))
+/// Some templates go through a message's keys in their order, and reasoning must come first.
+pub(super) fn with_reasoning(message: &Value, reasoning: Value) -> Value {
+    let others = entries(&without(message, &REASONING)).collect::<Vec<_>>();
+    Value::from_pairs(REASONING.map(|key| (key.into(), reasoning.clone())).into_iter().chain(others))
+}
+
+/// What a part of a message's content holds, if that is text: whether it is reasoning, and its key for that text.
+pub(super) fn kind_of_part(part: &Value) -> Option<(bool, &'static str)> {
+    let is_reasoning = match get(part, "type")?.as_str()? {
+        "text" | "input_text" | "output_text" => false,
+        "thinking" | "reasoning" => true,
+        _ => return None,
     };
-    match content.kind() {
-        ValueKind::String => Ok(()),
-        ValueKind::Seq if content.try_iter().into_iter().flatten().all(is_text) => Ok(()),
-        _ => Err(wrong_type("content", content, "a string, or a list of parts whose type is text")),
-    }
+    let has = |key: &&str| get(part, key).is_some_and(|text| text.kind() == ValueKind::String);
+    ["text", "thinking"].into_iter().find(has).map(|key| (is_reasoning, key))
+}
+
+pub(super) fn is_text(content: &Value) -> bool {
+    content.kind() == ValueKind::String
+        || (content.kind() == ValueKind::Seq && items(content).all(|part| kind_of_part(&part).is_some()))
 }
 
 /// The keys with which OpenAI's files, torchtune and Axolotl leave a turn unscored.
@@ -140,40 +186,4 @@ fn is_excluded(message: &Value, role: &str) -> Result<bool, String> {
         is_excluded |= role == "assistant" && value.is_true() != scores;
     }
     Ok(is_excluded)
-}
-
-fn parse(key: &str, json: &str) -> Result<Value, String> {
-    serde_json::from_str(json).map_err(|error| format!("{key} cannot be read: {error}"))
-}
-
-/// A table keeps values that have no common shape as strings of JSON.
-fn unquoted(value: Value) -> Value {
-    let json = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{']));
-    json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or(value)
-}
-
-fn objects(key: &str, json: &str) -> Result<Vec<Value>, String> {
-    let list = unquoted(parse(key, json)?);
-    let items: Vec<_> = match list.kind() {
-        ValueKind::Seq => list.try_iter().into_iter().flatten().map(unquoted).collect(),
-        ValueKind::String if key == "tools" && !list.is_true() => Vec::new(),
-        _ => return Err(wrong_type(key, &list, "a list of objects")),
-    };
-    match items.iter().find(|item| item.kind() != ValueKind::Map) {
-        Some(item) => Err(wrong_type(&format!("an item of {key}"), item, "an object")),
-        None => Ok(items),
-    }
-}
-
-fn wrong_type(what: &str, value: &Value, expected: &str) -> String {
-    format!("{what} is {}, but must be {expected}", excerpt(&value.to_string()))
-}
-
-/// The value under a key, unless it is absent or null.
-pub(super) fn get(object: &Value, key: &str) -> Option<Value> {
-    object.get_attr(key).ok().filter(|value| !value.is_undefined() && !value.is_none())
-}
-
-pub(super) fn entries(object: &Value) -> impl Iterator<Item = (Value, Value)> {
-    object.as_object().and_then(|object| object.try_iter_pairs()).into_iter().flatten()
 }

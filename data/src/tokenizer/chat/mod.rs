@@ -1,17 +1,26 @@
 //! Conversations as text, by the model's own chat template.
 
 #[cfg(feature = "chat")]
+mod calls;
+#[cfg(feature = "chat")]
 mod engine;
 #[cfg(feature = "chat")]
+mod habits;
+#[cfg(feature = "chat")]
 mod json;
+#[cfg(feature = "chat")]
+mod marks;
 #[cfg(feature = "chat")]
 mod messages;
 #[cfg(feature = "chat")]
 mod turns;
+#[cfg(feature = "chat")]
+mod values;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -23,8 +32,8 @@ const DEFAULT: &str = "default";
 /// The template for conversations that have tools, if there is one of this name.
 const TOOL_USE: &str = "tool_use";
 
-pub(super) const NO_TEMPLATE: &str = "the model has no chat template. Use its instruction-tuned version, put a \
-    chat_template.jinja beside its tokenizer, or give plain text in place of a conversation";
+pub(super) const NO_TEMPLATE: &str = "the model has no chat template. Use its instruction-tuned version, give one \
+    with --chat-template FILE.jinja, or give plain text in place of a conversation";
 
 /// A conversation. Each part is the text of a JSON value.
 #[derive(Default)]
@@ -37,11 +46,26 @@ pub(crate) struct Chat<'a> {
     pub completion: Option<&'a str>,
     /// The system's message, if the messages do not start with one.
     pub system: Option<&'a str>,
-    pub tools: Option<&'a str>,
+    /// Their key, and the tools.
+    pub tools: Option<(&'a str, &'a str)>,
     /// More variables for the template.
     pub variables: Option<&'a str>,
     /// What the template takes for today, as `2025-01-31`. Without one it gets the present time.
     pub date: Option<&'a str>,
+    /// The text of the token that closes a turn if the template has none.
+    pub end: Option<&'a str>,
+}
+
+/// The texts of a tokenizer's added tokens, longest first, and whether each is special.
+pub(super) type AddedTokens = Arc<[(String, bool)]>;
+
+/// What a conversation is trained as.
+#[derive(Default)]
+pub(crate) struct Rendered {
+    /// There are several if the template renders a turn differently once more follow.
+    pub documents: Vec<Scored>,
+    /// The tokens that close its scored turns.
+    pub closers: Vec<String>,
 }
 
 /// A text, and the bytes of it that the model is to learn to write, in order.
@@ -58,24 +82,38 @@ pub(super) struct Templates {
     sources: Result<BTreeMap<String, String>, String>,
     /// Such as `eos_token`.
     special_tokens: BTreeMap<String, String>,
+    added: AddedTokens,
     #[cfg(feature = "chat")]
-    compiled: [std::sync::OnceLock<Result<engine::Template, String>>; 2],
+    compiled: [std::sync::OnceLock<Result<Arc<engine::Template>, String>>; 2],
 }
 
 impl Templates {
     pub fn none() -> Self {
-        Self::new(Ok(BTreeMap::new()), BTreeMap::new())
+        Self::new(Ok(BTreeMap::new()), BTreeMap::new(), Arc::default())
     }
 
-    pub fn read(folder: &Path, settings: &Settings) -> Self {
+    pub fn read(folder: &Path, settings: &Settings, tokenizer: &tokenizers::Tokenizer) -> Self {
         let special_tokens = settings.named_tokens().map(|(key, text)| (key.into(), text.into())).collect();
-        Self::new(sources(folder, settings).map_err(|error| error.to_string()), special_tokens)
+        let added = tokenizer.get_added_tokens_decoder().into_values().map(|token| (token.content, token.special));
+        let mut added: Vec<_> = added.filter(|(text, _)| !text.trim().is_empty()).collect();
+        added.sort_by(|a, b| b.0.len().cmp(&a.0.len()).then(a.cmp(b)));
+        Self::new(sources(folder, settings).map_err(|error| error.to_string()), special_tokens, added.into())
     }
 
-    fn new(sources: Result<BTreeMap<String, String>, String>, special_tokens: BTreeMap<String, String>) -> Self {
+    /// With this one in place of all.
+    pub fn replaced(&self, source: &str) -> Self {
+        Self::new(Ok([(DEFAULT.into(), source.into())].into()), self.special_tokens.clone(), self.added.clone())
+    }
+
+    fn new(
+        sources: Result<BTreeMap<String, String>, String>,
+        special_tokens: BTreeMap<String, String>,
+        added: AddedTokens,
+    ) -> Self {
         Self {
             sources,
             special_tokens,
+            added,
             #[cfg(feature = "chat")]
             compiled: Default::default(),
         }
@@ -100,24 +138,39 @@ impl Templates {
         asks.then(|| chrono::Local::now().date_naive().to_string())
     }
 
-    /// The text of a conversation, and what is scored of it.
-    pub fn render(&self, chat: &Chat) -> Result<Scored, String> {
-        let conversation = messages::Conversation::read(chat)?;
-        turns::find(self.template(conversation.has_tools())?, &conversation)
+    /// The texts of a conversation, and what is scored of them.
+    pub fn render(&self, chat: &Chat) -> Result<Rendered, String> {
+        self.with(chat, turns::find)
     }
 
     /// The text of a conversation, and then the start of the assistant's next turn.
     pub fn prompt(&self, chat: &Chat) -> Result<String, String> {
-        let conversation = messages::Conversation::read(chat)?;
-        let messages = conversation.messages.iter().map(|message| message.value.clone()).collect();
-        self.template(conversation.has_tools())?.render(&conversation, messages, engine::Mode::Prompt)
+        self.with(chat, |template, conversation| {
+            template.render(&conversation, conversation.values(), engine::Mode::Prompt)
+        })
     }
 
-    fn template(&self, has_tools: bool) -> Result<&engine::Template, String> {
+    /// The token that closes an answer.
+    pub fn closer(&self) -> Option<String> {
+        let chat = Chat { key: "messages", messages: r#"[{"role": "user", "content": "?"}]"#, ..Chat::default() };
+        self.with(&chat, |template, _| Ok(template.habits().closing.token())).ok()?
+    }
+
+    fn with<T: Send + 'static>(
+        &self,
+        chat: &Chat,
+        work: fn(&engine::Template, messages::Conversation) -> Result<T, String>,
+    ) -> Result<T, String> {
+        let conversation = messages::Conversation::read(chat)?;
+        self.template(conversation.has_tools())?
+            .watch(conversation.bytes, move |template| work(template, template.habits().suit(conversation)?))
+    }
+
+    fn template(&self, has_tools: bool) -> Result<&Arc<engine::Template>, String> {
         let sources = self.sources.as_ref()?;
         let is_for_tools = has_tools && sources.contains_key(TOOL_USE);
         let source = sources.get(if is_for_tools { TOOL_USE } else { DEFAULT }).ok_or(NO_TEMPLATE)?;
-        let compile = || engine::Template::compile(source, &self.special_tokens);
+        let compile = || engine::Template::compile(source, &self.special_tokens, self.added.clone()).map(Arc::new);
         Ok(self.compiled[usize::from(is_for_tools)].get_or_init(compile).as_ref()?)
     }
 }
@@ -128,12 +181,16 @@ impl Templates {
         None
     }
 
-    pub fn render(&self, _: &Chat) -> Result<Scored, String> {
+    pub fn render(&self, chat: &Chat) -> Result<Rendered, String> {
+        self.prompt(chat).map(|_| Rendered::default())
+    }
+
+    pub fn prompt(&self, _: &Chat) -> Result<String, String> {
         Err("this build lacks the chat feature, which conversations need".into())
     }
 
-    pub fn prompt(&self, chat: &Chat) -> Result<String, String> {
-        Ok(self.render(chat)?.text)
+    pub fn closer(&self) -> Option<String> {
+        None
     }
 }
 

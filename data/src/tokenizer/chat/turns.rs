@@ -1,242 +1,259 @@
-//! Finds the assistant's turns in a conversation's text.
+//! Finds what to train a conversation as: each scored turn, with its closing token, after the prompt that it gets in use.
 //!
-//! A turn starts where the messages before it end, with their generation prompt, and ends where they end with it. With
-//! most templates, the text of those first messages is the start of the whole text. Others, such as Qwen3's, render a
-//! turn differently once more follow. For them, a numbered mark is put at the end of each message, and the two texts
-//! are compared from the last mark that both have.
+//! A turn's prompt is the rendering of the messages before it, with the generation prompt. Its answer is the rest of the
+//! rendering that ends with it. Turns share a document for as long as one's prompt starts with all that went before.
 
-use std::cell::OnceCell;
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use minijinja::Value;
-use minijinja::value::ValueKind;
 
-use super::Scored;
 use super::engine::{Mode, Template};
-use super::messages::{Conversation, Message, entries, get};
+use super::habits::Closing;
+use super::marks::{Marks, after_content};
+use super::messages::{Conversation, REASONING};
+use super::values::{get, with};
+use super::{Rendered, Scored};
 
-/// A mark is a prefix and then a number of this many digits. Digits pass through escaping and changes of case.
-const DIGITS: usize = 4;
-
-pub(super) fn find(template: &Template, conversation: &Conversation) -> Result<Scored, String> {
-    let messages = &conversation.messages;
-    if messages.iter().any(Message::has_parts) {
-        check_reads_parts(template, conversation)?;
-    }
-    let values: Vec<_> = messages.iter().map(|message| message.value.clone()).collect();
-    check_renders_calls(template, conversation, &values)?;
-    let text = template.render(conversation, values.clone(), Mode::Plain)?;
-    let finder = Finder { template, conversation, values, prefix: unused_prefix(&text), text, marked: OnceCell::new() };
-    let turns = |is_excluded: bool| {
-        let is_wanted =
-            |&index: &usize| messages[index].role == "assistant" && messages[index].is_excluded == is_excluded;
-        (0..messages.len()).filter(is_wanted).map(|index| finder.turn(index)).collect::<Result<Vec<_>, _>>()
-    };
-
-    let (spans, by_overlap) = match (conversation.prompt, finder.generation_blocks()?) {
-        (Some(count), _) => (std::iter::once(finder.end_of(count, Mode::Prompt)?..usize::MAX).collect(), false),
-        (None, Some(blocks)) => (blocks, true),
-        (None, None) => (turns(false)?, false),
-    };
-    let mut spans = turns(true)?.iter().filter(|turn| !turn.is_empty()).fold(spans, without);
-    spans.retain(|span| !span.is_empty());
-    spans.sort_by_key(|span| span.start);
-    Ok(Scored { text: finder.text, spans, by_overlap })
-}
-
-/// A template that knows no tools drops their calls, and the model would learn to answer with nothing.
-fn check_renders_calls(template: &Template, conversation: &Conversation, values: &[Value]) -> Result<(), String> {
-    let has_calls = |value: &Value| get(value, "tool_calls").is_some_and(|calls| calls.is_true());
-    let Some(index) = values.iter().position(has_calls) else { return Ok(()) };
-    let without_calls =
-        |value: &Value| Value::from_pairs(entries(value).filter(|(key, _)| key.as_str() != Some("tool_calls")));
-    let shows_calls = |messages: &[Value]| {
-        let render = |messages| template.render(conversation, messages, Mode::Plain);
-        render(messages.into()) != render(messages.iter().map(without_calls).collect())
-    };
-    // A template may leave out some turns of a long conversation, or refuse a short one, so both are tried.
-    let question = Value::from_pairs([("role", "user"), ("content", "?")]);
-    if shows_calls(&[question, values[index].clone()]) || shows_calls(values) {
-        return Ok(());
-    }
-    Err(format!(
-        "message {} has tool_calls, but the model's chat template does not render those: use one that does, or write \
-         the calls into the content",
-        index + 1
-    ))
-}
-
-/// A template that expects strings may drop a list of parts, or print it as Python would.
-fn check_reads_parts(template: &Template, conversation: &Conversation) -> Result<(), String> {
-    const TEXT: &str = "2718281828";
-    let part = Value::from_pairs([("type", "text"), ("text", TEXT)]);
-    let message = Value::from_pairs([("role", Value::from("user")), ("content", Value::from_iter([part]))]);
-    match template.render(conversation, vec![message], Mode::Plain) {
-        Ok(text) if text.contains(TEXT) && !text.contains(&format!("'{TEXT}'")) => Ok(()),
-        _ => {
-            Err("a message's content is a list of parts, which the model's chat template does not read: give a string"
-                .into())
-        }
-    }
-}
+/// The most text that one conversation's documents may have together.
+const MOST_BYTES: usize = 1 << 28;
+/// The most that a generation prompt may have beyond the start of a finished turn.
+const MOST_LEFT_OVER: usize = 128;
+/// The variables with which templates are asked for reasoning.
+const THINKING: [&str; 2] = ["enable_thinking", "thinking"];
+const OPEN: &str = "<think>";
+const CLOSE: &str = "</think>";
 
 struct Finder<'a> {
-    template: &'a Template,
-    conversation: &'a Conversation<'a>,
+    marks: Marks<'a>,
+    conversation: Conversation,
     values: Vec<Value>,
-    text: String,
-    /// Of marks.
-    prefix: String,
-    marked: OnceCell<Marked>,
 }
 
-struct Marked {
-    /// Each message, with marks unless they would change the rest of the text.
-    values: Vec<Value>,
-    /// Where each mark last stands in the whole text.
-    places: BTreeMap<usize, usize>,
-    /// The messages that have no marks for that reason.
-    refused: Vec<usize>,
+struct Turn {
+    prompt: String,
+    answer: String,
+    /// The end of the prompt that the finished turn does not have.
+    left_over: String,
+    /// The template's generation blocks in the prompt and the answer.
+    blocks: Vec<Range<usize>>,
+}
+
+pub(super) fn find(template: &Template, conversation: Conversation) -> Result<Rendered, String> {
+    let values = conversation.values();
+    let mut whole = template.render(&conversation, values.clone(), Mode::Plain)?;
+    let mut finder = Finder { marks: Marks::new(template, &whole), conversation, values };
+    let scored: Vec<_> = (0..finder.values.len()).filter(|&index| finder.conversation.is_scored(index)).collect();
+    if scored.iter().find(|&&index| finder.reasoning(index).is_some()).is_some_and(|&first| finder.ask_to_think(first))
+    {
+        whole = finder.render(finder.values.len(), Mode::Plain)?;
+    }
+    let by_overlap = finder.uses_blocks();
+    let (mut rendered, mut lasts) = (Rendered::default(), Vec::new());
+    for index in scored {
+        let Some(turn) = finder.turn(index)? else { continue };
+        let (text, spans, closer) = finder.closed(index, turn);
+        rendered.closers.extend(closer.filter(|closer| !rendered.closers.contains(closer)));
+        let start = spans[0].start;
+        match rendered.documents.last_mut().filter(|last| last.text.len() <= start && text.starts_with(&last.text)) {
+            Some(last) => {
+                last.spans.extend(spans);
+                (last.text, lasts[rendered.documents.len() - 1]) = (text, index);
+            }
+            None => {
+                rendered.documents.push(Scored { text, spans, by_overlap });
+                lasts.push(index);
+            }
+        }
+        if rendered.documents.iter().map(|document| document.text.len()).sum::<usize>() > MOST_BYTES {
+            return Err(format!("its turns, each after its own prompt, pass the limit of {} MiB", MOST_BYTES >> 20));
+        }
+    }
+    finder.marks.check_nothing_is_lost(&finder.conversation, &lasts)?;
+    match rendered.documents.last_mut() {
+        Some(last) if whole.starts_with(&last.text) => last.text = whole,
+        Some(_) => {}
+        None => rendered.documents.push(Scored { text: whole, spans: Vec::new(), by_overlap }),
+    }
+    // All of a completion is scored, as in TRL, and not only the assistant's part.
+    let Conversation { prompt, messages, .. } = &finder.conversation;
+    if let (Some(count), [Scored { spans, .. }]) = (prompt, &mut rendered.documents[..])
+        && !messages[*count..].iter().any(|message| message.is_excluded)
+    {
+        spans.truncate(1);
+        spans.iter_mut().for_each(|span| span.end = usize::MAX);
+    }
+    Ok(rendered)
+}
+
+/// How many bytes two texts start with alike, short of a tag that they do not both finish.
+pub(super) fn shared_start(one: &str, other: &str) -> usize {
+    let length = one.floor_char_boundary(one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count());
+    let tail = one.floor_char_boundary(length.saturating_sub(32));
+    let open = one[tail..length].rfind(['<', '[']).map(|at| tail + at);
+    open.filter(|&at| length < one.len() && !one[at..length].contains(['>', ']'])).unwrap_or(length)
 }
 
 impl Finder<'_> {
-    fn mark(&self, number: usize) -> String {
-        format!("{}{number:0DIGITS$}", self.prefix)
+    fn render(&self, count: usize, mode: Mode) -> Result<String, String> {
+        self.marks.template.render(&self.conversation, self.values[..count].into(), mode)
     }
 
-    /// The text without its marks, and the number and place of each.
-    fn render(&self, messages: &[Value], mode: Mode) -> Result<(String, Vec<(usize, usize)>), String> {
-        let marked = self.template.render(self.conversation, messages.into(), mode)?;
-        let mut pieces = marked.split(&self.prefix);
-        let (mut text, mut marks) = (String::from(pieces.next().unwrap_or_default()), Vec::new());
-        for piece in pieces {
-            let (number, rest) = piece.split_at_checked(DIGITS).unwrap_or(("", piece));
-            marks.extend(number.parse().ok().map(|number| (number, text.len())));
-            text.push_str(rest);
-        }
-        Ok((text, marks))
+    fn uses_blocks(&self) -> bool {
+        self.marks.template.has_generation_blocks && self.conversation.prompt.is_none()
     }
 
-    fn generation_blocks(&self) -> Result<Option<Vec<Range<usize>>>, String> {
-        if !self.template.has_generation_blocks {
-            return Ok(None);
+    fn content(&self, index: usize) -> Option<String> {
+        get(&self.values[index], "content")?.as_str().map(String::from)
+    }
+
+    /// A turn's reasoning, from its own key or from the start of its content.
+    fn reasoning(&self, index: usize) -> Option<String> {
+        let in_content = || Some(self.content(index)?.split_once(CLOSE)?.0.replacen(OPEN, "", 1));
+        let own = get(&self.values[index], REASONING[0]).map(|reasoning| reasoning.to_string());
+        own.or_else(in_content).map(|text| text.trim().to_string()).filter(|text| !text.is_empty())
+    }
+
+    /// Some templates rule reasoning out unless they are asked for it. Returns whether this one now is.
+    fn ask_to_think(&mut self, index: usize) -> bool {
+        let fits = |this: &Self| {
+            let (Ok(prompt), Ok(whole)) = (this.render(index, Mode::Prompt), this.render(index + 1, Mode::Plain))
+            else {
+                return false;
+            };
+            whole.strip_prefix(&prompt).zip(this.reasoning(index)).is_some_and(|(rest, own)| rest.contains(&own))
+        };
+        let is_set = |(key, _): &(Value, Value)| key.as_str().is_some_and(|key| THINKING.contains(&key));
+        let before = self.conversation.variables.len();
+        if self.conversation.variables.iter().any(is_set) || fits(self) {
+            return false;
         }
-        let (text, marks) = self.render(&self.values, Mode::Blocks([&self.mark(0), &self.mark(1)]))?;
-        let (mut starts, mut blocks) = (Vec::new(), Vec::new());
-        for (number, at) in marks {
-            match number {
-                0 => starts.push(at),
-                _ => blocks.extend(starts.pop().map(|start| start..at)),
+        self.conversation.variables.extend(THINKING.map(|key| (key.into(), true.into())));
+        let helps = fits(self);
+        self.conversation.variables.truncate(if helps { usize::MAX } else { before });
+        helps
+    }
+
+    /// `None` for a greeting that the template will not render before the user has spoken.
+    fn turn(&self, index: usize) -> Result<Option<Turn>, String> {
+        let mut values = self.values[..=index].to_vec();
+        let mut turn = match self.split(&values) {
+            Err(_) if self.conversation.messages[..index].iter().all(|message| message.role != "user") => {
+                return Ok(self.greeting(index));
             }
+            turn => turn?,
+        };
+        let (Some(reasoning), number) = (self.reasoning(index), index + 1) else {
+            // The prompt has begun to reason, and this turn does not.
+            if !turn.left_over.is_empty() && turn.prompt.trim_end().ends_with(OPEN) && !turn.answer.contains(CLOSE) {
+                let breaks = if turn.prompt.ends_with('\n') { ["\n", "\n\n"] } else { ["", ""] };
+                (turn.answer, turn.blocks) = ([breaks[0], CLOSE, breaks[1], &turn.answer].concat(), Vec::new());
+            }
+            return Ok(Some(turn));
+        };
+        if let Some(content) =
+            self.content(index).filter(|own| own.contains(&reasoning) && !turn.answer.contains(&reasoning))
+        {
+            // The template cuts reasoning off by its tags, which it does not know with a mark in them.
+            values[index] =
+                with(&values[index], "content", content.replace("think>", &format!("think{}>", self.marks.mark(2))));
+            turn = self.split(&values)?;
         }
-        Ok((text == self.text).then_some(blocks))
-    }
-
-    fn turn(&self, index: usize) -> Result<Range<usize>, String> {
-        let end = self.end_of(index + 1, Mode::Plain);
-        if self.conversation.messages[..index].iter().any(|message| message.role == "user") {
-            return Ok(self.end_of(index, Mode::Prompt)?..end?);
-        }
-        // A template may refuse to stop before the user has spoken, and has nothing to prompt a first message with.
-        let start = (index > 0).then(|| self.end_of(index, Mode::Prompt).ok()).flatten();
-        Ok(start.or_else(|| self.start_of_content(index)).zip(end.ok()).map_or(0..0, |(start, end)| start..end))
-    }
-
-    fn start_of_content(&self, index: usize) -> Option<usize> {
-        let (end, content) = (*self.marked().places.get(&(2 * index))?, get(&self.values[index], "content")?);
-        let content = content.as_str()?.trim().bytes().rev();
-        Some(end - common(content, self.text[..end].bytes().rev()))
-    }
-
-    /// Where, in the whole text, the text of the first `count` messages ends.
-    fn end_of(&self, count: usize, mode: Mode) -> Result<usize, String> {
-        let start = self.template.render(self.conversation, self.values[..count].into(), mode)?;
-        if self.text.starts_with(&start) {
-            return Ok(start.len());
-        }
-        let marked = self.marked();
-        let (start, marks) = self.render(&marked.values[..count], mode)?;
-        let shared = marks.iter().rev().find_map(|(number, at)| Some((*at, *marked.places.get(number)?)));
-        let (own, whole) = shared.unwrap_or((0, 0));
-        let length = common(start[own..].bytes(), self.text[whole..].bytes());
-        if own + length < start.len() && marked.refused.contains(&(count - 1)) {
+        if turn.answer.contains(&reasoning) && !["", OPEN].contains(&turn.left_over.trim()) {
             return Err(format!(
-                "the model's chat template renders message {count} differently once more follow, and its end cannot be \
-                 found. Put {{% generation %}} and {{% endgeneration %}} around the assistant's text in the template"
+                "message {number} has reasoning, but the prompt that the model's chat template gives it rules that out: \
+                 see the row's chat_template_kwargs"
             ));
         }
-        Ok(whole + length)
+        Ok(Some(turn))
     }
 
-    fn marked(&self) -> &Marked {
-        self.marked.get_or_init(|| {
-            let places = |values: &[Value]| {
-                let rendered = self.render(values, Mode::Plain).ok();
-                rendered.filter(|(text, _)| *text == self.text).map(|(_, marks)| BTreeMap::from_iter(marks))
-            };
-            let with = |index: usize, in_calls: bool| {
-                let calls = in_calls.then(|| self.mark(2 * index + 1));
-                with_marks(&self.values[index], &self.mark(2 * index), calls.as_deref())
-            };
-            let values: Vec<_> = (0..self.values.len()).map(|index| with(index, true)).collect();
-            if let Some(places) = places(&values) {
-                return Marked { values, places, refused: Vec::new() };
-            }
-            let mut marked = Marked { values: self.values.clone(), places: BTreeMap::new(), refused: Vec::new() };
-            for index in 0..self.values.len() {
-                let mut try_with = |in_calls: bool| {
-                    marked.values[index] = with(index, in_calls);
-                    places(&marked.values)
-                };
-                match try_with(true).or_else(|| try_with(false)) {
-                    Some(places) => marked.places = places,
-                    None => {
-                        marked.values[index] = self.values[index].clone();
-                        marked.refused.push(index);
-                    }
-                }
-            }
-            marked
-        })
+    fn greeting(&self, index: usize) -> Option<Turn> {
+        let mut prompt = self.render(index + 1, Mode::Plain).ok()?;
+        let answer = prompt.split_off(prompt.rfind(self.content(index)?.trim())?);
+        Some(Turn { prompt, answer, left_over: String::new(), blocks: Vec::new() })
     }
-}
 
-/// Digits that the text does not hold. Only the first is a 9, so digits before a mark cannot move where it is found.
-fn unused_prefix(text: &str) -> String {
-    (0u64..).map(|attempt| format!("9081726354{attempt:o}8")).find(|prefix| !text.contains(prefix)).unwrap_or_default()
-}
-
-/// The message with a mark after its content, and another after the name of each tool that it calls.
-fn with_marks(message: &Value, in_content: &str, in_calls: Option<&str>) -> Value {
-    Value::from_pairs(entries(message).map(|(key, value)| match (key.as_str(), in_calls) {
-        (Some("content"), _) => (key, append(&value, in_content)),
-        (Some("tool_calls"), Some(mark)) => (key, append(&value, mark)),
-        _ => (key, value),
-    }))
-}
-
-/// Adds a mark to a string that is not blank, or to the strings that say what a list of parts or calls holds.
-fn append(value: &Value, mark: &str) -> Value {
-    match (value.kind(), value.as_str()) {
-        (_, Some(text)) if !text.trim().is_empty() => {
-            let (start, white_space) = text.split_at(text.trim_end().len());
-            [start, mark, white_space].concat().into()
+    /// The prompt and the answer of the last of these messages.
+    fn split(&self, values: &[Value]) -> Result<Turn, String> {
+        let index = values.len().checked_sub(1).filter(|&index| index > 0).ok_or("no message comes before it")?;
+        let render = |values: &[Value], mode| self.marks.render(&self.conversation, values, mode);
+        let (prompt, (whole, _)) = (self.render(index, Mode::Prompt)?, render(values, Mode::Plain)?);
+        let (mut length, mut left_over) = (whole.len().saturating_sub(prompt.len()), String::new());
+        if !whole.starts_with(&prompt) {
+            // They may differ anywhere, so they are compared from the end of the message before.
+            let mut marked = values.to_vec();
+            marked[index - 1] = after_content(&values[index - 1], &mut || self.marks.mark(3));
+            let (asked, answered) = (render(&marked[..index], Mode::Prompt)?, render(&marked, Mode::Plain)?);
+            let place = |marks: &[(usize, usize)]| marks.iter().rfind(|(number, _)| *number == 3).map(|&(_, at)| at);
+            let (from, to) = place(&asked.1).zip(place(&answered.1)).unwrap_or_default();
+            let shared = shared_start(&asked.0[from..], &answered.0[to..]);
+            let answer = &answered.0[to + shared..];
+            (length, left_over) = (answer.len(), asked.0[from + shared..].into());
+            if left_over.len() > MOST_LEFT_OVER || !whole.ends_with(answer) {
+                return Err(format!(
+                    "the model's chat template prompts message {} otherwise than it renders it, and its start cannot be found",
+                    index + 1
+                ));
+            }
         }
-        (ValueKind::Seq, _) => value.try_iter().into_iter().flatten().map(|item| append(&item, mark)).collect(),
-        (ValueKind::Map, _) => Value::from_pairs(entries(value).map(|(key, inner)| match key.as_str() {
-            Some("text" | "function" | "name") => (key, append(&inner, mark)),
-            _ => (key, inner),
-        })),
-        _ => value.clone(),
+        let start = whole.len() - length;
+        // A block may begin in the prompt, if the turn goes on from that.
+        let earliest = if whole.starts_with(&prompt) { 0 } else { start };
+        let blocks = self.blocks(values, &whole)?.into_iter().filter(|block| block.end > start);
+        let moved = |at: usize| at.max(earliest) + prompt.len() - start;
+        let blocks = blocks.map(|block| moved(block.start)..moved(block.end)).collect();
+        Ok(Turn { answer: whole[start..].into(), prompt, left_over, blocks })
     }
-}
 
-fn common(left: impl Iterator<Item = u8>, right: impl Iterator<Item = u8>) -> usize {
-    left.zip(right).take_while(|(left, right)| left == right).count()
-}
+    fn blocks(&self, values: &[Value], whole: &str) -> Result<Vec<Range<usize>>, String> {
+        if !self.uses_blocks() {
+            return Ok(Vec::new());
+        }
+        let around = [&self.marks.mark(0)[..], &self.marks.mark(1)];
+        let (text, marks) = self.marks.render(&self.conversation, values, Mode::Blocks(around))?;
+        let (mut starts, mut blocks) = (Vec::new(), Vec::new());
+        for (number, at) in marks.into_iter().filter(|_| text == whole) {
+            match number {
+                0 => starts.push(at),
+                1 => blocks.extend(starts.pop().map(|start| start..at)),
+                _ => {}
+            }
+        }
+        blocks.sort_by_key(|block| block.start);
+        Ok(blocks)
+    }
 
-fn without(spans: Vec<Range<usize>>, hole: &Range<usize>) -> Vec<Range<usize>> {
-    let sides = |span: Range<usize>| [span.start..span.end.min(hole.start), span.start.max(hole.end)..span.end];
-    spans.into_iter().flat_map(sides).filter(|span| !span.is_empty()).collect()
+    /// A turn's text up to its end, the parts of that which are scored, and the token that closes them.
+    fn closed(
+        &self,
+        index: usize,
+        Turn { prompt, answer, mut blocks, .. }: Turn,
+    ) -> (String, Vec<Range<usize>>, Option<String>) {
+        let (template, start) = (self.marks.template, prompt.len());
+        let (closing, mut text) = (&template.habits().closing, prompt + &answer);
+        let closer_of = |scored: &str| {
+            let Closing::Token(usual) = closing else { return None };
+            let mut ends = template.added.iter().filter(|(_, is_special)| *is_special).map(|(token, _)| token);
+            let last = ends.find(|&token| scored.trim_end().ends_with(token));
+            last.or(Some(usual).filter(|&usual| scored.contains(usual))).cloned()
+        };
+        // A block that stops short of the closing token is taken on to the turn's end.
+        let end = blocks.iter().map(|block| block.end).max().filter(|&end| closer_of(&text[start..end]).is_some());
+        text.truncate(end.unwrap_or(text.len()));
+        let mut closer = closer_of(&text[start..]);
+        if closer.is_none() {
+            let added = match closing {
+                Closing::Token(usual) => Some(usual),
+                Closing::Next(openers) => {
+                    openers[usize::from(get(&self.values[index], "tool_calls").is_some())].as_ref()
+                }
+            };
+            let added = added.or(self.conversation.end.as_ref());
+            text.extend(added.filter(|added| !text[start..].trim_end().ends_with(added.as_str())).cloned());
+            closer = added.map(|added| added.trim_start().into());
+        }
+        let last = blocks.pop().map_or(start, |block| block.start);
+        blocks.push(last..text.len());
+        (text, blocks, closer)
+    }
 }

@@ -79,5 +79,6 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
         // So that the variance of the residual stream does not grow with depth.
         residual_init_std: init_std / (2.0 * blocks as f64).sqrt(),
         adapters: Default::default(),
+        token_rows: Default::default(),
     })
 }

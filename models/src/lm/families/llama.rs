@@ -3,10 +3,10 @@
 use girandole_kernels::Activation;
 use serde_json::json;
 
-use super::rope::frequencies;
+use super::rope;
 use crate::Result;
 use crate::lm::config::Config;
-use crate::lm::decoder::{AttentionSpec, Block, Decoder, Dropouts, Family, FeedForwardSpec, Positions};
+use crate::lm::decoder::{AttentionSpec, Block, Decoder, Dropouts, Family, FeedForwardSpec};
 
 pub(super) const LLAMA: Family = Family {
     class: "LlamaForCausalLM",
@@ -79,14 +79,16 @@ pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Def
         attention: AttentionSpec { heads, key_heads, head_width, window: None, bias: false, output_bias: false },
         feed_forward: FeedForwardSpec { intermediate_size, activation: Activation::SwiGlu, bias: false },
     };
+    let (positions, context) =
+        rope::read(config, head_width, config.size(&["max_position_embeddings"], defaults.context)?)?;
     Ok(Decoder {
         family,
         vocabulary,
-        context: config.size(&["max_position_embeddings"], defaults.context)?,
+        context,
         width,
         blocks: vec![block; blocks],
         epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
-        positions: Positions::Rotary(frequencies(config, head_width)?),
+        positions,
         dropouts: Dropouts {
             embedding: None,
             attention: config.probability("attention_dropout", 0.0)?,
@@ -98,5 +100,6 @@ pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Def
         init_std,
         residual_init_std: init_std,
         adapters: Default::default(),
+        token_rows: Default::default(),
     })
 }

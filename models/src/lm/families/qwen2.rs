@@ -28,10 +28,18 @@ pub(super) fn with_attention(mut decoder: Decoder, [bias, output_bias]: [bool; 2
 fn windows(config: &Config, blocks: usize) -> Result<Vec<Option<usize>>> {
     let is_used = config.flag("use_sliding_window", false)?;
     let window = if is_used { config.size_or_null("sliding_window", 4096)? } else { None };
-    let Some((_, types)) = config.find(&["layer_types"]) else {
-        let first = config.count("max_window_layers", 28)?;
-        return Ok((0..blocks).map(|block| window.filter(|_| block >= first)).collect());
-    };
+    let first = config.count("max_window_layers", 28)?;
+    let by_number = || (0..blocks).map(|block| window.filter(|_| block >= first)).collect();
+    Ok(windows_by_type(config, blocks, window)?.unwrap_or_else(by_number))
+}
+
+/// Each block's window, if the config has `layer_types`.
+pub(super) fn windows_by_type(
+    config: &Config,
+    blocks: usize,
+    window: Option<usize>,
+) -> Result<Option<Vec<Option<usize>>>> {
+    let Some((_, types)) = config.find(&["layer_types"]) else { return Ok(None) };
     let of_type = |kind: &Value| match kind.as_str() {
         Some("full_attention") => Ok(None),
         Some("sliding_attention") if window.is_some() => Ok(window),
@@ -44,6 +52,6 @@ fn windows(config: &Config, blocks: usize) -> Result<Vec<Option<usize>>> {
     types
         .ok_or_else(|| config.error(format!("layer_types must be a list of {blocks} types")))?
         .iter()
-        .map(of_type)
+        .map(|kind| of_type(kind).map(Some))
         .collect()
 }

@@ -1,16 +1,20 @@
 //! A model's place in huggingface_hub's cache. Nothing is written to a cache that has what is asked for.
 
-use std::fs;
-use std::io::{self, Read};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use girandole_runtime::{replace_file, warn};
 
 use super::client::{Client, is_commit};
+use super::download::{self, Outcome};
 use super::{Failure, environment};
 
 #[derive(Clone)]
 pub(super) struct Repository {
     folder: PathBuf,
-    locks: PathBuf,
 }
 
 /// The files of one commit.
@@ -22,42 +26,31 @@ pub(super) struct Snapshot {
 
 impl Repository {
     pub fn new(id: &str) -> Self {
-        let (cache, name) = (environment::cache(), format!("models--{}", id.replace('/', "--")));
-        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
+        Self { folder: environment::cache().join(format!("models--{}", id.replace('/', "--"))) }
     }
 
-    pub fn main(&self) -> Option<Snapshot> {
-        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
-        is_commit(commit.trim()).then(|| self.snapshot(commit.trim().into()))
+    /// The commit that a revision is, or was when it was last asked for.
+    pub fn at(&self, revision: &str) -> Option<Snapshot> {
+        let named = fs::read_to_string(self.folder.join("refs").join(revision)).ok();
+        let commit = named.as_deref().map(str::trim).or(Some(revision).filter(|commit| commit.len() == 40))?;
+        is_commit(commit).then(|| self.snapshot(commit.into()))
     }
 
-    pub fn set_main(&self, snapshot: &Snapshot) -> Result<(), Failure> {
-        if self.main().is_none_or(|main| main.commit != snapshot.commit) {
-            let _lock = self.lock()?;
-            self.write(&self.folder.join("refs/main"), snapshot.commit.as_bytes())?;
-        }
-        Ok(())
+    pub fn set(&self, revision: &str, snapshot: &Snapshot) -> io::Result<()> {
+        let is_known = self.at(revision).is_some_and(|known| known.commit == snapshot.commit);
+        if is_known { Ok(()) } else { write(&self.folder.join("refs").join(revision), snapshot.commit.as_bytes()) }
     }
 
     pub fn snapshot(&self, commit: String) -> Snapshot {
         Snapshot { repository: self.clone(), folder: self.folder.join("snapshots").join(&commit), commit }
     }
+}
 
-    /// The ranks of a job all ask at once. One fetches, and the others then find the file.
-    fn lock(&self) -> io::Result<fs::File> {
-        let lock = fs::create_dir_all(&self.locks).and_then(|()| fs::File::create(self.locks.join("girandole.lock")));
-        let lock = lock.and_then(|file| file.lock().map(|()| file));
-        lock.map_err(|error| io::Error::other(format!("{}: {error}", self.locks.display())))
-    }
-
-    /// Readers see all of the file or none. The caller holds the lock.
-    fn write(&self, path: &Path, mut contents: impl Read) -> io::Result<()> {
-        let draft = self.folder.join("girandole.incomplete");
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let mut file = fs::File::create(&draft)?;
-        let written = io::copy(&mut contents, &mut file).and_then(|_| file.sync_all());
-        written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
-    }
+/// Readers see all of the file or none.
+fn write(path: &Path, mut contents: impl Read) -> io::Result<()> {
+    let written = path.parent().map_or(Ok(()), fs::create_dir_all);
+    let written = written.and_then(|()| replace_file(path, |file| io::copy(&mut contents, file).map(drop)));
+    written.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
 }
 
 impl Snapshot {
@@ -81,22 +74,81 @@ impl Snapshot {
             return Ok(self.has(name));
         }
         client.check_online()?;
-        // Only weights are worth waiting for. Otherwise ranks would take turns to wait for a hub that is down.
-        let lock = name.ends_with(".safetensors").then(|| self.repository.lock()).transpose()?;
-        if self.has(name) {
-            return Ok(true);
-        }
-        let contents = client.download(&self.commit, name)?;
-        let lock = lock.map_or_else(|| self.repository.lock(), Ok);
-        let Some(contents) = contents else {
-            // A read-only cache only costs the same request next time.
-            let _ = lock.and_then(|_lock| self.repository.write(&self.absence_marker(name), io::empty()));
-            return Ok(false);
+        let outcome =
+            if name.ends_with(".safetensors") { self.get_weights(name, client) } else { self.get_small(name, client) };
+        let named = |error: Failure| -> Failure {
+            if error.is::<io::Error>() {
+                io::Error::other(format!("{name}: {error}")).into()
+            } else {
+                format!("{name}: {error}").into()
+            }
         };
-        let path = self.folder.join(name);
-        let written =
-            lock.and_then(|_lock| if self.has(name) { Ok(()) } else { self.repository.write(&path, contents) });
-        written.map_err(|error| io::Error::other(format!("{name}: {error}")))?;
-        Ok(true)
+        let outcome = outcome.map_err(named)?;
+        if let Outcome::Absent { is_sure: true } = outcome {
+            // A read-only cache only costs the same request next time.
+            let _ = write(&self.absence_marker(name), io::empty());
+        }
+        Ok(matches!(outcome, Outcome::Whole))
+    }
+
+    fn get_small(&self, name: &str, client: &Client) -> Result<Outcome, Failure> {
+        let mut part = tempfile::tempfile()?;
+        let outcome = download::fill(&mut part, client, &self.commit, name)?;
+        if let Outcome::Whole = outcome {
+            part.rewind().and_then(|()| write(&self.folder.join(name), part))?;
+        }
+        Ok(outcome)
+    }
+
+    /// The ranks of a job all ask at once. One fetches, into a part that outlasts a failure, and the others wait for it.
+    fn get_weights(&self, name: &str, client: &Client) -> Result<Outcome, Failure> {
+        let shared = self.repository.folder.join(format!("girandole-{}-{name}.incomplete", self.commit));
+        let (locked, mut private) = (self.lock(&shared, name)?, None);
+        if self.has(name) {
+            return Ok(Outcome::Whole);
+        }
+        let (mut part, path) = match locked {
+            Some(part) => (part, shared.as_path()),
+            None => {
+                let mut builder = tempfile::Builder::new();
+                let builder = builder.suffix(".incomplete").permissions(fs::Permissions::from_mode(0o666));
+                let (part, path) = builder.tempfile_in(&self.repository.folder)?.into_parts();
+                (part, &**private.insert(path))
+            }
+        };
+        let outcome = download::fill(&mut part, client, &self.commit, name)?;
+        match outcome {
+            Outcome::Whole => fs::rename(path, self.folder.join(name))?,
+            Outcome::Absent { .. } => drop(fs::remove_file(path)),
+        }
+        Ok(outcome)
+    }
+
+    /// The shared part, once no other process is filling it. `None` if the file has come meanwhile, if the file system
+    /// has no locks, or if the holder has got no further for longer than a download may stall.
+    fn lock(&self, path: &Path, name: &str) -> io::Result<Option<File>> {
+        let (patience, mut seen) = (environment::patience() * 3 / 2, (0, Instant::now()));
+        while !self.has(name) {
+            let part = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+            match part.try_lock() {
+                Ok(()) if path.exists() => return Ok(Some(part)),
+                Ok(()) => continue,
+                Err(TryLockError::WouldBlock) => {}
+                Err(TryLockError::Error(_)) => return Ok(None),
+            }
+            let length = part.metadata()?.len();
+            seen = if length == seen.0 { seen } else { (length, Instant::now()) };
+            if seen.1.elapsed() > patience {
+                return Ok(None);
+            }
+            if seen.1.elapsed() > patience / 6 {
+                warn(format_args!(
+                    "another process is downloading {name}, but is not moving: it gets {} s",
+                    patience.as_secs()
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Ok(None)
     }
 }

@@ -2,7 +2,6 @@
 //! company proxies, so they are made here with the system's.
 
 use std::cell::Cell;
-use std::io::Read;
 use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -13,15 +12,22 @@ use ureq::{Agent, Body};
 
 use super::{Failure, environment};
 
-/// The deadlines of reaching the hub, of an answer from it, and of one whole file of weights.
+/// The deadlines of reaching the hub, and of a whole answer that is not a file.
 const REACH: Duration = Duration::from_secs(15);
-const PATIENCE: Duration = Duration::from_secs(60);
-const DOWNLOAD_LIMIT: Duration = Duration::from_secs(2 * 3600);
+const SHORT_ANSWER: Duration = Duration::from_secs(60);
 /// What is escaped in a file's path.
 const IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
 const REDIRECTS: usize = 10;
-/// The pauses before each new try, when the hub says that it is busy.
-const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(2)];
+/// The seconds before each new try when the hub is busy, unless it asks for others, and the most that it may ask for.
+const PAUSES: [u64; 3] = [1, 2, 4];
+const LONGEST_PAUSE: u64 = 600;
+
+/// The last answer to a request, and what the hub itself said of the file on the way there.
+pub(super) struct Answer {
+    pub response: Response<Body>,
+    pub etag: Option<String>,
+    pub size: Option<u64>,
+}
 
 pub(super) struct Client {
     agent: Agent,
@@ -35,8 +41,14 @@ pub(super) fn is_commit(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_hexdigit())
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// The seconds of `Retry-After`, or of the hub's own `RateLimit: "api";r=0;t=55`.
+fn asked_pause(response: &Response<Body>) -> Option<u64> {
+    let reset = || header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    header(response, "retry-after").or_else(reset)?.trim().parse().ok()
 }
 
 /// The scheme, host and port.
@@ -58,7 +70,8 @@ impl Client {
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .timeout_resolve(Some(REACH))
             .timeout_connect(Some(REACH))
-            .timeout_global(Some(DOWNLOAD_LIMIT))
+            .timeout_send_request(Some(REACH))
+            .timeout_recv_response(Some(environment::patience().max(REACH)))
             .http_status_as_error(false)
             .max_redirects(0);
         let (endpoint, token) = (environment::endpoint(), environment::token());
@@ -77,30 +90,35 @@ impl Client {
         self.has_asked.get()
     }
 
-    pub fn main_commit(&self) -> Result<String, Failure> {
-        let response =
-            self.ask(Method::HEAD, format!("{}/{}/resolve/main/config.json", self.endpoint, self.id), PATIENCE)?;
-        let response = self.found(response)?.ok_or("it has no config.json, or the hub has no such model")?;
+    pub fn commit_of(&self, revision: &str) -> Result<String, Failure> {
+        let url = format!("{}/{}/resolve/{}/config.json", self.endpoint, self.id, revision.replace('/', "%2F"));
+        let response = self.ask(Method::HEAD, url, 0)?.response;
+        self.check(&response)?
+            .then_some(())
+            .ok_or("it has no config.json, or the hub has no such model or revision")?;
         Ok(header(&response, "x-repo-commit")
             .filter(|commit| is_commit(commit))
             .ok_or("its answer names no commit")?
             .into())
     }
 
-    /// `None` if the commit has no such file.
-    pub fn download(&self, commit: &str, name: &str) -> Result<Option<impl Read>, Failure> {
-        tracing::info!(name, "downloading");
+    /// Asks for a file from the byte `offset` on.
+    pub fn get(&self, commit: &str, name: &str, offset: u64) -> Result<Answer, Failure> {
+        tracing::info!(name, offset, "downloading");
         let url = format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.id, utf8_percent_encode(name, IN_PATH));
-        let limit = if name.ends_with(".safetensors") { DOWNLOAD_LIMIT } else { 5 * PATIENCE };
-        let response = self.ask(Method::GET, url, limit).and_then(|response| self.found(response));
-        Ok(response.map_err(|error| format!("{name}: {error}"))?.map(|response| response.into_body().into_reader()))
+        self.ask(Method::GET, url, offset)
     }
 
-    /// The paths of the files in a folder. Like transformers, it takes a mirror that cannot list one to have none.
+    /// The paths of the files in a folder. Like transformers, it takes a mirror that has no such call to have none.
     pub fn list(&self, commit: &str, folder: &str) -> Result<Vec<String>, Failure> {
         let url = format!("{}/api/models/{}/tree/{commit}/{folder}", self.endpoint, self.id);
-        let listing = self.ask(Method::GET, url, PATIENCE)?.into_body().read_to_vec()?;
-        let entries: Vec<Value> = serde_json::from_slice(&listing).unwrap_or_default();
+        let response = self.ask(Method::GET, url, 0)?.response;
+        if matches!(response.status().as_u16(), 400 | 403..=405 | 501) || !self.check(&response)? {
+            return Ok(Vec::new());
+        }
+        let listing = response.into_body().read_to_vec()?;
+        let entries: Vec<Value> =
+            serde_json::from_slice(&listing).map_err(|_| format!("its list of {folder} is cut short"))?;
         let is_inside =
             |path: &&str| path.rsplit_once('/').is_some_and(|(parent, name)| parent == folder && name != "..");
         let files = entries.iter().filter(|entry| entry["type"] == "file");
@@ -108,39 +126,57 @@ impl Client {
     }
 
     /// Follows redirects. The token goes to the endpoint, as after a repository is renamed, and to no other origin.
-    fn ask(&self, method: Method, mut url: String, limit: Duration) -> Result<Response<Body>, Failure> {
+    fn ask(&self, method: Method, mut url: String, offset: u64) -> Result<Answer, Failure> {
         self.check_online()?;
         self.has_asked.set(true);
-        let mut pauses = PAUSES.into_iter();
+        let (mut pauses, mut etag, mut size) = (PAUSES.into_iter(), None, None);
+        let limit = Some(SHORT_ANSWER).filter(|_| method == Method::HEAD || !url.contains("/resolve/"));
         for _ in 0..=REDIRECTS + PAUSES.len() {
-            let mut request = Request::builder().method(method.clone()).uri(&url);
-            if let Some(token) = self.token.as_ref().filter(|_| origin(&url) == origin(&self.endpoint)) {
+            let (mut request, is_hub) =
+                (Request::builder().method(method.clone()).uri(&url), origin(&url) == origin(&self.endpoint));
+            if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
+            if offset > 0 {
+                request = request.header("Range", format!("bytes={offset}-"));
+            }
             let response =
-                self.agent.run(self.agent.configure_request(request.body(())?).timeout_global(Some(limit)).build())?;
+                self.agent.run(self.agent.configure_request(request.body(())?).timeout_global(limit).build())?;
             // The hub names the commit before it sends the client on to where the file is stored.
-            let is_answer = method == Method::HEAD && header(&response, "x-repo-commit").is_some();
+            let has_commit = header(&response, "x-repo-commit").is_some();
+            let own = header(&response, "etag").filter(|_| has_commit && response.status().is_success());
+            let tag = header(&response, "x-linked-etag").or(own);
+            etag = etag.or(tag.map(|tag| tag.trim_start_matches("W/").trim_matches('"').to_ascii_lowercase()));
+            size = size.or(header(&response, "x-linked-size").and_then(|size| size.parse().ok()));
             match (response.status().as_u16(), header(&response, "location")) {
-                (300..=399, Some(location)) if !is_answer => {
+                (300..=399, Some(location)) if method != Method::HEAD || !has_commit => {
                     url = follow(&url, location).ok_or("it redirects to no address")?
                 }
-                (429 | 500 | 502..=504, _) if pauses.len() > 0 => {
-                    pauses.next().into_iter().for_each(std::thread::sleep)
+                (status @ (429 | 500 | 502..=504), _) if pauses.len() > 0 => {
+                    let seconds = pauses.next().max(asked_pause(&response)).unwrap_or(0);
+                    if seconds > LONGEST_PAUSE {
+                        return Err(format!("the hub answers {status}, and asks for a wait of {seconds} s").into());
+                    }
+                    if seconds > 4 {
+                        girandole_runtime::warn(format_args!(
+                            "the hub answers {status}, so it is asked again in {seconds} s"
+                        ));
+                    }
+                    std::thread::sleep(Duration::from_secs(seconds));
                 }
-                _ => return Ok(response),
+                _ => return Ok(Answer { response, etag, size }),
             }
         }
         Err("it redirects too often".into())
     }
 
-    /// `None` if only the file is missing.
-    fn found(&self, response: Response<Body>) -> Result<Option<Response<Body>>, Failure> {
+    /// False if only the file is missing.
+    pub fn check(&self, response: &Response<Body>) -> Result<bool, Failure> {
         let status = response.status();
-        match (status.as_u16(), header(&response, "x-error-code")) {
-            (200, _) => Ok(Some(response)),
-            (300..=399, _) if header(&response, "location").is_some() => Ok(Some(response)),
-            (404, None | Some("EntryNotFound")) => Ok(None),
+        match (status.as_u16(), header(response, "x-error-code")) {
+            (200 | 206, _) => Ok(true),
+            (300..=399, _) if header(response, "location").is_some() => Ok(true),
+            (404, None | Some("EntryNotFound")) => Ok(false),
             (401 | 403, _) => {
                 let token =
                     if self.token.is_some() { "The token that was sent has no access" } else { "No token was sent" };

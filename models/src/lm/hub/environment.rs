@@ -1,6 +1,7 @@
 //! The variables that huggingface_hub reads, with its defaults.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// The first of these that is set and not empty.
 fn variable(names: &[&str]) -> Option<String> {
@@ -48,4 +49,10 @@ pub(super) fn token() -> Option<String> {
     let saved = || std::fs::read_to_string(path(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home().join("token"))).ok();
     let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).and_then(clean).or_else(|| clean(saved()?));
     token.filter(|_| !is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]))
+}
+
+/// How long the hub may be silent in an answer.
+pub(super) fn patience() -> Duration {
+    let seconds = variable(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|seconds| seconds.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(20).clamp(1, 86_400))
 }

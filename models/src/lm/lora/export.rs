@@ -5,9 +5,10 @@ use girandole_comm::Communicator;
 use girandole_runtime::{Export, Trained};
 use serde_json::{Value, json};
 
-use super::{Adapter, PREFIX, WEIGHTS, is_adapters};
+use super::whole::{own_name, stored_name};
+use super::{Adapter, TOKEN_ROWS, WEIGHTS, is_adapters};
 use crate::Result;
-use crate::lm::{LanguageModel, Shapes};
+use crate::lm::{HEAD, LanguageModel, Shapes};
 
 impl Adapter {
     /// `base` is the base model's folder or hub id.
@@ -21,9 +22,8 @@ impl Adapter {
 }
 
 impl LanguageModel {
-    /// The shapes of the adapter's tensors, and of the base's.
-    fn shapes_apart(&self) -> (Shapes, Shapes) {
-        self.shapes().into_iter().partition(|(name, _)| is_adapters(name))
+    fn shapes_where(&self, is_wanted: impl Fn(&str) -> bool) -> Shapes {
+        self.shapes().into_iter().filter(|(name, _)| is_wanted(name)).collect()
     }
 
     pub(in crate::lm) fn write_adapted(
@@ -33,14 +33,19 @@ impl LanguageModel {
         trained: &Trained,
         comm: Option<&Communicator>,
     ) -> Result<()> {
-        let (adapters, base) = self.shapes_apart();
         if merges {
-            let read =
-                |name: &str| if is_adapters(name) { weight(trained, name) } else { self.base_weight(name, trained) };
-            return Ok(export.write_computed(comm, None, &base, |name| self.merged(name, read))?);
+            let read = |name: &str| {
+                if self.is_in_adapter(name) { weight(trained, name) } else { self.base_weight(name, trained) }
+            };
+            let shapes = self.shapes_where(|name| !is_adapters(name));
+            return Ok(export.write_computed(comm, None, &shapes, |name| self.merged(name, read))?);
         }
-        let shapes = adapters.into_iter().map(|(name, shape)| (format!("{PREFIX}{name}"), shape)).collect();
-        Ok(export.write_computed(comm, Some(WEIGHTS), &shapes, |name| weight(trained, &name[PREFIX.len()..]))?)
+        let (mut shapes, table) = (self.shapes_where(|name| self.is_in_adapter(name)), self.decoder.family.token_table);
+        // PEFT looks for both names of a tied table.
+        let of_head = |name: String| if name == HEAD && self.decoder.tied { table.into() } else { name };
+        shapes.extend(shapes.get(table).filter(|_| self.decoder.tied).map(|shape| (HEAD.into(), shape.clone())));
+        let shapes = shapes.into_iter().map(|(name, shape)| (stored_name(&name, &self.decoder), shape)).collect();
+        Ok(export.write_computed(comm, Some(WEIGHTS), &shapes, |name| weight(trained, &of_head(own_name(name))))?)
     }
 
     pub(in crate::lm) fn write_merged_files(&self, export: &Export) -> Result<()> {
@@ -48,12 +53,14 @@ impl LanguageModel {
             let missing = || girandole_runtime::Error::Invalid(format!("no file has {name}, so it cannot be merged"));
             self.weights.as_ref().ok_or_else(missing)?.read(name)?.ok_or_else(missing)
         };
-        Ok(export.write_computed(None, None, &self.shapes_apart().1, |name| self.merged(name, read))?)
+        Ok(export.write_computed(None, None, &self.shapes_where(|name| !is_adapters(name)), |name| {
+            self.merged(name, read)
+        })?)
     }
 
     /// Refuses a run's weights unless it had this base model. It reads all of that, a tensor at a time.
     pub(in crate::lm) fn check_base(&self, trained: &Trained) -> Result<()> {
-        let mut base = self.tensors.0.keys().filter(|name| !is_adapters(name));
+        let mut base = self.tensors.0.keys().filter(|name| !self.is_in_adapter(name));
         Ok(base.try_for_each(|name| self.base_weight(name, trained).map(drop))?)
     }
 
@@ -68,12 +75,23 @@ impl LanguageModel {
         name: &str,
         read: impl Fn(&str) -> girandole_runtime::Result<Tensor>,
     ) -> girandole_runtime::Result<Tensor> {
-        let base = read(name)?;
-        let adapter = name.strip_suffix(".weight").and_then(|module| self.decoder.adapters.get_key_value(module));
-        let Some((module, size)) = adapter else { return Ok(base) };
-        let [down, up] = ["A", "B"].map(|part| read(&format!("{module}.lora_{part}.weight")));
-        let change = (up?.to_dtype(DType::F32)?.matmul(&down?.to_dtype(DType::F32)?)? * size.scale)?;
-        Ok((base.to_dtype(DType::F32)? + if self.decoder.family.inputs_first { change.t()? } else { change })?)
+        let (base, module) = (read(name)?, name.strip_suffix(".weight").unwrap_or(name));
+        let part =
+            |end: &str| Ok::<_, girandole_runtime::Error>(read(&format!("{module}{end}"))?.to_dtype(DType::F32)?);
+        if let Some(tokens) = self.decoder.token_rows.get(module) {
+            let (table, rows) = (base.to_dtype(DType::F32)?.copy()?, part(TOKEN_ROWS)?);
+            for (at, &token) in tokens.iter().enumerate() {
+                table.slice_set(&rows.narrow(0, at, 1)?, 0, token as usize)?;
+            }
+            return Ok(table);
+        }
+        let Some(size) = self.decoder.adapters.get(module) else { return Ok(base) };
+        let change = match name == self.decoder.family.token_table {
+            true => part(".lora_embedding_B")?.matmul(&part(".lora_embedding_A")?)?,
+            false => part(".lora_B.weight")?.matmul(&part(".lora_A.weight")?)?,
+        };
+        let is_turned = name == self.decoder.family.token_table || (self.decoder.family.inputs_first && name != HEAD);
+        Ok((base.to_dtype(DType::F32)? + (if is_turned { change.t()? } else { change } * size.scale)?)?)
     }
 }
 

@@ -2,6 +2,9 @@
 
 mod export;
 mod peft;
+mod stopping;
+mod table;
+mod whole;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,9 +12,11 @@ use std::path::{Path, PathBuf};
 use girandole_runtime::{Checkpoint, Pretrained, TensorFile};
 use serde_json::{Value, json};
 
+pub(super) use self::table::TableAdapter;
+use self::whole::WholeTensors;
 use super::config::Config;
-use super::decoder::{Decoder, LowRankSize};
-use super::{LanguageModel, weights};
+use super::decoder::LowRankSize;
+use super::{HEAD, LanguageModel, Shapes, weights};
 use crate::{Error, Result, Tokenizer};
 use girandole_data::text_file::is_present;
 use girandole_data::tokenizer::{VOCABULARY_FILES, byte_tokenizer_json};
@@ -20,6 +25,8 @@ pub(super) const CONFIG: &str = "adapter_config.json";
 pub(super) const WEIGHTS: &str = "adapter_model.safetensors";
 /// What PEFT's files put before a tensor's name.
 const PREFIX: &str = "base_model.model.";
+/// What follows a table's name in that of the rows which replace some of its own.
+pub(super) const TOKEN_ROWS: &str = ".token_adapter.trainable_tokens_delta";
 /// The checkpoint's note with the adapter's config.
 const NOTE: &str = "adapter_config";
 /// Its note with [`Adapter::tokenizer_folder`].
@@ -32,17 +39,24 @@ pub struct Lora {
     rank: usize,
     alpha: f64,
     targets: Option<Vec<String>>,
+    trained: Vec<String>,
 }
 
 impl Lora {
     /// An adapter of this rank on every linear layer of the blocks.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: rank as f64, targets: None }
+        Self { rank, alpha: rank as f64, targets: None, trained: Vec::new() }
     }
 
     /// An adapter's output is multiplied by `alpha / rank`. By default that is 1.
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
+    }
+
+    /// Also trains all of the embeddings, the norms or the head whose names end in one of these: PEFT's
+    /// `modules_to_save`. A tied embedding and head then part.
+    pub fn train(self, modules: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { trained: modules.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Adapts only the layers whose names end in one of these, such as `q_proj` or `layers.3.mlp.up_proj`.
@@ -54,6 +68,7 @@ impl Lora {
 pub(super) struct Adapter {
     /// PEFT's.
     config: Config,
+    pub whole: WholeTensors,
     /// Whether an export is the whole model.
     pub merges: bool,
     /// Its own folder, if that has another tokenizer or chat template than the base model.
@@ -68,34 +83,51 @@ fn short_name(module: &str) -> &str {
 /// The adapters of a model's linear layers, by their modules' names.
 pub(super) type LowRankSizes = BTreeMap<String, LowRankSize>;
 
+/// Whether a tensor is one that an adapter adds to the model.
 pub(super) fn is_adapters(tensor: &str) -> bool {
-    tensor.ends_with(".lora_A.weight") || tensor.ends_with(".lora_B.weight")
+    [".lora_A.weight", ".lora_B.weight", ".lora_embedding_A", ".lora_embedding_B", TOKEN_ROWS]
+        .iter()
+        .any(|end| tensor.ends_with(end))
 }
 
 impl LanguageModel {
     /// Freezes the model, and adds a new adapter that is trained alone. It starts with no effect.
     ///
     /// Checkpoints then hold only the adapter, and an [export](Self::export) is a PEFT folder.
-    pub fn lora(self, Lora { rank, alpha, targets }: Lora) -> Result<Self> {
+    pub fn lora(self, Lora { rank, alpha, targets, trained }: Lora) -> Result<Self> {
         let modules: Vec<_> = self.decoder.linear_modules().map(|module| module.name).collect();
         let mut names: Vec<_> = modules.iter().map(|module| short_name(module).to_string()).collect();
         names.sort();
         names.dedup();
-        let is_unknown = |target: &&String| !modules.iter().any(|module| peft::ends_in(module, target));
-        if let Some(unknown) = targets.iter().flatten().find(is_unknown) {
+        let [embedding, head] = self.decoder.table_modules();
+        let all = || modules.iter().map(String::as_str).chain([embedding, head]);
+        let tables = format!("{}, {head}", short_name(embedding));
+        if let Some(unknown) = targets.iter().flatten().find(|target| !all().any(|own| peft::ends_in(own, target))) {
             let names = names.join(", ");
-            return Err(Error::Invalid(format!("{unknown:?} is none of the blocks' linear layers, which are {names}")));
+            return Err(Error::Invalid(format!(
+                "{unknown:?} is none of the layers to adapt, which are {names}, {tables}"
+            )));
+        }
+        if let Some(unknown) =
+            trained.iter().find(|own| own.is_empty() || whole::tensors_of(own, &self.shapes()).count() == 0)
+        {
+            return Err(Error::Invalid(format!(
+                "{unknown:?} is none of the layers to train, which are {tables} and the norms"
+            )));
         }
         if rank == 0 || !(alpha.is_finite() && alpha > 0.0) {
             return Err(Error::Invalid(format!("an adapter's rank and alpha must be above 0, not {rank} and {alpha}")));
         }
         let alpha = if alpha.fract() == 0.0 && alpha < 1e15 { json!(alpha as u64) } else { json!(alpha) };
-        let config = json!({
+        let mut config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "r": rank, "lora_alpha": alpha,
             "lora_dropout": 0.0, "target_modules": targets.unwrap_or(names),
             "fan_in_fan_out": self.decoder.family.inputs_first,
         });
-        self.adapt(Config::parse(Path::new("the adapter"), &config.to_string())?, None)
+        if !trained.is_empty() {
+            config["modules_to_save"] = json!(trained);
+        }
+        self.adapt(Config::parse(Path::new("the adapter"), &config.to_string())?, &Shapes::new())
     }
 
     /// As [`lora`](Self::lora), with the settings and the weights of a PEFT folder, and its tokenizer if it has one.
@@ -112,8 +144,17 @@ impl LanguageModel {
         if !folder.join(WEIGHTS).exists() {
             return Err(Error::file(folder, format!("it has no {WEIGHTS}, and weights are read in no other format")));
         }
-        self.adapt(Config::read(&folder.join(CONFIG))?, Some(TensorFile::open(&folder.join(WEIGHTS))?))?
-            .tokenizer_of(folder)
+        let (path, config) = (folder.join(WEIGHTS), Config::read(&folder.join(CONFIG))?);
+        let file = TensorFile::open(&path)?;
+        let shape = |name: String| Ok((whole::own_name(&name), file.form(&name)?.1.into()));
+        let stored = file.names().into_iter().map(shape).collect::<Result<Shapes>>()?;
+        let mut model = self.adapt(config, &stored)?;
+        let given = Pretrained::from(file).rename(whole::own_name)?.without(whole::repeats(&model.decoder));
+        let own: Shapes = model.shapes().into_iter().filter(|(name, _)| model.is_in_adapter(name)).collect();
+        weights::check(&given, &own, (&path, CONFIG))?;
+        model.weights = Some(model.weights.unwrap_or_default().without(own.keys()).join(given)?);
+        let taught = Config::read(&folder.join("generation_config.json")).map(|config| config.end_tokens());
+        model.stop_at(taught.unwrap_or_default()).tokenizer_of(folder)
     }
 
     /// Trainers save the tokenizer beside an adapter, often with a chat template that the base model lacks.
@@ -131,7 +172,7 @@ impl LanguageModel {
             false => tokenizer.fingerprint().ok() == self.tokenizer.fingerprint().ok(),
         };
         if !is_same {
-            self.tokenizer = tokenizer;
+            (self.tokenizer, self.lacks_tokenizer) = (tokenizer, false);
             self.companions.read(folder);
             self.adapter_mut()?.tokenizer_folder =
                 Some(folder.canonicalize().map_err(|error| Error::file(folder, error))?);
@@ -139,16 +180,21 @@ impl LanguageModel {
         Ok(self)
     }
 
-    /// Adds the adapter that a checkpoint was trained with, if any, so that the checkpoint can be exported.
+    /// Adds the adapter that a checkpoint was trained with, if any, and [the rest](Self::as_trained), so that the
+    /// checkpoint can be exported.
     pub fn adapter_of(self, checkpoint: &Checkpoint) -> Result<Self> {
-        let Some(config) = checkpoint.note(NOTE) else { return Ok(self) };
-        let model = self.adapt(Config::parse(checkpoint.path(), config)?, None)?;
+        let Some(config) = checkpoint.note(NOTE).filter(|_| self.adapter.is_none()) else {
+            return self.as_trained(checkpoint);
+        };
+        let shape = |name: &str| Ok((name.into(), checkpoint.form(name)?.1.into_dims()));
+        let stored = checkpoint.names().map(shape).collect::<Result<_>>()?;
+        let model = self.adapt(Config::parse(checkpoint.path(), config)?, &stored)?;
         match checkpoint.note(TOKENIZER_NOTE).map(Path::new) {
             Some(folder) if !folder.is_dir() => {
                 Err(Error::file(folder, "the run's tokenizer was in this folder, which is gone"))
             }
-            Some(folder) => model.tokenizer_of(folder),
-            None => Ok(model),
+            Some(folder) => model.tokenizer_of(folder)?.as_trained(checkpoint),
+            None => model.as_trained(checkpoint),
         }
     }
 
@@ -173,7 +219,7 @@ impl LanguageModel {
 
     /// The number of its adapter's weights, if it has one.
     pub fn adapter_parameter_count(&self) -> Option<usize> {
-        let shapes = self.tensors.0.iter().filter(|(name, _)| is_adapters(name));
+        let shapes = self.tensors.0.iter().filter(|(name, _)| self.is_in_adapter(name));
         self.adapter.as_ref().map(|_| shapes.map(|(_, spec)| spec.stand_in.elem_count()).sum())
     }
 
@@ -181,30 +227,33 @@ impl LanguageModel {
         self.adapter.as_mut().ok_or_else(|| Error::Invalid("the model has no adapter".into()))
     }
 
-    fn adapt(mut self, config: Config, file: Option<TensorFile>) -> Result<Self> {
+    /// Whether its adapter holds a tensor, in place of the base or beside it.
+    pub(super) fn is_in_adapter(&self, name: &str) -> bool {
+        self.adapter.as_ref().is_some_and(|adapter| is_adapters(name) || adapter.whole.contains_key(name))
+    }
+
+    /// `stored` has the tensors that a file or a checkpoint gives the adapter. Until then it starts as a new one.
+    fn adapt(mut self, mut config: Config, stored: &Shapes) -> Result<Self> {
         if self.adapter.is_some() {
-            return Err(Error::Invalid("the model has an adapter already".into()));
+            let advice = "It is trained on as it is, or girandole export --merge makes a model with none";
+            return Err(Error::Invalid(format!("the model has an adapter already. {advice}")));
         }
-        let (adapters, dropout) = (peft::read(&config, &self.decoder)?, config.probability("lora_dropout", 0.0)?);
-        let mut decoder = Decoder { adapters, ..self.decoder };
-        decoder.dropouts.adapter = dropout;
-        self = Self { decoder, ..self }.find_tensors(&config)?;
-        let adapter = match file {
-            Some(file) => {
-                let (path, adapter) = (file.path().to_path_buf(), Pretrained::from(file));
-                let own = self.shapes().into_iter().filter(|(name, _)| is_adapters(name));
-                weights::check(
-                    &adapter,
-                    &own.map(|(name, shape)| (format!("{PREFIX}{name}"), shape)).collect(),
-                    (&path, CONFIG),
-                )?;
-                adapter.rename(|name| name[PREFIX.len()..].into())?
-            }
-            None => Pretrained::default().allow_missing(["*.lora_?.weight"]),
-        };
-        let base = self.weights.take().unwrap_or_else(|| Pretrained::default().allow_missing(["*"]));
-        let weights = Some(base.join(adapter)?);
-        Ok(Self { weights, adapter: Some(Adapter { config, merges: false, tokenizer_folder: None }), ..self })
+        let (base, was_tied) = (self.shapes(), self.decoder.tied);
+        self.decoder.adapters = peft::read(&config, &self.decoder)?;
+        self.decoder.dropouts.adapter = config.probability("lora_dropout", 0.0)?;
+        let whole = whole::read(&config, &mut self.decoder, &base, stored)?;
+        // PEFT drops the head's name from what it saves of a tied pair, but needs it to tie them again.
+        let is_pair = self.decoder.tied && whole.get(self.decoder.family.token_table) == Some(&true);
+        let names = config.entries.get_mut("modules_to_save").and_then(Value::as_array_mut);
+        let head = json!(self.decoder.table_modules()[1]);
+        names.filter(|names| is_pair && !names.contains(&head)).into_iter().for_each(|names| names.push(head.clone()));
+        let mut weights = self.weights.take().unwrap_or_else(|| Pretrained::default().allow_missing(["*"]));
+        if was_tied && !self.decoder.tied {
+            weights = weights.alias(self.decoder.family.token_table, HEAD)?;
+        }
+        self.weights = Some(weights.allow_missing(["*.lora_*".into(), format!("*{TOKEN_ROWS}")]));
+        let model = self.find_tensors(&config)?;
+        Ok(Self { adapter: Some(Adapter { config, whole, merges: false, tokenizer_folder: None }), ..model })
     }
 
     /// Lets a checkpoint be exported with no flags. They are not compared on a resume.

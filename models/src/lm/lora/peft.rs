@@ -6,10 +6,10 @@ use tokenizers::utils::SysRegex;
 use super::LowRankSizes;
 use crate::Result;
 use crate::lm::config::Config;
-use crate::lm::decoder::{Decoder, LowRankSize};
+use crate::lm::decoder::{Decoder, LowRankSize, Positions};
 
 /// Settings that are read, or that change nothing in a finished adapter. Any other must be off.
-const KNOWN: [&str; 25] = [
+const KNOWN: [&str; 28] = [
     "alpha_pattern",
     "auto_mapping",
     "base_model_name_or_path",
@@ -25,6 +25,8 @@ const KNOWN: [&str; 25] = [
     "lora_alpha",
     "lora_dropout",
     "megatron_core",
+    "modules_to_save",
+    "modules_to_tie",
     "peft_type",
     "peft_version",
     "qalora_group_size",
@@ -34,6 +36,7 @@ const KNOWN: [&str; 25] = [
     "runtime_config",
     "target_modules",
     "task_type",
+    "trainable_token_indices",
     "use_rslora",
 ];
 
@@ -42,9 +45,11 @@ pub(super) fn read(config: &Config, decoder: &Decoder) -> Result<LowRankSizes> {
     let (targets, excluded) = (Modules::read(config, "target_modules")?, Modules::read(config, "exclude_modules")?);
     let targets = targets.ok_or_else(|| config.error("it has no target_modules"))?;
     let is_chosen = |name: &str| targets.has(name) && !excluded.as_ref().is_some_and(|excluded| excluded.has(name));
-    if let Some(other) = decoder.table_modules().find(|name| !matches!(targets, Modules::AllLinear) && is_chosen(name))
+    let is_named = |name: &&str| !matches!(targets, Modules::AllLinear) && is_chosen(name);
+    if let Positions::Learned(table) = decoder.positions
+        && is_named(&table.trim_end_matches(".weight"))
     {
-        return Err(config.error(format!("it adapts {other}, but only the blocks' linear layers are implemented")));
+        return Err(config.error(format!("it adapts {table}, which is not implemented")));
     }
     let (blocks, is_stabilised) = (blocks(config)?, config.flag("use_rslora", false)?);
     let (rank, alpha) = (config.size(&["r"], 8)?, config.positive("lora_alpha")?.unwrap_or(8.0));
@@ -52,14 +57,18 @@ pub(super) fn read(config: &Config, decoder: &Decoder) -> Result<LowRankSizes> {
     let alphas = Patterns::read(config, "alpha_pattern", |section, key| Ok(section.positive(key)?.unwrap_or(alpha)))?;
 
     let mut sizes = LowRankSizes::new();
-    for module in decoder.linear_modules().filter(|module| is_chosen(&module.name)) {
+    let linear =
+        decoder.linear_modules().filter(|module| is_chosen(&module.name)).map(|own| (own.name, Some(own.block)));
+    for (name, block) in
+        linear.chain(decoder.table_modules().into_iter().filter(is_named).map(|name| (name.into(), None)))
+    {
         // As in PEFT, a whole name counts whatever its block.
-        let is_whole_name = matches!(&targets, Modules::Names(names) if names.contains(&module.name));
-        if blocks.is_empty() || blocks.contains(&module.block) || is_whole_name {
-            let rank = ranks.of(&module.name, config)?.unwrap_or(rank);
+        let is_whole_name = matches!(&targets, Modules::Names(names) if names.contains(&name));
+        if blocks.is_empty() || block.is_some_and(|block| blocks.contains(&block)) || is_whole_name {
+            let rank = ranks.of(&name, config)?.unwrap_or(rank);
             let divisor = if is_stabilised { (rank as f64).sqrt() } else { rank as f64 };
-            let scale = alphas.of(&module.name, config)?.unwrap_or(alpha) / divisor;
-            sizes.insert(module.name, LowRankSize { rank, scale });
+            let scale = alphas.of(&name, config)?.unwrap_or(alpha) / divisor;
+            sizes.insert(name, LowRankSize { rank, scale });
         }
     }
     if sizes.is_empty() {

@@ -132,6 +132,7 @@ fn write_part(
         lists[replica].push(weight);
         lists[replica].extend(state.into_iter().map(|own| Stored { name: state_name(&name, &own.name), ..own }));
     }
+    let lists: Vec<_> = lists.iter().map(Vec::as_slice).collect();
     let checksums = writer.write(&unfinished.join(part_name(part)), &lists).map_err(unshared(unfinished))?;
     for (name, weight) in &mut weights {
         weight.crc32 = checksums[name.as_str()];

@@ -162,7 +162,8 @@ impl Checkpoint {
         self.manifest.weights.keys().map(String::as_str)
     }
 
-    pub(crate) fn form(&self, name: &str) -> Result<(DType, Shape)> {
+    /// The dtype and the shape of the named weight or buffer.
+    pub fn form(&self, name: &str) -> Result<(DType, Shape)> {
         self.parts[&self.entry(name)?.part].form(name).map(|(dtype, shape)| (dtype, shape.into()))
     }
 

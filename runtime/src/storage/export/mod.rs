@@ -28,13 +28,19 @@ pub struct Export {
     reserved: BTreeSet<String>,
     dtype: Option<DType>,
     run: Option<String>,
+    shard_bytes: usize,
 }
 
 impl Export {
     /// The weights alone.
     pub fn new(folder: impl AsRef<Path>) -> Self {
         let (files, reserved) = Default::default();
-        Self { folder: folder.as_ref().into(), files, reserved, dtype: None, run: None }
+        Self { folder: folder.as_ref().into(), files, reserved, dtype: None, run: None, shard_bytes: 5_000_000_000 }
+    }
+
+    /// The most bytes in a file of weights, unless one tensor has more. The default is 5 GB.
+    pub fn shard_bytes(self, shard_bytes: usize) -> Self {
+        Self { shard_bytes, ..self }
     }
 
     /// Names the run whose weights these are. Exports with no name count as one run's.

@@ -1,6 +1,7 @@
 //! Writes an export's files, from a pipeline, from a checkpoint, or as they are computed.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -45,12 +46,15 @@ impl Export {
         let saved = checkpoint.names().map(|name| Ok((name, checkpoint.form(name)?))).collect::<Result<Vec<_>>>()?;
         let forms: Vec<_> =
             saved.iter().map(|(name, (dtype, shape))| Form { name, dtype: self.dtype_for(*dtype), shape }).collect();
-        let tensors = || checkpoint.names().map(|name| checkpoint.weight(name));
-        self.write_files(Writers(None), SINGLE, &forms, |path| tensor_file::write(path, &forms, tensors()).map(drop))
+        let write = |path: &Path, shard: Range<usize>| {
+            let tensors = forms[shard.clone()].iter().map(|form| checkpoint.weight(form.name));
+            tensor_file::write(path, &forms[shard], tensors).map(drop)
+        };
+        self.write_files(Writers(None), None, (&forms, true), write)
     }
 
-    /// Writes what `value` computes for each name, one tensor at a time: into one `file`, or else into a file for each
-    /// rank. With a communicator, all ranks call this together.
+    /// Writes what `value` computes for each name, one tensor at a time: into one `file`, or else into shards, of
+    /// which each rank writes some. With a communicator, all ranks call this together.
     pub fn write_computed(
         &self,
         comm: Option<&Communicator>,
@@ -69,46 +73,68 @@ impl Export {
         let forms: Vec<_> = own.iter().map(|(name, shape)| Form { name, dtype, shape }).collect();
         // No other rank takes part in a value, so after any failure of one the job can go on.
         let value = |name: &str| value(name).map_err(|error| Error::Invalid(error.to_string()));
-        let write = |path: &Path| match forms.is_empty() {
-            true => Ok(()),
-            false => tensor_file::write(path, &forms, forms.iter().map(|form| value(form.name))).map(drop),
+        let write = |path: &Path, shard: Range<usize>| {
+            tensor_file::write(path, &forms[shard.clone()], forms[shard].iter().map(|form| value(form.name))).map(drop)
         };
-        self.write_files(writers, file.unwrap_or(SINGLE), &forms, write)
+        self.write_files(writers, file, (&forms, true), write)
     }
 
     /// All ranks call this together, each with the tensors that it or its first replica answers for.
     pub(crate) fn write(&self, writer: &ShardedWriter, mut tensors: Vec<Stored>) -> Result<()> {
         tensors.iter_mut().for_each(|tensor| tensor.dtype = self.dtype_for(tensor.dtype));
-        let forms: Vec<_> = tensors.iter().map(Stored::form).filter(|_| writer.replica == 0).collect();
-        let write = |path: &Path| writer.write(path, std::slice::from_ref(&tensors)).map(drop);
-        self.write_files(Writers(Some(writer.comm)), SINGLE, &forms, write)
+        let forms: Vec<_> = tensors.iter().map(Stored::form).collect();
+        let write = |path: &Path, shard: Range<usize>| writer.write(path, &[&tensors[shard]]).map(drop);
+        self.write_files(Writers(Some(writer.comm)), None, (&forms, writer.replica == 0), write)
     }
 
-    /// Every writer's `write` is called, and makes a file if it has `forms`. If only one has, its name is `single`.
+    /// Cuts a writer's tensors into files.
+    fn shards(forms: &[Form], most_bytes: usize) -> Vec<Range<usize>> {
+        let (mut shards, mut bytes): (Vec<Range<usize>>, _) = (Vec::new(), 0);
+        for (at, form) in forms.iter().enumerate() {
+            match shards.last_mut().filter(|_| bytes + form.bytes() <= most_bytes) {
+                Some(last) => (last.end, bytes) = (at + 1, bytes + form.bytes()),
+                None => {
+                    shards.push(at..at + 1);
+                    bytes = form.bytes();
+                }
+            }
+        }
+        shards
+    }
+
+    /// `write` is called for each shard of a writer's `forms`, and makes its file if the writer `has_files`. With a
+    /// `single` name there is just one.
     fn write_files(
         &self,
         writers: Writers,
-        single: &str,
-        forms: &[Form],
-        write: impl FnOnce(&Path) -> Result<()>,
+        single: Option<&str>,
+        (forms, has_files): (&[Form], bool),
+        write: impl Fn(&Path, Range<usize>) -> Result<()>,
     ) -> Result<()> {
         let (patience, mut swap) = (writers.0.map_or(Duration::from_secs(60), |comm| comm.timeout() / 2), None);
-        let size = |form: &Form| (form.name.to_string(), form.shape.elem_count() * form.dtype.size_in_bytes());
-        let ranks = writers.gather(self.check_paths().and_then(|()| {
+        let shards = Self::shards(forms, single.map_or(self.shard_bytes, |_| usize::MAX));
+        let sizes =
+            |shard: &Range<usize>| forms[shard.clone()].iter().map(|form| (form.name.into(), form.bytes())).collect();
+        let ranks: Vec<Vec<Vec<(String, usize)>>> = writers.gather(self.check_paths().and_then(|()| {
             swap = (writers.rank() == 0).then(|| Swap::begin(&self.folder, patience)).transpose()?;
-            Ok(forms.iter().map(size).collect::<Vec<_>>())
+            Ok(shards.iter().filter(|_| has_files).map(sizes).collect())
         }))?;
-        let with_files: Vec<_> = (0..ranks.len()).filter(|&rank| !ranks[rank].is_empty()).collect();
-        let file_of = |rank: usize| match with_files.len() {
-            1 => single.into(),
-            count => format!("model-{:05}-of-{count:05}.safetensors", 1 + with_files.partition_point(|&r| r < rank)),
+        let (first, all) = (ranks[..writers.rank()].iter().map(Vec::len).sum(), ranks.concat());
+        let file_of = |index: usize| match all.len() {
+            1 => single.unwrap_or(SINGLE).into(),
+            count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
 
-        let (staging, name) = (swap::staging(&self.folder), file_of(writers.rank()));
-        let path = staging.join(&name);
-        let stamp = |()| (!forms.is_empty()).then(|| Ok((name, Stamp::of(&path)?))).transpose();
-        let shards = match writers.gather(write(&path).map_err(unshared(&staging)).and_then(stamp)) {
-            Ok(shards) => shards,
+        let staging = swap::staging(&self.folder);
+        let write = |(shard, name): (Range<usize>, String)| {
+            write(&staging.join(&name), shard).map_err(unshared(&staging))?;
+            has_files.then(|| Ok((name.clone(), Stamp::of(&staging.join(name))?))).transpose()
+        };
+        // All are tried, since the other replicas take part in each.
+        let written: Vec<_> = shards.into_iter().zip((first..).map(file_of)).map(write).collect();
+        let stamps = match writers.gather(written.into_iter().filter_map(Result::transpose).collect::<Result<Vec<_>>>())
+        {
+            Ok(stamps) => stamps,
             Err(error) => {
                 swap.into_iter().for_each(Swap::abandon);
                 return Err(error);
@@ -116,14 +142,15 @@ impl Export {
         };
         let finished = swap.map_or(Ok(()), |swap| {
             let mut files = self.files.clone();
-            if with_files.len() > 1 {
-                let places = with_files.iter().flat_map(|&rank| ranks[rank].iter().map(move |(name, _)| (name, rank)));
-                let weight_map: BTreeMap<_, _> = places.map(|(name, rank)| (name, file_of(rank))).collect();
-                let total_size: usize = ranks.iter().flatten().map(|(_, size)| size).sum();
+            if all.len() > 1 {
+                let places =
+                    all.iter().enumerate().flat_map(|(index, own)| own.iter().map(move |(name, _)| (name, index)));
+                let weight_map: BTreeMap<_, _> = places.map(|(name, index)| (name, file_of(index))).collect();
+                let total_size: usize = all.iter().flatten().map(|(_, size)| size).sum();
                 let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
                 files.insert(INDEX.into(), format!("{index:#}\n").into_bytes());
             }
-            self.finish(swap, &files, shards.into_iter().flatten().collect())
+            self.finish(swap, &files, stamps.into_iter().flatten().collect())
         });
         writers.gather(finished).map(drop)
     }
