@@ -67,8 +67,8 @@ fn no_collective_connects_after_the_start_unless_the_user_says_so() {
 #[test]
 #[ignore = "needs the simulated driver"]
 fn replicas_repeat_bit_for_bit_behind_an_nvswitch_unless_the_user_turns_nvls_on() {
-    let folder = tempfile::tempdir().unwrap();
     let weights = |variables: &[(&str, &str)]| {
+        let folder = tempfile::tempdir().unwrap();
         let flags =
             ["--ranks", "1", "--replicas", "4", "--batch-size", "4", "--export", folder.path().to_str().unwrap()];
         let mut command = pipeline_gpt(&flags);
