@@ -260,3 +260,74 @@ fn rows_with_nothing_to_score_and_tokens_that_are_cut_off_are_counted_in_warning
     let printed = succeed(&mut gpt(&folder.path(""), "--model model --data a.jsonl --seq-len 8 --steps 1"));
     assert_mentions(&printed, &["2 of 3 rows have nothing to score", "1 rows were longer than 9", "lost 4 tokens"]);
 }
+
+/// A template that shows every message's content and calls, and wraps results as Hermes' and Qwen's do.
+const WITH_TOOLS: &str = "{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}{% for m in messages %}{{ m.role }}: \
+    {% if m.role == 'tool' %}<tool_response>{{ m.content }}</tool_response>{% else %}{{ m.content or '' }}{% endif %}\
+    {% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}</s>{% endfor %}\
+    {% if add_generation_prompt %}assistant: {% endif %}";
+
+#[test]
+fn other_forms_of_calls_results_and_refusals_are_the_usual_ones() {
+    let folder = Folder::with_template(WITH_TOOLS);
+    let shown = |turns: Value| {
+        let all = [&[json!({ "role": "user", "content": "ok" })], &turns.as_array().unwrap()[..]].concat();
+        folder.shown(&folder.read("a.jsonl", json!({ "messages": all }).to_string()).unwrap())
+    };
+    let call = |id: &str, key: &str| json!({ "id": id, "name": "otter", key: { "n": id }, "type": "tool_call" });
+    let calls = |key: &str| json!({ "role": "assistant", "tool_calls": [call("1", key), call("2", key)] });
+    let result = |id: &str, text: &str| json!({ "role": "tool", "tool_call_id": id, "content": text });
+    let no = json!({ "role": "assistant", "content": "no" });
+    let usual = shown(json!([calls("parameters"), result("1", "a"), result("2", "b"), no]));
+    assert_mentions(&usual[0], &[r#""arguments": {"n": "2"}"#, "<tool_response>a</tool_response>"]);
+    let refusal = json!({ "role": "assistant", "content": "", "refusal": "no" });
+    for other in [
+        json!([calls("args"), result("2", "b"), result("1", "a"), no]),
+        json!([calls("input"), result("1", "<tool_response>\na\n</tool_response>"), result("2", "b"), refusal]),
+    ] {
+        assert_eq!(shown(other), usual);
+    }
+}
+
+#[test]
+fn a_row_of_which_a_part_would_vanish_or_a_bad_answer_be_learned_is_refused() {
+    let (chat, tool) = (messages(&["user: ok", "assistant: ok"]), json!([{ "name": "otter" }]));
+    let after = |first: Value| json!([first, chat[0], chat[1]]);
+    let answer = |last: Value| json!({ "messages": [chat[0], last] });
+    let listed = after(json!({ "role": "system", "content": "<tools>otter</tools>" }));
+    for (row, part) in [
+        (
+            answer(json!({ "role": "assistant", "tool_calls": [{ "name": "otter", "kwargs": { "n": 1 } }] })),
+            "arguments",
+        ),
+        (answer(json!({ "role": "assistant", "content": "ok", "function_calls": "otter()" })), "function_calls"),
+        (json!({ "messages": after(json!({ "role": "system", "content": "ok", "tools": tool })) }), "the tools of"),
+        (json!({ "messages": listed, "tools": tool }), "--columns tools="),
+        (json!({ "messages": chat, "completion": "otter" }), "completion would be lost"),
+        (json!({ "conversations": chat, "chosen": { "from": "gpt", "value": "otter" } }), "chosen would be lost"),
+        (json!({ "text": "ok?", "output": "otter" }), "output would be lost"),
+        (json!({ "instruction": "ok", "output": "a", "response": "b" }), "response would be lost"),
+        (json!({ "instruction": "ok", "output": "a", "reasoning": "b" }), "reasoning would be lost"),
+        (json!({ "prompt": "a", "completion": "b", "context": "otter" }), "context would be lost"),
+        (json!({ "prompt": "a", "completion": "b", "system_prompt": "otter" }), "system_prompt needs"),
+        (json!({ "prompt": "a", "completion": "b", "label": 0 }), "--columns label="),
+        (json!({ "messages": chat, "kto_tag": false }), "bad one"),
+    ] {
+        assert_refused(WITH_TOOLS, row, &[part]);
+    }
+    let folder = Folder::with_template(WITH_TOOLS);
+    let shown = |row: Value| folder.shown(&folder.read("a.jsonl", row.to_string()).unwrap());
+    let usual = shown(json!({ "messages": chat }));
+    assert_eq!(shown(json!({ "messages": chat, "prompt": "ok", "chosen": chat, "output": "ok", "label": 0 })), usual);
+    assert_eq!(shown(json!({ "instruction": "ok", "output": "", "response": "ok" })), usual);
+}
+
+#[test]
+fn a_table_with_spaces_after_its_commas_is_the_clean_one_and_pythons_lists_are_named() {
+    let folder = Folder::with_template(WITH_TOOLS);
+    let read = |table: &str| folder.read("a.csv", table).map(|data| folder.shown(&data));
+    assert_eq!(read("prompt, completion\nok, otter\n").unwrap(), read("prompt,completion\nok,otter\n").unwrap());
+    assert_mentions(&read("prompt, completion\nok, \"otter\"\n").unwrap_err(), &["line 2", "opening quote"]);
+    assert_mentions(&read("prompt,completion\n\"[{'role': 'user'}]\",ok\n").unwrap_err(), &["json.dumps"]);
+    assert_mentions(&read("Otters of 2025\nprompt,completion\nok,otter\n").unwrap_err(), &["first line"]);
+}

@@ -106,7 +106,7 @@ pub(super) fn for_each(
     let (first, delimiter) = find_header(start, if is_tsv { b'\t' } else { b',' });
     let (mut line, feed) = (1 + start[..first].matches('\n').count(), Feed { text, row_start: first, next: first });
     let mut reader = ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(feed);
-    let (mut cells, mut names) = (StringRecord::new(), Vec::new());
+    let (mut cells, mut names, mut is_spaced) = (StringRecord::new(), Vec::new(), false);
     let failed = |error: csv::Error| match error.into_kind() {
         csv::ErrorKind::Io(error) => error.downcast().unwrap_or_else(|error| Error::file(path, error)),
         other => Error::file(path, format!("{other:?}")),
@@ -125,6 +125,7 @@ pub(super) fn for_each(
         }
         if names.is_empty() {
             names = cells.iter().map(|cell| column_name(cell, columns)).collect();
+            is_spaced = cells.iter().skip(1).all(|cell| cell.starts_with(' '));
             check_header(&names, columns).or_else(refuse)?;
         } else if cells.iter().any(|cell| !cell.trim().is_empty()) {
             if cells.len() < names.len() || cells.iter().skip(names.len()).any(|cell| !cell.is_empty()) {
@@ -133,13 +134,30 @@ pub(super) fn for_each(
                     "it has {found} cells, but the header has {wanted}. A cell with {mark:?} or a line break needs quotes"
                 ));
             }
+            let cells = unspaced(&cells, is_spaced).map_err(|reason| Error::line(path, number, reason))?;
+            let is_python =
+                |cell: &str| cell.starts_with("[{'") && ["'role'", "'from'"].iter().any(|key| cell.contains(key));
+            if let Some((name, _)) =
+                names.iter().zip(&cells).find(|(name, cell)| is_python(cell) && columns.key_of(name).is_some())
+            {
+                return refuse(format!("{} is a list as Python prints it: save it with json.dumps", excerpt(name)));
+            }
             let entry = |(name, cell): (&String, &str)| {
                 Some(format!("{}:{}", Value::from(&**name), json_of(columns.key_of(name)?, cell)?))
             };
-            take(&format!("{{{}}}", names.iter().zip(&cells).filter_map(entry).collect::<Vec<_>>().join(",")), number)?;
+            take(&format!("{{{}}}", names.iter().zip(cells).filter_map(entry).collect::<Vec<_>>().join(",")), number)?;
         }
     }
     Ok(())
+}
+
+/// Where the header has a space after each delimiter, that space is no part of a cell.
+fn unspaced(cells: &StringRecord, is_spaced: bool) -> Result<Vec<&str>, &'static str> {
+    let bare = |(at, cell)| match str::strip_prefix(cell, ' ').filter(|_| is_spaced && at > 0) {
+        Some(rest) if rest.starts_with('"') => Err("a space stands before a cell's opening quote: remove it"),
+        rest => Ok(rest.unwrap_or(cell)),
+    };
+    cells.iter().enumerate().map(bare).collect()
 }
 
 fn check_header(names: &[String], columns: &Columns) -> Result<(), String> {
@@ -147,5 +165,6 @@ fn check_header(names: &[String], columns: &Columns) -> Result<(), String> {
     if let Some((_, twice)) = read.iter().enumerate().find(|(at, name)| read[..*at].contains(name)) {
         return Err(format!("the header has {} twice", excerpt(twice)));
     }
-    keys::check_columns(names.iter().map(String::as_str), columns)
+    let checked = keys::check_columns(names.iter().map(String::as_str), columns);
+    checked.map_err(|reason| format!("{reason}. The header must be the first line"))
 }

@@ -21,7 +21,7 @@ pub(super) const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conve
 pub(super) const INPUTS: [&str; 2] = ["input", "context"];
 pub(super) const ANSWERS: [&str; 2] = ["output", "response"];
 /// The other keys that hold text.
-const TEXTS: [&str; 3] = ["completion", "system", "system_prompt"];
+const TEXTS: [&str; 5] = ["completion", "system", "system_prompt", "chosen", "reasoning"];
 /// The most numbers in a list.
 pub(super) const MOST_NUMBERS: usize = 1 << 23;
 /// 1 for each token that is scored.
@@ -53,8 +53,17 @@ const REFUSED: [(&str, &str); 3] = [
 
 /// Whether any kind of row is read from this key, or refused for it.
 pub(in crate::dataset) fn is_read(key: &str) -> bool {
-    const OTHERS: [&str; 8] =
-        ["history", "tools", "functions", "chat_template_kwargs", "labels", "label", "label_ids", "token_type_ids"];
+    const OTHERS: [&str; 9] = [
+        "history",
+        "tools",
+        "functions",
+        "chat_template_kwargs",
+        "labels",
+        "label",
+        "label_ids",
+        "kto_tag",
+        "token_type_ids",
+    ];
     let refused = REFUSED.map(|(key, _)| key);
     let lists = [&MAIN[..], &OTHERS, &MASKS, &POSITIONS, &LENGTHS, &ENDS, &NUMBERS, &WEIGHTS, &refused];
     holds_text(key) || lists.iter().any(|keys| keys.contains(&key))

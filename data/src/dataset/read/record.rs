@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::keys::{MAIN, MOST_NUMBERS};
+use super::keys::{ANSWERS, MAIN, MOST_NUMBERS};
 use crate::dataset::Columns;
 use crate::text_file::{excerpt, replace_non_finite};
 
@@ -17,6 +17,8 @@ pub(super) struct Record<'a> {
     fields: BTreeMap<String, &'a RawValue>,
     /// For each column that is named, whether it has that.
     pub has_columns: Vec<bool>,
+    /// Whether named columns choose its kind.
+    pub has_kind: bool,
 }
 
 impl Record<'_> {
@@ -37,16 +39,29 @@ impl Record<'_> {
         };
         let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(&json).map_err(refuse)?;
         let found: Vec<_> = columns.named().map(|(key, column)| Some((key, *fields.get(column)?))).collect();
-        // Naming the columns of one kind of row chooses that kind.
-        let has_kind = found.iter().flatten().any(|(key, _)| MAIN.contains(key));
-        fields.retain(|key, _| !(columns.hides(key) || (has_kind && MAIN.contains(&key.as_str()))));
+        // Naming one of these columns chooses it over the others.
+        let is_named = |keys: &[&str]| found.iter().flatten().any(|(key, _)| keys.contains(key));
+        let is_outdone = |key: &str| [&MAIN[..], &ANSWERS].iter().any(|keys| keys.contains(&key) && is_named(keys));
+        fields.retain(|key, _| !(columns.hides(key) || is_outdone(key)));
         fields.extend(found.iter().flatten().map(|&(key, value)| (key.into(), value)));
-        take(&Record { text, fields, has_columns: found.iter().map(Option::is_some).collect() })
+        take(&Record {
+            text,
+            fields,
+            has_kind: is_named(&MAIN),
+            has_columns: found.iter().map(Option::is_some).collect(),
+        })
     }
 
     /// The JSON text under a key, unless it is absent or null.
     pub fn raw(&self, key: &str) -> Option<&str> {
         self.fields.get(key).map(|value| value.get()).filter(|&text| text != "null")
+    }
+
+    /// The JSON text under a key, without a string's quotes, unless that is empty.
+    pub fn filled(&self, key: &str) -> Option<&str> {
+        let inner =
+            self.raw(key).map(|text| text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text));
+        inner.map(str::trim).filter(|text| !["", "[]", "{}"].contains(text))
     }
 
     pub fn has_list(&self, key: &str) -> bool {

@@ -72,11 +72,12 @@ impl Row {
         let has = |key: &str| record.raw(key).is_some();
         let has_pair = has("prompt") && has("completion");
         let conversation = keys::CONVERSATIONS.into_iter().find(|key| has(key));
-        let answer = keys::ANSWERS.into_iter().find(|key| has(key)).filter(|_| has("instruction"));
+        let answer = keys::ANSWERS.into_iter().filter(|key| has(key) && has("instruction"));
+        let answer = answer.min_by_key(|key| record.filled(key).is_none());
         let is_chat =
             (has_pair && record.has_list("prompt")) || (!has_pair && (conversation.is_some() || answer.is_some()));
-        if has_pair && record.raw("label") == Some("false") {
-            return Err("label marks its completion as a bad one, which would be learned: remove such rows".into());
+        if has_pair || is_chat {
+            refuse_bad_answer(record, has_pair)?;
         }
         if has("text") && ((has_pair && !is_chat) || (is_chat && !rules.tokenizer.has_chat_template())) {
             return Err(format!(
@@ -86,12 +87,26 @@ impl Row {
                 if is_chat { "give the model a --chat-template" } else { "--columns text=" }
             ));
         }
-        let lost = ["system", "tools"].into_iter().find(|key| record.raw(key).is_some_and(|json| json.len() > 2));
+        let lost =
+            ["system", "system_prompt", "tools", "functions"].into_iter().find(|key| record.filled(key).is_some());
         if let Some(key) = lost.filter(|_| has_pair && !is_chat) {
             return Err(format!(
                 "{key} needs a conversation, and would be lost. Add --columns instruction=prompt,output=completion to \
                  make one, or --columns {key}="
             ));
+        }
+        match (conversation, answer) {
+            _ if record.has_kind => {}
+            _ if has_pair && is_chat => {}
+            _ if has_pair => refuse_unread(
+                record,
+                &["prompt", "completion"],
+                &["instruction", "input", "context", "history", "reasoning"],
+            )?,
+            (Some(key), _) => refuse_unread(record, &[key], &["completion", "output", "response", "chosen"])?,
+            (None, Some(key)) => refuse_unread(record, &[key], &["completion", "output", "response", "reasoning"])?,
+            (None, None) if has("text") => refuse_unread(record, &["text"], &["completion", "output", "response"])?,
+            (None, None) => {}
         }
         match (conversation, answer) {
             _ if has_pair && is_chat => self.chat(record, "prompt", record.raw("prompt").unwrap_or_default(), rules)?,
@@ -139,6 +154,33 @@ impl Row {
         self.is_chat = true;
         Ok(())
     }
+}
+
+/// Files for KTO mark the answers that a model should avoid.
+fn refuse_bad_answer(record: &Record, has_pair: bool) -> Result<(), String> {
+    let is_bad = |key: &&str| {
+        record
+            .filled(key)
+            .is_some_and(|mark| mark.eq_ignore_ascii_case("false") || (has_pair && mark.parse() == Ok(0.0)))
+    };
+    ["label", "kto_tag"].into_iter().find(is_bad).map_or(Ok(()), |key| {
+        Err(format!(
+            "{key} marks its completion as a bad one, which would be learned: remove such rows, or add --columns {key}= \
+             if it means something else"
+        ))
+    })
+}
+
+/// Refuses a row of which `read` would train, if one of the `others` has text that those lack.
+fn refuse_unread(record: &Record, read: &[&str], others: &[&str]) -> Result<(), String> {
+    let is_read = |text: &str| read.iter().any(|key| record.filled(key).is_some_and(|own| own.contains(text)));
+    others.iter().find(|key| record.filled(key).is_some_and(|text| !is_read(text))).map_or(Ok(()), |key| {
+        Err(format!(
+            "{key} would be lost beside {}. Say which is which, as in --columns prompt=question,completion=answer, or \
+             add --columns {key}=",
+            read.join(" and ")
+        ))
+    })
 }
 
 /// The messages of a row in Alpaca's form, as JSON: its `history`, its instruction with any input, and its `answer`.

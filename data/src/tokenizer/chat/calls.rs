@@ -5,6 +5,9 @@ use minijinja::value::ValueKind;
 
 use super::values::{changed, entries, get, items, objects, unquoted, with, without, wrong_type};
 
+/// As OpenAI, Llama, LangChain and Anthropic name a call's arguments.
+const ARGUMENTS: [&str; 4] = ["arguments", "parameters", "args", "input"];
+
 /// A tool or a call, with all but its id under `function`.
 pub(super) fn wrapped(flat: &Value) -> Value {
     if get(flat, "function").is_some() {
@@ -51,14 +54,17 @@ pub(super) fn read_calls(calls: Value, is_padded: bool) -> Result<Vec<Value>, St
         if get(&function, "name").is_none_or(|name| name.kind() != ValueKind::String) {
             return Err(wrong_type("a call of a tool", &call, "an object with its name"));
         }
-        let key = ["arguments", "parameters"].into_iter().find(|key| get(&function, key).is_some());
+        let key = ARGUMENTS.into_iter().find(|key| get(&function, key).is_some());
+        if key.is_none() && entries(&without(&function, &["name", "index"])).any(|(_, other)| other.is_true()) {
+            return Err(wrong_type("a call of a tool", &function, "its name, and the rest under arguments"));
+        }
         let arguments = match key.and_then(|key| get(&function, key)).map(unquoted).filter(Value::is_true) {
             Some(odd) if odd.kind() != ValueKind::Map => {
                 return Err(wrong_type("arguments", &odd, "an object of JSON"));
             }
             arguments => arguments.unwrap_or_else(|| Value::from_pairs::<_, &str, Value>([])),
         };
-        let function = with(&without(&function, &["parameters"]), "arguments", arguments);
+        let function = with(&without(&function, &ARGUMENTS[1..]), "arguments", arguments);
         let call = if get(&call, "type").is_none() { with(&call, "type", "function") } else { call };
         Ok(with(&call, "function", function))
     };

@@ -73,6 +73,9 @@ impl<'a> Marks<'a> {
             if let Some(reasoning) = get(&value, REASONING[0]) {
                 value = with_reasoning(&value, after(&reasoning, &mut || next(REASONING[0])));
             }
+            for key in ["tools", "functions", "function_calls", "refusal"] {
+                value = changed(&value, key, |own| if own.is_true() { after(&own, &mut || next(key)) } else { own });
+            }
             message.value = changed(&value, "tool_calls", |calls| {
                 items(&calls).map(|call| after_name(&call, &next("tool_calls"))).collect()
             });

@@ -122,7 +122,10 @@ impl Message {
         let (_, role) = role.ok_or_else(|| {
             format!("the role {} is unknown: rename it to one of {}", excerpt(&speaker.to_string()), ROLES.join(", "))
         })?;
-        let content = get(&value, "content").or(get(&value, "value"));
+        let mut content = get(&value, "content").or(get(&value, "value"));
+        if !content.as_ref().is_some_and(Value::is_true) && get(&value, "refusal").is_some_and(|text| text.is_true()) {
+            (content, value) = (get(&value, "refusal"), without(&value, &["refusal"]));
+        }
         value = with(&without(&value, &["from", "value"]), "role", role);
         let calls = match content {
             Some(calls) if name == CALLER => Some(calls),

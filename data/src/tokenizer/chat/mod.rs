@@ -13,6 +13,7 @@ mod marks;
 #[cfg(feature = "chat")]
 mod messages;
 #[cfg(feature = "chat")]
+mod results;
 mod turns;
 #[cfg(feature = "chat")]
 mod values;

@@ -12,7 +12,7 @@ use super::habits::Closing;
 use super::marks::{Marks, after_content};
 use super::messages::{Conversation, REASONING};
 use super::values::{get, with};
-use super::{Rendered, Scored};
+use super::{Rendered, Scored, results};
 
 /// The most text that one conversation's documents may have together.
 const MOST_BYTES: usize = 1 << 28;
@@ -38,9 +38,12 @@ struct Turn {
     blocks: Vec<Range<usize>>,
 }
 
-pub(super) fn find(template: &Template, conversation: Conversation) -> Result<Rendered, String> {
+pub(super) fn find(template: &Template, mut conversation: Conversation) -> Result<Rendered, String> {
+    let mut whole = template.render(&conversation, conversation.values(), Mode::Plain)?;
+    if results::mend(&mut conversation, &whole)? {
+        whole = template.render(&conversation, conversation.values(), Mode::Plain)?;
+    }
     let values = conversation.values();
-    let mut whole = template.render(&conversation, values.clone(), Mode::Plain)?;
     let mut finder = Finder { marks: Marks::new(template, &whole), conversation, values };
     let scored: Vec<_> = (0..finder.values.len()).filter(|&index| finder.conversation.is_scored(index)).collect();
     if scored.iter().find(|&&index| finder.reasoning(index).is_some()).is_some_and(|&first| finder.ask_to_think(first))
