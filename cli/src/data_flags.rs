@@ -7,7 +7,7 @@ use girandole_models::{Columns, DataFormat, DataOptions, Dataset, LanguageModel}
 use crate::data_progress::Display;
 use crate::flags::{WINDOW, blame, count};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Model and data")]
 pub struct DataFlags {
     /// Files and folders: text, rows in .jsonl, .csv or .parquet, or tokens in .bin; also in gzip or zstd. A row has

@@ -6,9 +6,11 @@ use serde_json::json;
 
 use crate::data_flags::{self, DataFlags};
 use crate::data_progress::Display;
-use crate::flags::{check_length, count};
+use crate::flags::{blame, check_length, count};
 use crate::inference::{Failure, Inference, PipelineFlags};
+use crate::paths::quoted;
 use crate::saved::WeightsFlags;
+use crate::train;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, mut_arg("data", |data| data.required(true)))]
@@ -32,6 +34,17 @@ enum Format {
     Text,
     /// One object
     Json,
+}
+
+/// The flags, with the `--columns` of the run unless they have their own.
+fn as_trained(args: &EvalArgs, job: &Inference) -> Result<DataFlags, String> {
+    let run = args.weights.checkpoint.as_deref().map(train::saved_run).transpose()?.flatten();
+    let mut flags = args.data.clone();
+    if let Some(columns) = run.and_then(|run| run.columns).filter(|_| flags.columns.is_none()) {
+        job.say(format_args!("--data is read with the run's --columns {}", quoted(&columns)));
+        flags.columns = Some(columns.parse().map_err(blame("checkpoint"))?);
+    }
+    Ok(flags)
 }
 
 fn open_data(flags: &DataFlags, job: &Inference) -> Result<Dataset, String> {
@@ -79,6 +92,6 @@ fn evaluate(args: &EvalArgs, job: &Inference, data: &Dataset, pipeline: &mut Pip
 /// Call it while the process has one thread. An error comes with its exit code.
 pub fn eval(args: &EvalArgs) -> Result<String, (String, u8)> {
     let job = Inference::prepare(&args.weights, &args.pipeline).map_err(|refusal| (refusal, 2))?;
-    let data = open_data(&args.data, &job).map_err(|refusal| (refusal, 2))?;
+    let data = as_trained(args, &job).and_then(|flags| open_data(&flags, &job)).map_err(|refusal| (refusal, 2))?;
     job.run(|pipeline| evaluate(args, &job, &data, pipeline))
 }

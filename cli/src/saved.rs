@@ -48,7 +48,11 @@ pub fn choose(flag: &str, folder: &Path, step: Option<Step>) -> Result<Option<Ch
 pub fn check(model: &LanguageModel, flags: &ModelFlags, checkpoint: &Checkpoint) -> Result<(), String> {
     let Err(error) = model.check_checkpoint(checkpoint) else { return Ok(()) };
     let with_saved_adapter = flags.open(|base| base.adapter_of(checkpoint).map_err(|error| error.to_string()));
-    let other_model = |error| format!("--model is not the model that --checkpoint was trained on: {error}");
+    let other_model = |error: girandole_models::Error| {
+        let advice =
+            if error.to_string().contains("chat template") { ". Give the run's as --chat-template" } else { "" };
+        format!("--model is not the model that --checkpoint was trained on: {error}{advice}")
+    };
     let Ok(trained) = with_saved_adapter else { return Err(other_model(error)) };
     trained.check_checkpoint(checkpoint).map_err(other_model)?;
     let path = checkpoint.path().display();

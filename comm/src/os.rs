@@ -114,6 +114,7 @@ impl StopHandler {
         extern "C" fn set_seen(_signal: c_int) {
             NOTICE_SEEN.store(true, Ordering::Relaxed);
         }
+        extern "C" fn pass(_signal: c_int) {}
         let mut handlers = STOP_HANDLERS.lock();
         if handlers.count == 0 {
             NOTICE_SEEN.store(false, Ordering::Relaxed);
@@ -121,6 +122,9 @@ impl StopHandler {
             handlers.actions = STOP_SIGNALS.map(|signal| InstalledAction::new(signal, count)).into();
             let fatal = NOTICES.into_iter().filter(|&signal| has_default_action(signal));
             handlers.actions.extend(fatal.map(|signal| InstalledAction::new(signal, set_seen)));
+            // A write past `ulimit -f` then fails as on a full disk, and does not end the job.
+            let too_large = Some(Signal::SIGXFSZ).filter(|&signal| has_default_action(signal));
+            handlers.actions.extend(too_large.map(|signal| InstalledAction::new(signal, pass)));
         }
         handlers.count += 1;
         Self(())

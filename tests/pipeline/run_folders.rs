@@ -187,3 +187,33 @@ fn checkpoints_of_version_0_1_keep_that_versions_defaults() {
         (0..2).for_each(|at| assert_near(found[at], expected[name][at].as_f64().unwrap(), 1e-6, name));
     }
 }
+
+#[test]
+fn an_export_whose_save_failed_is_not_replaced_from_an_earlier_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    succeed(&mut plain(folder, "gpt2-tiny", "--output run --steps 1 --ranks 1"));
+    let weights = || std::fs::read(folder.join("run/model/model.safetensors")).unwrap();
+    // A checkpoint's file has the optimizer's state too, and passes this limit.
+    let script = format!("ulimit -f {}; exec \"$0\" train --output run --resume --steps 3", weights().len() / 1024 + 8);
+    let mut limited = std::process::Command::new("bash");
+    let output = limited.current_dir(folder).args(["-c", &script]).arg(girandole().get_program()).output().unwrap();
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["step 3 is not saved"]);
+    let newest = weights();
+    for flags in ["train --output run --resume --steps 1", "export --checkpoint run --to run/model"] {
+        fail(&mut in_folder(folder, flags), 2, &["that no checkpoint has"]);
+    }
+    assert!(weights() == newest);
+}
+
+#[test]
+fn eval_reads_the_columns_that_the_run_did() {
+    let folder = tempfile::tempdir().unwrap();
+    let command = |flags: &str| in_folder(folder.path(), flags);
+    std::fs::write(folder.path().join("a.jsonl"), r#"{"q": "Otter? ", "text": "Yes.", "output": "No."}"#).unwrap();
+    let columns = "--columns prompt=q,completion=text";
+    succeed(&mut command(&format!("train --data a.jsonl --output run --steps 1 --sample 0 {columns}")));
+    let loss = |flags: &str| command(&format!("eval --checkpoint run --data a.jsonl {flags}")).output().unwrap().stdout;
+    assert!(loss("") == loss(columns) && loss("").starts_with(b"step"));
+    assert!(loss("--columns text=text").starts_with(b"step") && loss("--columns text=text") != loss(""));
+}

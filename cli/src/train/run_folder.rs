@@ -61,6 +61,7 @@ fn latest_run() -> String {
 pub struct SavedRun {
     pub model: ModelFlags,
     pub checkpoints: PathBuf,
+    pub columns: Option<String>,
 }
 
 /// `None` unless `folder` is a run's, or its `checkpoints`.
@@ -69,11 +70,11 @@ pub fn saved_run(folder: &Path) -> Result<Option<SavedRun>, String> {
     let Some(run) = [folder].into_iter().chain(above).find(|run| run.join(SETTINGS).exists()) else { return Ok(None) };
     let saved = Given::read(&run.join(SETTINGS)).map_err(blame("checkpoint"))?;
     let elsewhere = saved.path("checkpoint").filter(|_| run == folder);
-    let revision = saved.path("revision").map(|revision| revision.to_string_lossy().into());
+    let [revision, columns] = ["revision", "columns"].map(|name| Some(saved.path(name)?.to_string_lossy().into()));
     let byte_tokens = saved.values("byte-tokens").is_some();
     // The checkpoints hold any template that was given.
     let model = ModelFlags { name: saved.path("model"), revision, chat_template: None, byte_tokens };
-    Ok(Some(SavedRun { model, checkpoints: elsewhere.unwrap_or(run.join(CHECKPOINTS)) }))
+    Ok(Some(SavedRun { model, columns, checkpoints: elsewhere.unwrap_or(run.join(CHECKPOINTS)) }))
 }
 
 /// An output, and the flag that put it there.
@@ -133,7 +134,7 @@ impl Places {
     /// `remarks` are comments on what the flags came to.
     pub fn write_settings(&self, request: &Request, remarks: &[String]) -> io::Result<()> {
         let is_same = request.earlier.as_ref().is_some_and(|earlier| request.lasting.changes_from(earlier).is_empty());
-        let Some(path) = self.settings().filter(|_| !is_same) else { return Ok(()) };
+        let Some(path) = self.settings().filter(|path| !is_same || !path.exists()) else { return Ok(()) };
         let remarks: String = remarks.iter().map(|remark| format!("# {remark}\n")).collect();
         let uses = "--resume goes on with them, and --config takes them for another run.";
         outputs::replace(&path, format!("{HEADER} {uses}\n{}\n{remarks}", request.lasting.to_toml()).as_bytes())

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use girandole_runtime::{self as runtime, Checkpoint};
+use girandole_runtime::{self as runtime, Checkpoint, Export};
 
 use super::job::Job;
 use super::resume;
@@ -71,6 +71,13 @@ impl Trainer<'_> {
             None => self.saves.newest = Some((step, false)),
         }
         self.saves.last_tried = Instant::now();
+        let is_first = self.pipeline.comm().rank() == 0;
+        if let Some(path) = self.places.settings().filter(|path| is_first && self.is_saved() && !path.exists()) {
+            // The run's folder has been moved, and the save has made it anew.
+            let written = self.places.write_settings(&self.job.settings.request, &[]);
+            let outcome = written.map_or_else(|error| error.to_string(), |()| "it is written again".into());
+            self.console.say(format_args!("warning: {} was gone: {outcome}", path.display()));
+        }
         Ok(())
     }
 
@@ -113,7 +120,13 @@ impl Trainer<'_> {
             true => Some(refusal.unwrap_or_default()),
             false => unwritten(model.export(&mut self.pipeline, &place.path))?,
         };
-        let Some(reason) = reason else { return Ok(Some(format!("exported    {}", place.path.display()))) };
+        let Some(reason) = reason else {
+            let is_only_copy = comm.rank() == 0 && self.places.checkpoints.is_some() && !self.is_saved();
+            if let Some(Err(error)) = is_only_copy.then(|| Export::protect(&place.path)) {
+                self.console.say(format_args!("warning: a later export would replace these weights: {error}"));
+            }
+            return Ok(Some(format!("exported    {}", place.path.display())));
+        };
         self.wrote_all = false;
         self.console.say(format_args!("error: {place} cannot be written: {reason}"));
         if let Some(saved) = self.places.checkpoints.as_ref().filter(|_| self.is_saved()) {

@@ -16,6 +16,9 @@ pub(super) struct Listing {
     /// The run that wrote it, if that has a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
+    /// Whether no checkpoint has its weights.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_only_copy: bool,
     pub files: BTreeMap<String, Stamp>,
 }
 

@@ -75,6 +75,14 @@ impl Export {
         self.replaced(Listing::read(&self.folder).as_ref()).map(drop)
     }
 
+    /// Marks the export in `folder` as the only copy of its weights, which not even its own run may replace.
+    pub fn protect(folder: impl AsRef<Path>) -> Result<()> {
+        let listing = Listing { is_only_copy: true, ..Listing::read(folder.as_ref()).unwrap_or_default() };
+        // One that is cut short lists nothing, and so protects as well.
+        let path = folder.as_ref().join(listing::FILE);
+        std::fs::write(&path, listing.to_bytes()?).map_err(Error::io(&path))
+    }
+
     fn refusal(&self, reason: impl std::fmt::Display) -> Error {
         Error::Invalid(format!("{}: {reason}", self.folder.display()))
     }
@@ -101,6 +109,9 @@ impl Export {
         }
         for name in &found {
             let reason = match listing.and_then(|listing| listing.files.get(name)) {
+                Some(_) if listing.is_some_and(|listing| listing.is_only_copy) => {
+                    "belongs to trained weights that no checkpoint has"
+                }
                 Some(_) if listing.is_some_and(|listing| listing.run != self.run) => "is the export of another run",
                 Some(stamp) if Stamp::of(&self.folder.join(name)).is_ok_and(|found| found == *stamp) => continue,
                 Some(_) => "has been changed since it was exported",

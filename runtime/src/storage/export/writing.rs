@@ -168,7 +168,7 @@ impl Export {
         let mut listing = earlier.unwrap_or_default();
         listing.files.retain(|name, _| !replaced.contains(name) && self.folder.join(name).exists());
         listing.files.extend(stamps);
-        listing.run.clone_from(&self.run);
+        (listing.run, listing.is_only_copy) = (self.run.clone(), false);
         swap.stage(listing::FILE, &listing.to_bytes()?)?;
         replaced.extend(swap::files_at(&self.folder, listing::FILE)?);
         swap.commit(&replaced)
