@@ -14,6 +14,7 @@ mod marks;
 mod messages;
 #[cfg(feature = "chat")]
 mod results;
+#[cfg(feature = "chat")]
 mod turns;
 #[cfg(feature = "chat")]
 mod values;
