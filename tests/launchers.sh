@@ -119,6 +119,8 @@ test_launcher() {
         "on_$1" "${endless[@]}"
         find_workers
         kill -KILL "${workers[victim]}"
+        # It does so itself, but seldom this soon.
+        [ "$1" != torchrun ] || kill -TERM "${workers[@]}" 2> /dev/null || true
         within 2 "the end of the workers" none_running "${workers[@]}"
         # Other launchers take their own time to wind up.
         expect_blame "$([[ $1 =~ torchrun|mpirun ]] && echo 20 || echo 2)" "$victim"
@@ -135,7 +137,16 @@ test_launcher() {
         expect_blame $((timeout + 7)) "$victim"
     done
 
-    [[ $1 =~ torchrun|mpirun ]] && return
+    if [[ $1 =~ torchrun|mpirun ]]; then
+        begin "$1: SIGTERM ends the workers"
+        "on_$1" "${endless[@]}"
+        find_workers
+        kill -TERM "${workers[@]}"
+        within 2 "the end of the workers" none_running "${workers[@]}"
+        within 20 "the end of the job" none_running "${launchers[@]}"
+        echo "ok: $scene"
+        return
+    fi
     begin "$1: the launcher is killed"
     "on_$1" "${endless[@]}"
     find_workers

@@ -151,6 +151,34 @@ fn has_default_action(signal: Signal) -> bool {
     }
 }
 
+static TERMINATION_SEEN: AtomicBool = AtomicBool::new(false);
+
+/// Holds SIGTERM back until it is dropped.
+pub(crate) struct DelayedTermination(Option<InstalledAction>);
+
+impl DelayedTermination {
+    /// `None` if the program ignores or handles it.
+    pub fn install() -> Option<Self> {
+        extern "C" fn set_seen(_signal: c_int) {
+            TERMINATION_SEEN.store(true, Ordering::Relaxed);
+        }
+        has_default_action(Signal::SIGTERM).then(|| Self(Some(InstalledAction::new(Signal::SIGTERM, set_seen))))
+    }
+
+    pub fn is_pending(&self) -> bool {
+        TERMINATION_SEEN.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for DelayedTermination {
+    fn drop(&mut self) {
+        drop(self.0.take());
+        if self.is_pending() {
+            let _ = raise(Signal::SIGTERM);
+        }
+    }
+}
+
 static SUSPEND_SEEN: AtomicBool = AtomicBool::new(false);
 
 /// Catches Ctrl-Z until it is dropped, so that a launcher can suspend its workers before itself.

@@ -15,6 +15,8 @@ use crate::{Communicator, Result, os};
 
 /// candle walks and drops its graphs by recursion. Untouched pages cost nothing.
 const STACK_BYTES: usize = 256 << 20;
+/// torchrun sends SIGTERM to all ranks as soon as one is gone, which can be before they have reported it.
+const TIME_TO_REPORT: Duration = Duration::from_millis(500);
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 pub(super) type Program<'a, T> = &'a (dyn Fn(Communicator) -> Result<T, AnyError> + Sync);
@@ -32,6 +34,8 @@ impl LocalRanks {
     pub fn run<T: Send>(mut self, join: Join, program: Program<T>) -> Result<Vec<T>> {
         let settings = self.monitors[0].settings;
         let _stop_handler = settings.graceful_stop.then(os::StopHandler::install);
+        let is_exposed = settings.reported_by == ReportedBy::OneRank && !settings.graceful_stop;
+        let mut termination = is_exposed.then(os::DelayedTermination::install).flatten();
         let pools = self.monitors.iter().map(|monitor| {
             let rank = monitor.rank;
             let pool = rayon::ThreadPoolBuilder::new().num_threads(self.threads).stack_size(STACK_BYTES);
@@ -51,12 +55,19 @@ impl LocalRanks {
                 }
             }
             drop(outcome_sender);
-            self.watch(&outcome_receiver)
+            self.watch(&outcome_receiver, &mut termination)
         });
         outcomes.sort_by_key(|(rank, _)| *rank);
         let values = outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Result<Vec<_>>>();
         if let (Err(_), Some(failure)) = (&values, monitors[0].failure()) {
             self.deliver_report(failure);
+            // It is the caller that prints the report.
+            if let Some(termination) = termination {
+                let _ = thread::Builder::new().spawn(move || {
+                    thread::sleep(TIME_TO_REPORT);
+                    drop(termination);
+                });
+            }
         }
         values
     }
@@ -66,9 +77,9 @@ impl LocalRanks {
     }
 
     /// Collects each rank's outcome. Ends the process if a rank does not return soon after the job has failed.
-    fn watch<T>(&mut self, outcome_receiver: &Receiver<(usize, T)>) -> Vec<(usize, T)> {
+    fn watch<T>(&mut self, outcome_receiver: &Receiver<(usize, T)>, termination: &mut Option<os::DelayedTermination>) -> Vec<(usize, T)> {
         let (mut outcomes, mut failed_at, mut signals) = (Vec::new(), None, StopSignals::default());
-        let monitor = self.monitors[0].clone();
+        let (monitor, mut terminated_at) = (self.monitors[0].clone(), None);
         loop {
             select! {
                 recv(outcome_receiver) -> outcome => match outcome {
@@ -92,7 +103,12 @@ impl LocalRanks {
             if monitor.settings.graceful_stop && signals.is_repeated(duplicate_window) {
                 os::exit_now(crate::Error::Interrupted { report: None });
             }
-            let Some(failure) = monitor.failure() else { continue };
+            let Some(failure) = monitor.failure() else {
+                termination.take_if(|delayed| {
+                    delayed.is_pending() && terminated_at.get_or_insert_with(Instant::now).elapsed() > TIME_TO_REPORT
+                });
+                continue;
+            };
             // With all ranks in this process, wait longer: exiting would kill the program that called `launch`.
             let grace = match monitor.settings.reported_by {
                 ReportedBy::ThisProcess if outcomes.iter().any(|(rank, _)| *rank == failure.rank) => {
