@@ -12,8 +12,8 @@ use std::collections::HashMap;
 use girandole::candle_core::{DType, Device, Result, Tensor, Var, bail, safetensors};
 use girandole::{LaunchOptions, Transport};
 use girandole_kernels::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, Draw, Kernels, Key, Law, Norm, NormExtras, Rotation,
-    Rows, Sum, fastest, prepare, time_launches,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, Cache, Draw, Kernels, Key, Law, Norm, NormExtras,
+    Rotation, Rows, Sum, fastest, prepare, time_launches,
 };
 use serde_json::Value;
 
@@ -87,6 +87,24 @@ impl Bench {
         Ok(())
     }
 
+    /// Attention's output and its input's gradient, for one row in slices of this length.
+    fn in_slices(&self, [x, dy]: [&Buffer; 2], attention: &Attention, length: usize) -> Result<[Buffer; 2]> {
+        let (mut cache, mut slices, mut gradients) = (Cache::new(x.rows(), attention, x)?, Vec::new(), Vec::new());
+        for start in (0..x.rows()).step_by(length) {
+            let rows = Rows::after(start, [(0, length.min(x.rows() - start))]);
+            let part = |all: &Buffer| Buffer::of(&all.to_tensor()?.narrow(0, start, rows.tokens())?);
+            let (x, dy) = (part(x)?, part(dy)?);
+            slices.push((self.kernels.attention(&x, attention, &rows, Some(&mut cache))?, x, dy, rows));
+        }
+        for (attended, x, dy, rows) in slices.iter().rev() {
+            gradients.insert(0, self.kernels.attention_backward(x, attended, dy, attention, rows, Some(&mut cache))?);
+        }
+        let join = |parts: Vec<Buffer>| {
+            Buffer::of(&Tensor::cat(&parts.iter().map(Buffer::to_tensor).collect::<Result<Vec<_>>>()?, 0)?)
+        };
+        Ok([join(slices.into_iter().map(|(attended, ..)| attended.output).collect())?, join(gradients)?])
+    }
+
     fn run(&mut self) -> Result<()> {
         let (kernels, tokens, width) = (self.kernels, self.size("tokens"), self.size("width"));
         let length = if self.size("length") > 0 { self.size("length") } else { tokens };
@@ -97,9 +115,15 @@ impl Bench {
                 let window = Some(self.size("window")).filter(|&window| window > 0);
                 let attention = Attention { heads, key_heads, head_width: width, window, mask: None };
                 let (x, dy) = (self.input("x", attention.inputs())?, self.input("dy", attention.outputs())?);
-                let attended = kernels.attention(&x, &attention, &rows)?;
-                let dx = kernels.attention_backward(&x, &attended, &dy, &attention, &rows)?;
-                self.keep([("y", attended.output), ("dx", dx)])
+                let [y, dx] = match self.size("slice") {
+                    0 => {
+                        let attended = kernels.attention(&x, &attention, &rows, None)?;
+                        let dx = kernels.attention_backward(&x, &attended, &dy, &attention, &rows, None)?;
+                        [attended.output, dx]
+                    }
+                    length => self.in_slices([&x, &dy], &attention, length)?,
+                };
+                self.keep([("y", y), ("dx", dx)])
             }
             kernel @ ("linear" | "head") => {
                 let (x, maps, outputs) = (self.input("x", width)?, [self.map()?], self.size("outputs"));
@@ -206,7 +230,7 @@ impl Bench {
         let (attention, keys) =
             (Attention { heads: 2, key_heads: 1, head_width: 128, window: None, mask: None }, self.size("held_keys"));
         let x = self.input_as("x", (1, attention.inputs()), 1.0, DType::BF16)?;
-        let cache = self.input_as("cache", (keys + 1, attention.keys_and_values()), 1.0, DType::BF16)?;
-        self.kernels.attention_with_cache(&x, &attention, &Rows::new([(0, 1)]), cache, keys).map(drop)
+        let mut cache = Cache::new(keys + 1, &attention, &x)?;
+        self.kernels.attention(&x, &attention, &Rows::after(keys, [(0, 1)]), Some(&mut cache)).map(drop)
     }
 }

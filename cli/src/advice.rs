@@ -4,7 +4,7 @@ use std::path::Path;
 
 use candle_core::DType;
 use girandole_models::{LanguageModel, Lora};
-use girandole_runtime::{Choices, least_memory};
+use girandole_runtime::{Choices, fits_budget};
 
 /// A sentence on a line of its own, or nothing if no such flag helps. The arguments are those of `preview`, and `name`
 /// is the value of `--model`.
@@ -17,9 +17,7 @@ pub fn other_flags(
     let fits = |model: &LanguageModel, change: &dyn Fn(&mut Choices)| {
         let mut changed = choices.clone();
         change(&mut changed);
-        least_memory(model, &changed, (depth, is_gpu), batch)
-            .zip(choices.memory)
-            .is_some_and(|(least, has)| least <= has)
+        fits_budget(model, &changed, (depth, is_gpu), batch)
     };
     let (is_wide, narrow) = (choices.dtype != DType::BF16, |choices: &mut Choices| choices.dtype = DType::BF16);
     let mut ways = Vec::new();

@@ -13,7 +13,7 @@ use candle_core::DType;
 use girandole_comm::{Communicator, LaunchOptions, Transport};
 use girandole_models::LanguageModel;
 use girandole_runtime::{Choices, Model};
-use girandole_schedules::{Microbatches, Partition, ScheduleKind};
+use girandole_schedules::{MaxSlice, Microbatches, Partition, ScheduleKind};
 
 /// The inputs in a window of text, unless `--seq-len` is given or the model's context is shorter.
 pub const WINDOW: usize = 2048;
@@ -23,21 +23,28 @@ const MOST_LAYERS: usize = 1 << 16;
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Pipeline")]
 pub struct LayoutFlags {
-    /// The pipeline's depth [default: 2, or what a launcher or a schedule file says]
+    /// The pipeline's depth [default: what a launcher, a schedule file or a list says; else 2, or on GPUs all that are
+    /// visible, divided into replicas as is fastest]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 12))]
     pub ranks: Option<usize>,
-    /// Data-parallel copies of the pipeline [default: 1]
+    /// Data-parallel copies of the pipeline [default: 1, or on GPUs with no --ranks the fastest]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 12))]
     pub replicas: Option<usize>,
-    /// The most that one rank's tensors may take, such as 70GiB. It chooses the schedule, the partition, the
-    /// microbatches and the recomputed layers, unless they are given
-    #[arg(long, value_name = "BYTES", value_parser = bytes)]
-    pub memory: Option<u64>,
+    /// The most that a rank's tensors may take: 70GiB for all, or 22GiB,11GiB for each. Layers are recomputed as that
+    /// needs [default: on GPUs, what each has free, less a margin]
+    #[arg(long, value_name = "BYTES,...", value_parser = |text: &str| list(text, bytes))]
+    pub memory: Option<List<u64>>,
+    /// Each rank's relative speed [default: equal, or measured on GPUs that differ]
+    #[arg(long, value_name = "1,0.6", value_parser = |text: &str| list(text, positive))]
+    pub speeds: Option<List<f64>>,
     /// auto groups rows into microbatches of equal cost; or a count, or the sizes, for one replica's share [default: auto]
     #[arg(long, value_name = "auto|N|3,1,3", allow_hyphen_values = true)]
     pub microbatches: Option<Microbatches>,
+    /// The most tokens of one row in a microbatch. auto cuts long rows into slices of equal cost [default: auto]
+    #[arg(long, value_name = "auto|none|N", allow_hyphen_values = true)]
+    pub max_slice: Option<MaxSlice>,
     /// gpipe, 1f1b, interleaved, looped-bfs, zb-h1, zb-h2, interleaved-zb, zbv, dualpipe-v, auto, or PyTorch's CSV
-    /// [default: 1f1b]
+    /// [default: auto]
     #[arg(long, value_name = "NAME|FILE.csv")]
     pub schedule: Option<String>,
     /// Stages per rank [default: 2 where the schedule has several; auto tries 1 and 2]
@@ -46,8 +53,8 @@ pub struct LayoutFlags {
     /// The most microbatches that a rank may hold between a forward and its weight gradient [default for auto: the ranks]
     #[arg(long, value_name = "N")]
     pub max_held: Option<usize>,
-    /// Layers per stage. The embedding is a layer, and so is the head [default: uniform]
-    #[arg(long, value_name = "uniform|auto|3,5,2")]
+    /// Layers per stage. The embedding is a layer, and so is the head. 4.5 ends a stage within a block [default: auto]
+    #[arg(long, value_name = "auto|uniform|3,5,2")]
     pub partition: Option<Partition>,
     /// Keep only each layer's input, and compute its activations again
     #[arg(long)]
@@ -123,6 +130,10 @@ pub fn agreed_dtype(given: Option<Precision>, comm: &Communicator) -> girandole_
 #[derive(Clone, PartialEq)]
 pub struct Layers(Vec<usize>);
 
+/// A value for each rank.
+#[derive(Clone, Default, PartialEq)]
+pub struct List<T>(Vec<T>);
+
 impl LayoutFlags {
     pub fn replicas(&self) -> usize {
         self.replicas.unwrap_or(1)
@@ -140,6 +151,37 @@ impl LayoutFlags {
             }
             (_, transport) => Ok(transport.unwrap_or_default()),
         }
+    }
+
+    /// The number of values in `--memory` or `--speeds`, if either has several.
+    fn listed_ranks(&self) -> Option<usize> {
+        let lengths = [self.memory.as_ref().map(|list| list.0.len()), self.speeds.as_ref().map(|list| list.0.len())];
+        lengths.into_iter().flatten().filter(|&length| length > 1).min()
+    }
+
+    /// The depth that flags other than `--ranks` call for.
+    pub fn implied_ranks(&self, schedule: Option<&ScheduleKind>) -> Option<usize> {
+        ranks_of_file(schedule).or(self.listed_ranks())
+    }
+
+    /// Whether no flag was written with a certain depth in mind.
+    pub fn leaves_depth_open(&self, schedule: Option<&ScheduleKind>) -> bool {
+        let has_counts = !matches!(self.partition, None | Some(Partition::Auto | Partition::Uniform));
+        let has_sizes = matches!(self.microbatches, Some(Microbatches::Sizes(_)));
+        self.ranks.or(self.implied_ranks(schedule)).is_none() && !has_counts && !has_sizes
+    }
+
+    /// Refuses a list that does not have a value for each rank.
+    pub fn check_lists(&self, depth: usize) -> Result<(), String> {
+        let lengths = [self.memory.as_ref().map(|list| list.0.len()), self.speeds.as_ref().map(|list| list.0.len())];
+        for (flag, length) in ["memory", "speeds"].into_iter().zip(lengths) {
+            if let Some(length) = length.filter(|length| ![1, depth, depth * self.replicas()].contains(length)) {
+                return Err(format!(
+                    "--{flag} has {length} values, but the pipeline has {depth} ranks: give one, or one for each"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The pipeline's depth: that of `--ranks`, or of a launcher's `world`, or else the default.
@@ -175,8 +217,12 @@ impl LayoutFlags {
     pub fn choices(&self, schedule: Option<ScheduleKind>, model: &LanguageModel) -> Choices {
         let all = self.recompute.then(|| (0..model.layer_count()).collect());
         let mut choices = Choices::default();
-        (choices.schedule, choices.chunks, choices.max_held) = (schedule, self.chunks, self.max_held);
-        (choices.partition, choices.replicas, choices.memory) = (self.partition.clone(), self.replicas(), self.memory);
+        choices.schedule = schedule.or(Some(ScheduleKind::Auto));
+        choices.partition = self.partition.clone().or(Some(Partition::Auto));
+        (choices.chunks, choices.max_held, choices.replicas) = (self.chunks, self.max_held, self.replicas());
+        choices.memory = self.memory.clone().unwrap_or_default().0;
+        choices.speeds = self.speeds.clone().unwrap_or_default().0;
+        choices.max_slice = self.max_slice.unwrap_or_default();
         choices.microbatches = self.microbatches.clone().unwrap_or(Microbatches::Auto);
         choices.recompute_layers = all.or(self.recompute_layers.clone().map(|layers| layers.0));
         let by_default = if self.transport() == Ok(Transport::Nccl) { DType::BF16 } else { DType::F32 };
@@ -243,8 +289,12 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share| (0.0..1.0).contains(share)).ok_or("expected a number of 0 or more, below 1")
 }
 
+fn list<T>(text: &str, value: fn(&str) -> Result<T, &'static str>) -> Result<List<T>, &'static str> {
+    text.split(',').map(|part| value(part.trim())).collect::<Result<_, _>>().map(List)
+}
+
 fn bytes(text: &str) -> Result<u64, &'static str> {
-    let bytes = text.trim().parse::<ByteSize>().ok().map(|size| size.0).filter(|&bytes| bytes > 0);
+    let bytes = text.parse::<ByteSize>().ok().map(|size| size.0).filter(|&bytes| bytes > 0);
     bytes.ok_or("expected an amount above 0, such as 70GiB, 1.5GB or 512MiB")
 }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use girandole_comm::{Communicator, LaunchOptions, Transport};
 use girandole_models::LanguageModel;
-use girandole_runtime::{self as runtime, Checkpoint, Choices, Model, Pipeline};
-use girandole_schedules::Partition;
+use girandole_runtime::{self as runtime, Checkpoint, Choices, Pipeline};
+use girandole_schedules::{Partition, ScheduleKind};
 
 use crate::flags::{DeviceKind, LayoutFlags, Precision, agreed_dtype, blame_setting, count, number};
 use crate::saved::WeightsFlags;
@@ -60,9 +60,9 @@ impl Inference {
     pub fn prepare(weights: &WeightsFlags, flags: &PipelineFlags) -> Result<Self, String> {
         crate::train::show_events();
         let PipelineFlags { ranks, dtype, device, transport, threads, composed, .. } = *flags;
-        let partition = flags.partition.clone();
+        let partition = flags.partition.clone().or(Some(Partition::Uniform));
         if partition == Some(Partition::Auto) {
-            return Err("--partition auto times training: give uniform, or the layers of each stage".into());
+            return Err("--partition auto is for training: give uniform, or the layers of each stage".into());
         }
         let layout =
             LayoutFlags { ranks, partition, dtype, device, transport, threads, composed, ..Default::default() };
@@ -72,8 +72,8 @@ impl Inference {
         launch.set_variables().map_err(|error| error.to_string())?;
 
         let (model, checkpoint) = weights.open(Some(&launch))?;
-        let (choices, model) = (layout.choices(None, &model), model.frozen());
-        choices.planner(ranks, model.layer_count()).check().map_err(blame_setting)?;
+        let (choices, model) = (layout.choices(Some(ScheduleKind::OneFOneB), &model), model.frozen());
+        choices.planner(&model, ranks).check().map_err(blame_setting)?;
         let has_processes = layout.transport()? != Transport::Threads || (rank.is_some() && ranks > 1);
         let is_first = rank.map_or(!has_processes, |rank| rank == 0);
         Ok(Self { launch, model, checkpoint, has_processes, is_first, choices, dtype })

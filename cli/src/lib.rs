@@ -15,6 +15,7 @@ mod memory;
 mod model_flags;
 mod paths;
 mod plan;
+mod plan_json;
 mod run;
 mod saved;
 mod train;

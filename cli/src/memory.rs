@@ -9,12 +9,10 @@ fn top(preview: &Preview) -> u64 {
     preview.forecast.peaks().into_iter().max().unwrap_or(0)
 }
 
-/// As in `0-4,29-33`.
+/// As in `0-4a,29-33`.
 fn layers(preview: &Preview, rank: usize) -> String {
-    let runs = preview.layout.placement().stages_of(Rank(rank)).map(|stage| match preview.layout.layers(stage) {
-        layers if layers.len() == 1 => layers.start.to_string(),
-        layers => format!("{}-{}", layers.start, layers.end - 1),
-    });
+    let layout = &preview.layout;
+    let runs = layout.placement().stages_of(Rank(rank)).map(|stage| layout.parts().describe(layout.parts_of(stage)));
     runs.collect::<Vec<_>>().join(",")
 }
 
@@ -34,10 +32,15 @@ pub fn text(preview: &Preview, width: usize) -> String {
 }
 
 /// `assumed` ends its caption.
-pub fn svg(preview: &Preview, budget: Option<u64>, assumed: &str) -> String {
+pub fn svg(preview: &Preview, assumed: &str) -> String {
+    let budgets = &preview.budgets[..];
     let label = |(rank, peak)| format!("layers {}, at most {}", layers(preview, rank), ByteSize(peak));
     let labels: Vec<_> = preview.forecast.peaks().into_iter().enumerate().map(label).collect();
-    let (top, name) = (top(preview).max(budget.unwrap_or(0)), format!("budget of {}", ByteSize(budget.unwrap_or(0))));
+    let top = budgets.iter().copied().fold(top(preview), u64::max);
+    let name = match budgets.first().filter(|first| budgets.iter().all(|own| own == *first)) {
+        Some(&bytes) => format!("budget of {}", ByteSize(bytes)),
+        None => "each rank's budget".into(),
+    };
     let note = format!("memory over one step of {}, {assumed}; a full row is {}", preview.layout, ByteSize(top));
-    preview.usage.to_svg(top, budget.map(|bytes| (bytes, name.as_str())), &labels, &note)
+    preview.usage.to_svg(top, (budgets, &name), &labels, &note)
 }

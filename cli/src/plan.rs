@@ -8,11 +8,11 @@ use crate::flags::{LayoutFlags, WINDOW, blame_setting, check_length, count, rank
 use girandole_comm::Transport;
 use girandole_models::LanguageModel;
 use girandole_runtime::{Error, Preview};
-use girandole_schedules::{Cost, Plan, Planner, RankMemory, StageId};
+use girandole_schedules::{Cost, Plan, Planner, Slices};
 use girandole_schedules::{Microbatches, ScheduleKind};
-use serde::{Serialize, Serializer};
-use serde_json::value::RawValue;
+use serde::Serialize;
 
+use crate::plan_json::{Shape, json};
 use crate::{advice, memory};
 
 #[derive(clap::Args)]
@@ -33,6 +33,14 @@ pub struct PlanArgs {
     /// Tokens in a row [default: the model's context, 2048 at most]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 24), requires = "model")]
     seq_len: Option<usize>,
+
+    /// The devices to divide into a pipeline's ranks and its replicas, as is fastest
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 10), requires = "model")]
+    devices: Option<usize>,
+
+    /// With no model: each run of this many microbatches holds the slices of one row
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), conflicts_with = "model")]
+    slices: Option<usize>,
 
     /// Overrides the model's config
     #[arg(long, value_name = "P", value_parser = share, requires = "model")]
@@ -90,19 +98,14 @@ pub fn plan(args: &PlanArgs) -> Result<String, String> {
     Ok(match (args.format, &preview) {
         (Format::Text, None) => text(&kind, &plan, width),
         (Format::Text, Some((preview @ Preview { layout, forecast, .. }, assumed))) => {
-            let bubble = 100.0 * plan.simulate().bubble();
             let (timeline, memory) = (timeline(&plan, width), memory::text(preview, width));
-            let bubble = format!("bubble {bubble:.1}%, by counts of operations");
-            format!("{layout}\n{forecast}\n{assumed}\n\n{timeline}{bubble}\n\n{memory}")
+            let idle = format!("idle {:.1}%, by counts of operations", 100.0 * plan.simulate().idle());
+            format!("{layout}\n{forecast}\n{assumed}\n\n{timeline}{idle}\n\n{memory}")
         }
         (Format::Csv, _) => plan.schedule().to_csv(),
-        (Format::Json, _) => json(
-            &kind,
-            &plan,
-            preview.as_ref().map(|(preview, assumed)| Memory::of(preview, *assumed, args.layout.replicas())),
-        ),
+        (Format::Json, _) => json(&kind, &plan, preview.as_ref()),
         (Format::Svg, None) => plan.simulate().to_svg(),
-        (Format::Svg, Some((preview, assumed))) => memory::svg(preview, args.layout.memory, &assumed.to_string()),
+        (Format::Svg, Some((preview, assumed))) => memory::svg(preview, &assumed.to_string()),
         (Format::Trace, _) => plan.simulate().to_trace(),
     })
 }
@@ -132,12 +135,13 @@ fn without_model(args: &PlanArgs, schedule: Option<ScheduleKind>) -> Result<Plan
     let (cost, hop) = parse_costs(&args.costs)?;
     let planner =
         Planner::without_model(schedule.unwrap_or_default(), ranks, cost, hop).chunks(chunks).max_held(max_held);
-    planner.layout(None, &sizes).and_then(|layout| layout.plan(&sizes)).map_err(blame_setting)
+    let slices = Slices::new(sizes.chunks(args.slices.unwrap_or(1)).map(<[_]>::len));
+    planner.layout(None, &sizes).and_then(|layout| layout.sliced_plan(&sizes, &slices)).map_err(blame_setting)
 }
 
 /// The batch that a plan is for.
 #[derive(Clone, Copy, Serialize)]
-struct Assumed {
+pub struct Assumed {
     batch_size: usize,
     seq_len: usize,
     dtype: &'static str,
@@ -152,7 +156,14 @@ impl std::fmt::Display for Assumed {
 
 fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> Result<(Preview, Assumed), String> {
     let flags = &args.layout;
-    let (ranks, is_gpu) = (flags.ranks.or(ranks_of_file(schedule.as_ref())), flags.transport()? == Transport::Nccl);
+    let (is_open, is_gpu) = (flags.leaves_depth_open(schedule.as_ref()), flags.transport()? == Transport::Nccl);
+    let flags = &LayoutFlags {
+        replicas: flags.replicas.or(args.devices.zip(flags.ranks).map(|(all, ranks)| (all / ranks).max(1))),
+        ..flags.clone()
+    };
+    let of_devices = |error: String| error.replace("the launcher's", "--devices");
+    let ranks = flags.depth(args.devices, flags.implied_ranks(schedule.as_ref()).unwrap_or(2)).map_err(of_devices)?;
+    flags.check_lists(ranks)?;
     let rows = flags.batch_size(args.batch_size)?;
     let folder = &*LanguageModel::config_folder(folder, args.revision.as_deref())
         .map_err(|error| format!("--model: {error}"))?;
@@ -162,9 +173,10 @@ fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> 
     }
     let model = args.adapter.apply(model)?;
     check_length(args.seq_len, &model)?;
-    let (choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(WINDOW)));
+    let (mut choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(WINDOW)));
+    choices.choose_replicas = is_open && args.devices.is_some() && flags.replicas.is_none();
     let assumed = Assumed { batch_size: rows, seq_len: length, dtype: choices.dtype.as_str() };
-    let (devices, batch) = ((ranks.unwrap_or(2), is_gpu), (rows, length));
+    let (devices, batch) = ((ranks, is_gpu), (rows, length));
     match girandole_runtime::preview(&model, &choices, devices, batch) {
         Ok(preview) => Ok((preview, assumed)),
         Err(Error::Schedule(error)) => Err(blame_setting(error)),
@@ -185,23 +197,6 @@ fn parse_costs(text: &str) -> Result<(Cost, f64), String> {
     }
 }
 
-/// The counts that describe a plan.
-#[derive(Serialize)]
-struct Shape {
-    ranks: usize,
-    chunks: usize,
-    stages: usize,
-    microbatches: usize,
-}
-
-impl Shape {
-    fn of(plan: &Plan) -> Self {
-        let (placement, microbatches) = (plan.schedule().placement(), plan.schedule().microbatches());
-        let (ranks, stages) = (placement.ranks(), placement.stages());
-        Self { ranks, chunks: stages.div_ceil(ranks), stages, microbatches }
-    }
-}
-
 fn timeline(plan: &Plan, width: usize) -> String {
     let colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     plan.simulate().to_text(width, colour)
@@ -212,8 +207,9 @@ fn text(kind: &ScheduleKind, plan: &Plan, width: usize) -> String {
     let Shape { ranks, chunks, stages, microbatches } = Shape::of(plan);
     format!(
         "{kind}: ranks {ranks}, chunks {chunks}, stages {stages}, microbatches {microbatches}\n\n\
-         {picture}\nmakespan {}, bubble {:.2}%, span bubble {:.2}%, peak held {}\n",
+         {picture}\nmakespan {}, idle {:.2}%, bubble {:.2}%, span bubble {:.2}%, peak held {}\n",
         rounded(timeline.makespan()),
+        timeline.idle() * 100.0,
         timeline.bubble() * 100.0,
         timeline.span_bubble() * 100.0,
         rounded(plan.peak_held()),
@@ -223,66 +219,6 @@ fn text(kind: &ScheduleKind, plan: &Plan, width: usize) -> String {
 /// A number to six significant digits, since costs come in any unit.
 fn rounded(number: f64) -> f64 {
     format!("{number:.5e}").parse().unwrap_or(number)
-}
-
-/// The output of `--format json`.
-#[derive(Serialize)]
-struct Summary {
-    schedule: String,
-    #[serde(flatten)]
-    shape: Shape,
-    makespan: Decimal,
-    bubble: Decimal,
-    span_bubble: Decimal,
-    peak_held: Decimal,
-    #[serde(flatten)]
-    memory: Option<Memory>,
-}
-
-/// What `--model` adds to it. The two lists have an entry for each rank of the job, one replica after another.
-#[derive(Serialize)]
-struct Memory {
-    #[serde(flatten)]
-    assumed: Assumed,
-    partition: Vec<usize>,
-    recomputed_layers: Vec<usize>,
-    peak_bytes: Vec<u64>,
-    memory: Vec<RankMemory>,
-}
-
-impl Memory {
-    fn of(Preview { layout, forecast, .. }: &Preview, assumed: Assumed, replicas: usize) -> Self {
-        Self {
-            assumed,
-            partition: (0..layout.placement().stages()).map(|stage| layout.layers(StageId(stage)).len()).collect(),
-            recomputed_layers: layout.recomputed().collect(),
-            peak_bytes: forecast.peaks().repeat(replicas),
-            memory: forecast.ranks.repeat(replicas),
-        }
-    }
-}
-
-/// A number that is written as `16` or `0.0000001`, where serde_json would write `16.0` or `1e-7`.
-struct Decimal(f64);
-
-impl Serialize for Decimal {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        RawValue::from_string(self.0.to_string()).map_err(serde::ser::Error::custom)?.serialize(serializer)
-    }
-}
-
-fn json(kind: &ScheduleKind, plan: &Plan, memory: Option<Memory>) -> String {
-    let timeline = plan.simulate();
-    let summary = Summary {
-        schedule: kind.to_string(),
-        shape: Shape::of(plan),
-        makespan: Decimal(timeline.makespan()),
-        bubble: Decimal(timeline.bubble()),
-        span_bubble: Decimal(timeline.span_bubble()),
-        peak_held: Decimal(plan.peak_held()),
-        memory,
-    };
-    serde_json::to_string_pretty(&summary).expect("the limit on costs keeps every figure finite") + "\n"
 }
 
 #[cfg(test)]
@@ -310,6 +246,7 @@ mod tests {
   "stages": 2,
   "microbatches": 3,
   "makespan": 16,
+  "idle": 0.25,
   "bubble": 0.25,
   "span_bubble": 0.25,
   "peak_held": 3

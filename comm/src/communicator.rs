@@ -14,7 +14,7 @@ use crate::handle::{Label, ReceiveSource, Timestamp};
 use crate::header::Header;
 use crate::in_place::CollectiveThread;
 use crate::message::Route;
-use crate::{CollectiveHandle, Error, Group, InPlace, Mark, Message, RecvHandle, Result, SendHandle, os};
+use crate::{CollectiveHandle, Error, GpuInfo, Group, InPlace, Mark, Message, RecvHandle, Result, SendHandle, os};
 
 /// One rank's end of a job, bound to one device. Clones are handles on the same rank.
 ///
@@ -205,9 +205,9 @@ impl Communicator {
         thread.insert(running).queue(collective, tensors, group.clone()).map(handle)
     }
 
-    /// What identifies the rank's GPU, and all its memory in bytes.
-    pub fn gpu_memory(&self) -> Result<Option<(String, u64)>> {
-        on_gpu!(self, gpu => gpu.memory().map(Some));
+    /// The rank's GPU, if it has one.
+    pub fn gpu(&self) -> Result<Option<GpuInfo>> {
+        on_gpu!(self, gpu => gpu.info().map(Some));
         Ok(None)
     }
 

@@ -22,6 +22,7 @@ mod collectives;
 mod communicator;
 mod endpoint;
 mod error;
+mod gpu;
 mod handle;
 mod header;
 mod in_place;
@@ -38,6 +39,7 @@ mod threads;
 
 pub use communicator::Communicator;
 pub use error::{Error, Result};
+pub use gpu::{GpuInfo, visible_gpus};
 pub use handle::{Mark, RecvHandle, SendHandle};
 pub use in_place::{CollectiveHandle, InPlace};
 pub use launch::{LaunchOptions, Transport, Workers, launch};

@@ -130,9 +130,13 @@ struct Rows {
     // Each row's first token, the number of tokens, and then each row's place in the step.
     const u32* table;
     i64 count;
+    // The position of the first token in its row.
+    i64 earlier;
 
     DEVICE u32 start(u32 row) const { return table[row]; }
     DEVICE u32 place(u32 row) const { return table[count + 1 + row]; }
+
+    DEVICE u32 position(u32 token, u32 row) const { return token - start(row) + (row == 0 ? earlier : 0); }
 
     DEVICE u32 row_of(u32 token) const {
         u32 low = 0, high = count;

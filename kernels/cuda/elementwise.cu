@@ -105,7 +105,7 @@ template <typename T, int N> DEVICE void rotate(const RotateArguments<T>& argume
     auto [values, table, rows, tokens, width, heads, half, heads_per_thread, direction] = arguments;
     i64 index = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x, token = index / (half / N);
     if (token >= tokens) return;
-    i64 pair = index % (half / N) * N, position = token - rows.start(rows.row_of(token));
+    i64 pair = index % (half / N) * N, position = rows.position(token, rows.row_of(token));
     Floats<N> cos = load<N>(table + position * 2 * half + pair),
               sin = load<N>(table + (position * 2 + 1) * half + pair);
     UNROLL for (int i = 0; i < N; i++) sin[i] *= static_cast<float>(direction);
@@ -140,7 +140,7 @@ template <typename T, int N> DEVICE void dropout(const DropoutArguments<T>& argu
     for (i64 token = first; token < min(tokens, first + ROWS_PER_THREAD); token++) {
         Floats<N> values = load<N>(input + token * width + column);
         u32 row = rows.row_of(token);
-        u64 vector = key_with(mask.head_key(rows.place(row), 0), token - rows.start(row));
+        u64 vector = key_with(mask.head_key(rows.place(row), 0), rows.position(token, row));
         UNROLL for (int i = 0; i < N; i++) values[i] *= mask.keeps(vector, channels[i]) ? scale : 0;
         store(output + token * width + column, values);
     }

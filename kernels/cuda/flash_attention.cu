@@ -62,12 +62,11 @@ DEVICE void drop(Fragments<M, N>& values, const Mask& mask, u64 head_key, int fi
     });
 }
 
-// Calls `visit(keys, values, first_key, overlap)` for each tile of keys that this warp's queries see. The block's
-// queries start at the position `first_of_block`.
+// Calls `visit(keys, values, first_key, overlap)` for each tile of keys that this warp's queries see.
 template <typename Shared, int M, int STEP, typename Visit>
-DEVICE void for_each_key_tile(const Arguments& a, const Work& work, int first_of_block, Visit visit) {
-    int window = a.window, first_query = first_of_block + warp() * 16 * M;
-    int end = first_of_block + min(work.length - work.first, 64 * M);
+DEVICE void for_each_key_tile(const Arguments& a, const Work& work, Visit visit) {
+    int window = a.window, first_query = work.first + warp() * 16 * M;
+    int end = min(work.length, work.first + 64 * M);
     const bf16* keys = a.key(work.start, work.head / a.group());
     auto start_loading = [&](int first, int buffer) {
         const bf16* from = keys + first * a.key_stride;
@@ -75,7 +74,7 @@ DEVICE void for_each_key_tile(const Arguments& a, const Work& work, int first_of
         from += a.key_heads * a.head_width;
         Shared::passing(buffer, 1).start_loading(from, a.key_stride, end - first, a.head_width);
     };
-    int first = max(0, first_of_block + 1 - window) / STEP * STEP;
+    int first = max(0, work.first + 1 - window) / STEP * STEP;
     start_loading(first, 0);
     for (int buffer = 0; first < end; first += STEP, buffer ^= 1) {
         finish_copies();
@@ -88,11 +87,10 @@ DEVICE void for_each_key_tile(const Arguments& a, const Work& work, int first_of
 
 template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void forward(const Arguments& a) {
     using Shared = Layout<WIDTH, M, STEP, 1>;
-    Work work = find_work<64 * M, true>(a.rows, a.heads);
+    Work work = find_work<64 * M, true>(a);
     if (work.is_empty()) return;
     i64 first_token = work.start + work.first;
-    int rows = work.length - work.first, first_of_block = a.earlier + work.first;
-    int first_query = first_of_block + warp() * 16 * M;
+    int rows = work.length - work.first, first_query = work.first + warp() * 16 * M;
     Shared::own(0).start_loading(a.input + a.query_at(first_token, work.head), a.input_stride(), rows, a.head_width);
 
     Fragments<M, WIDTH / 8> output{};
@@ -120,7 +118,7 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void forward(const Ar
         if constexpr (DROPOUT) drop(scores, a.mask, a.mask.head_key(work.place, work.head), first_query, first_key);
         add_weighted(output, scores, values);
     };
-    for_each_key_tile<Shared, M, STEP>(a, work, first_of_block, add_tile);
+    for_each_key_tile<Shared, M, STEP>(a, work, add_tile);
 
     UNROLL for (int row = 0; row < 2 * M; row++) {
         int m = row / 2, half = row % 2, in_tile = warp() * 16 * M + output.row(m, half);
@@ -147,7 +145,7 @@ DEVICE float mean_slope(const Arguments& a, i64 token, int head, bool is_in_row)
 
 template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_queries(const Arguments& a) {
     using Shared = Layout<WIDTH, M, STEP, 2>;
-    Work work = find_work<64 * M, true>(a.rows, a.heads);
+    Work work = find_work<64 * M, true>(a);
     if (work.is_empty()) return;
     i64 first_token = work.start + work.first, queries_at = a.query_at(first_token, work.head);
     int rows = work.length - work.first, first_query = work.first + warp() * 16 * M;
@@ -165,7 +163,7 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_queries
         if (query < work.length && lane() % 4 == 0) a.means[at] = means[m][half];
     }
     for_each_key_tile<Shared, M, STEP>(
-        a, work, work.first, [&](auto keys, auto values, int first_key, Overlap overlap) {
+        a, work, [&](auto keys, auto values, int first_key, Overlap overlap) {
             auto scores = masked_scores(Shared::own(0), keys, first_query, first_key, overlap);
             auto slopes = dot_products(Shared::own(1), values);
             if constexpr (DROPOUT) drop(slopes, a.mask, a.mask.head_key(work.place, work.head), first_query, first_key);
@@ -185,14 +183,16 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_queries
 template <int WIDTH, int M, int STEP, bool DROPOUT, bool KEYS, bool VALUES>
 DEVICE void sum_over_queries(const Arguments& a, int part, int parts) {
     using Shared = Layout<WIDTH, M, STEP, 2>;
-    Work work = find_work<64 * M, false>(a.rows, a.key_heads);
-    if (work.is_empty()) return;
-    int window = a.window, rows = work.length - work.first, first_key = work.first + warp() * 16 * M;
+    Work work = find_work<64 * M, false>(a);
+    // The queries that see any of these keys.
+    int window = a.window, begin = max(work.first, static_cast<int>(a.earlier));
+    int end = min(work.length, work.first + 64 * M - 1 + window);
+    if (begin >= end) return;
+    int rows = work.length - work.first, first_key = work.first + warp() * 16 * M;
     i64 first_token = work.start + work.first;
     Shared::own(0).start_loading(a.key(first_token, work.head), a.key_stride, rows, a.head_width);
     if constexpr (KEYS) Shared::own(1).start_loading(a.value(first_token, work.head), a.key_stride, rows, a.head_width);
 
-    int end = min(work.length, work.first + 64 * M - 1 + window);
     auto start_loading = [&](int head, int first, int buffer) {
         i64 token = work.start + first;
         const bf16 *queries = a.input + a.query_at(token, head), *gradients = a.gradient + a.output_at(token, head);
@@ -231,12 +231,12 @@ DEVICE void sum_over_queries(const Arguments& a, int part, int parts) {
         if constexpr (KEYS) add_weighted(d_keys, slopes, Shared::passing(buffer, 0));
     };
 
-    int tiles = (end - work.first + STEP - 1) / STEP, each = (tiles * a.group() + parts - 1) / parts;
+    int tiles = (end - begin + STEP - 1) / STEP, each = (tiles * a.group() + parts - 1) / parts;
     int left = min(each, tiles * a.group() - part * each);
-    int head = work.head * a.group() + part * each / tiles, first = work.first + part * each % tiles * STEP;
+    int head = work.head * a.group() + part * each / tiles, first = begin + part * each % tiles * STEP;
     if (left > 0) start_loading(head, first, 0);
     for (int buffer = 0; left > 0; left--, buffer ^= 1) {
-        int next_head = first + STEP < end ? head : head + 1, next = first + STEP < end ? first + STEP : work.first;
+        int next_head = first + STEP < end ? head : head + 1, next = first + STEP < end ? first + STEP : begin;
         finish_copies();
         if (left > 1) start_loading(next_head, next, buffer ^ 1);
         Overlap overlap(first, STEP, first_key, 16 * M, window);
@@ -247,11 +247,11 @@ DEVICE void sum_over_queries(const Arguments& a, int part, int parts) {
     finish_copies();
 
     auto write = [&](Fragments<M, WIDTH / 8>& sums, int index) {
-        i64 column = (index * a.key_heads + work.head) * a.head_width, stride = 2 * a.key_heads * a.head_width;
-        if (parts > 1)
-            return write_floats(sums, a.parts + (part * a.tokens + first_token) * stride + column, stride, rows,
-                                a.head_width);
-        bf16* to = a.input_gradient + a.key_at(first_token, 0) + column;
+        if (a.parts != nullptr) {
+            float* to = a.sums(part * a.tokens + first_token, work.head, index);
+            return write_floats(sums, to, 2 * a.key_heads * a.head_width, rows, a.head_width, a.is_slice);
+        }
+        bf16* to = a.input_gradient + a.key_at(first_token, index * a.key_heads + work.head);
         Shared::own(index).write(sums, to, a.input_stride(), rows, a.head_width);
     };
     d_keys.for_each([&](float& value, int, int, int, int) { value *= static_cast<float>(a.scale); });
@@ -279,22 +279,22 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_keys(co
 
 #include "flash_tiles.cuh"
 
-struct KeyPartsArguments {
+template <typename T> struct KeyPartsArguments {
     const float* parts;
-    bf16* gradient;
+    T* gradient;
     i64 count, tokens, width, stride;
 };
 
-// Adds up the parts that `backward_keys` left, in their order. The grid's x runs over tokens.
-DEVICE void add_up_parts(const KeyPartsArguments& arguments) {
+// Adds up the parts that either form of `backward_keys` left, in their order. The grid's x runs over tokens.
+template <typename T, int N> DEVICE void add_up_parts(const KeyPartsArguments<T>& arguments) {
     auto [parts, gradient, count, tokens, width, stride] = arguments;
-    i64 column = first_column<8>();
+    i64 column = first_column<N>();
     if (column >= width) return;
-    Floats<8> total{};
+    Floats<N> total{};
     for (i64 part = 0; part < count; part++) {
-        Floats<8> term = load<8>(parts + (part * tokens + blockIdx.x) * width + column);
-        UNROLL for (int i = 0; i < 8; i++) total[i] += term[i];
+        Floats<N> term = load<N>(parts + (part * tokens + blockIdx.x) * width + column);
+        UNROLL for (int i = 0; i < N; i++) total[i] += term[i];
     }
     store(gradient + blockIdx.x * stride + column, total);
 }
-KERNEL(add_key_parts_bf16x8, (256), KeyPartsArguments, add_up_parts)
+KERNELS(add_key_parts, 256, KeyPartsArguments, add_up_parts)

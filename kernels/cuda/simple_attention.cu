@@ -22,6 +22,12 @@ template <int LANES, int ITEMS> struct Vector : Floats<ITEMS> {
         }
     }
 
+    DEVICE void add_to(float* sums, int width, float factor) const {
+        Vector total = read(sums, width);
+        total.add(factor, *this);
+        total.write(sums, width, 1);
+    }
+
     DEVICE float dot(const Vector& other) const {
         float sum = 0;
         UNROLL for (int item = 0; item < ITEMS; item++) sum += this->at[item] * other[item];
@@ -57,23 +63,23 @@ DEVICE float multiplier(const Mask& mask, u64 head_key, int query, int key) {
 
 template <typename T, int LANES, int ITEMS> DEVICE void forward(const AttentionArguments<T>& a) {
     using V = Vector<LANES, ITEMS>;
-    Work work = find_work<THREADS / LANES, true>(a.rows, a.heads);
+    Work work = find_work<THREADS / LANES, true>(a);
     Positions<LANES> queries(work);
     if (queries.is_empty()) return;
-    int width = a.head_width, window = a.window, key_head = work.head / a.group(), earlier = a.earlier;
+    int width = a.head_width, window = a.window, key_head = work.head / a.group();
     i64 token = work.start + queries.own;
     u64 head_key = a.mask.head_key(work.place, work.head);
     V query = V::read(a.input + a.query_at(token, work.head), width), output{};
     float scale = static_cast<float>(a.scale) * LOG2_E, largest = LOWEST, total = 0;
-    for (int key = max(0, earlier + queries.first + 1 - window); key <= earlier + queries.last; key++) {
+    for (int key = max(0, queries.first + 1 - window); key <= queries.last; key++) {
         float score = __fmul_rn(query.dot(V::read(a.key(work.start + key, key_head), width)), scale);
         V value = V::read(a.value(work.start + key, key_head), width);
-        if (!sees(earlier + queries.own, key, window)) continue;
+        if (!sees(queries.own, key, window)) continue;
         float before = largest;
         largest = fmaxf(largest, score);
         float keep = fast_exp2(before - largest), power = fast_exp2(score - largest);
         total = keep * total + power;
-        output.add(power * multiplier(a.mask, head_key, earlier + queries.own, key), value, keep);
+        output.add(power * multiplier(a.mask, head_key, queries.own, key), value, keep);
     }
     if (!queries.is_in_row) return;
     output.write(a.output + a.output_at(token, work.head), width, 1 / total);
@@ -82,7 +88,7 @@ template <typename T, int LANES, int ITEMS> DEVICE void forward(const AttentionA
 
 template <typename T, int LANES, int ITEMS> DEVICE void backward_queries(const AttentionArguments<T>& a) {
     using V = Vector<LANES, ITEMS>;
-    Work work = find_work<THREADS / LANES, true>(a.rows, a.heads);
+    Work work = find_work<THREADS / LANES, true>(a);
     Positions<LANES> queries(work);
     if (queries.is_empty()) return;
     int width = a.head_width, window = a.window, key_head = work.head / a.group();
@@ -106,16 +112,16 @@ template <typename T, int LANES, int ITEMS> DEVICE void backward_queries(const A
 
 template <typename T, int LANES, int ITEMS> DEVICE void backward_keys(const AttentionArguments<T>& a) {
     using V = Vector<LANES, ITEMS>;
-    Work work = find_work<THREADS / LANES, false>(a.rows, a.key_heads);
+    Work work = find_work<THREADS / LANES, false>(a);
     Positions<LANES> keys(work);
     if (keys.is_empty()) return;
     int width = a.head_width, window = a.window, end = min(work.length, keys.last + window);
-    i64 key_at = a.key_at(work.start + keys.own, work.head), value_at = a.value_at(work.start + keys.own, work.head);
-    V key = V::read(a.input + key_at, width), value = V::read(a.input + value_at, width), d_key{}, d_value{};
+    i64 own = work.start + keys.own;
+    V key = V::read(a.key(own, work.head), width), value = V::read(a.value(own, work.head), width), d_key{}, d_value{};
     float scale = static_cast<float>(a.scale) * LOG2_E;
     for (int head = work.head * a.group(); head < (work.head + 1) * a.group(); head++) {
         u64 head_key = a.mask.head_key(work.place, head);
-        for (int position = keys.first; position < end; position++) {
+        for (int position = max(keys.first, static_cast<int>(a.earlier)); position < end; position++) {
             i64 token = work.start + position;
             V query = V::read(a.input + a.query_at(token, head), width);
             V gradient = V::read(a.gradient + a.output_at(token, head), width);
@@ -128,8 +134,13 @@ template <typename T, int LANES, int ITEMS> DEVICE void backward_keys(const Atte
         }
     }
     if (!keys.is_in_row) return;
-    d_key.write(a.input_gradient + key_at, width, a.scale);
-    d_value.write(a.input_gradient + value_at, width, 1);
+    if (a.is_slice) {
+        d_key.add_to(a.sums(own, work.head, 0), width, a.scale);
+        d_value.add_to(a.sums(own, work.head, 1), width, 1);
+    } else {
+        d_key.write(a.input_gradient + a.key_at(own, work.head), width, a.scale);
+        d_value.write(a.input_gradient + a.value_at(own, work.head), width, 1);
+    }
 }
 
 #define ATTENTION(form, T, LANES, ITEMS)                                                                               \

@@ -85,12 +85,14 @@ template <int ROWS, int WIDTH> struct Tile {
     }
 };
 
-// Writes a warp's result in f32 to its own rows among `rows` vectors of `width`.
-template <int M, int N> DEVICE void write_floats(Fragments<M, N>& result, float* to, i64 stride, int rows, int width) {
+// Writes or adds a warp's result in f32 to its own rows among `rows` vectors of `width`.
+template <int M, int N> DEVICE void write_floats(Fragments<M, N>& result, float* to, i64 stride, int rows, int width, bool adds) {
     result.for_each([&](float, int m, int half, int n, int i) {
         int row = warp() * 16 * M + result.row(m, half), column = result.column(n, i);
         if (i % 2 == 1 || row >= rows || column >= width) return;
-        *reinterpret_cast<float2*>(to + row * stride + column) = {result.at[m][n][i], result.at[m][n][i + 1]};
+        float2* pair = reinterpret_cast<float2*>(to + row * stride + column);
+        float2 before = adds ? *pair : float2{};
+        *pair = {before.x + result.at[m][n][i], before.y + result.at[m][n][i + 1]};
     });
 }
 

@@ -3,6 +3,7 @@
 //! This crate never knows about autograd, layers or ranks. Operations call it, and users' own may too.
 
 mod buffer;
+mod cache;
 pub mod check;
 mod composed;
 pub mod cpu;
@@ -23,6 +24,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use self::buffer::Buffer;
+pub use self::cache::Cache;
 pub use self::device::{fastest, note_idle, prepare, time_launches, upload, upload_pieces};
 pub use self::key::Key;
 pub use self::limits::check_size;
@@ -121,9 +123,20 @@ pub trait Kernels: Sync {
     fn dropout(&self, values: Buffer, mask: Mask, rows: &Rows) -> Result<Buffer>;
 
     /// Causal attention within each row, in memory that is linear in its length.
-    fn attention(&self, input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended>;
+    ///
+    /// If the first row is a slice, `cache` has the keys and values of its earlier positions, and gets those of its own.
+    fn attention(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+        cache: Option<&mut Cache>,
+    ) -> Result<Attended>;
 
     /// The gradient of attention's input. The scores are computed again.
+    ///
+    /// The slices of a row go back from the last to the first. Each adds to the gradients in `cache`, and takes from
+    /// there those of its own keys and values.
     fn attention_backward(
         &self,
         input: &Buffer,
@@ -131,18 +144,8 @@ pub trait Kernels: Sync {
         gradient: &Buffer,
         attention: &Attention,
         rows: &Rows,
+        cache: Option<&mut Cache>,
     ) -> Result<Buffer>;
-
-    /// Attention with no dropout for the next tokens of one row, of which `cache` has the keys and values of `earlier`
-    /// positions. It has room for those of `input` too. Returns the output, and the cache with them.
-    fn attention_with_cache(
-        &self,
-        input: &Buffer,
-        attention: &Attention,
-        rows: &Rows,
-        cache: Buffer,
-        earlier: usize,
-    ) -> Result<(Buffer, Buffer)>;
 
     /// These rows of `table`.
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer>;

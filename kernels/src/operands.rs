@@ -179,6 +179,11 @@ impl Attention {
     pub(crate) fn reach(&self, length: usize) -> usize {
         self.window.map_or(length, |window| window.min(length))
     }
+
+    /// The positions of the keys that any of these queries sees.
+    pub(crate) fn seen_by(&self, queries: Range<usize>) -> Range<usize> {
+        (queries.start + 1).saturating_sub(self.reach(queries.end)).min(queries.start)..queries.end
+    }
 }
 
 /// What attention's forward pass gives, and its backward pass needs.

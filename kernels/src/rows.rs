@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The rows of a microbatch, whose tokens lie end to end.
+/// The rows of a microbatch, whose tokens lie end to end. The first may be a slice that starts further on in its row.
 #[derive(Clone, Debug)]
 pub struct Rows(Arc<Table>);
 
@@ -13,6 +13,7 @@ struct Table {
     starts: Vec<usize>,
     /// Each row's place among all the rows of the step, which keys its dropout.
     places: Vec<usize>,
+    earlier: usize,
     #[cfg(feature = "cuda")]
     on_device: std::sync::OnceLock<crate::Buffer>,
 }
@@ -20,7 +21,12 @@ struct Table {
 impl Rows {
     /// From each row's place in the step, and its length.
     pub fn new(rows: impl IntoIterator<Item = (usize, usize)>) -> Self {
-        let mut table = Table { starts: vec![0], ..Table::default() };
+        Self::after(0, rows)
+    }
+
+    /// The same, where the first row's first token is at the position `earlier`.
+    pub fn after(earlier: usize, rows: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        let mut table = Table { starts: vec![0], earlier, ..Table::default() };
         for (place, length) in rows {
             table.starts.push(table.starts[table.places.len()] + length);
             table.places.push(place);
@@ -58,6 +64,16 @@ impl Rows {
         self.spans().map(|(_, tokens)| tokens.len()).max().unwrap_or(0)
     }
 
+    /// The positions that the first row's tokens have in it.
+    pub fn first_positions(&self) -> Range<usize> {
+        self.0.earlier..self.0.earlier + self.0.starts.get(1).unwrap_or(&0)
+    }
+
+    /// One past the highest position of any token.
+    pub fn end(&self) -> usize {
+        self.longest().max(self.first_positions().end)
+    }
+
     /// Each row's place in the step, and its tokens.
     pub fn spans(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         self.0.places.iter().zip(self.0.starts.windows(2)).map(|(&place, ends)| (place, ends[0]..ends[1]))
@@ -65,13 +81,14 @@ impl Rows {
 
     /// Each token's position in its row.
     pub fn positions(&self) -> impl Iterator<Item = u32> {
-        self.spans().flat_map(|(_, tokens)| 0..tokens.len() as u32)
+        let later_rows = self.spans().skip(1).flat_map(|(_, tokens)| 0..tokens.len());
+        self.first_positions().chain(later_rows).map(|position| position as u32)
     }
 
     /// The place of a token's row, and the token's position in it.
     #[inline]
     pub fn locate(&self, token: usize) -> (usize, usize) {
         let row = self.0.starts.partition_point(|&start| start <= token) - 1;
-        (self.0.places[row], token - self.0.starts[row])
+        (self.0.places[row], token - self.0.starts[row] + if row == 0 { self.0.earlier } else { 0 })
     }
 }

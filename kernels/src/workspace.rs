@@ -61,23 +61,32 @@ impl Backend {
         rows.div_ceil(rows.div_ceil(most_rows).max(1)).max(1)
     }
 
-    /// The bytes that attention's forward and backward passes need, for `tokens` in rows of at most `longest`.
-    pub fn attention_workspace(self, attention: &Attention, dtype: DType, tokens: f64, longest: f64) -> [f64; 2] {
-        let heads = attention.heads as f64;
+    /// The bytes that attention's forward and backward passes need, for `tokens` in rows of at most `longest`. A `slice`
+    /// among them has its first position and its length.
+    pub fn attention_workspace(
+        self,
+        attention: &Attention,
+        dtype: DType,
+        [tokens, longest]: [f64; 2],
+        [start, slice]: [f64; 2],
+    ) -> [f64; 2] {
+        let (heads, earlier) = (attention.heads as f64, attention.reach(start as usize) as f64);
+        let keys = longest.max(earlier + slice);
         match self {
             // Each head's results, and the vectors of the head at work.
             Self::Cpu => {
                 let vector = WIDE * attention.head_width.next_multiple_of(16) as f64;
-                [vector * (heads * tokens + 3.0 * longest), vector * (3.0 * heads * tokens + 5.0 * longest)]
+                let results = [heads * tokens, heads * (3.0 * tokens + 2.0 * earlier)];
+                [results[0] + longest + 2.0 * keys, results[1] + 3.0 * longest + 2.0 * keys].map(|count| vector * count)
             }
             Self::Cuda => {
                 let parts = attention.key_parts(dtype, tokens as usize, longest as usize);
-                let in_parts = if parts > 1 { parts * attention.keys_and_values() } else { 0 };
+                let in_parts = if parts > 1 && slice < tokens { parts * attention.keys_and_values() } else { 0 };
                 [0.0, WIDE * (heads + in_parts as f64) * tokens]
             }
             Self::Composed => {
-                let scores = WIDE * heads * longest * longest.min(crate::composed::QUERY_BLOCK as f64);
-                let row = WIDE * longest * (attention.inputs() + 3 * attention.outputs()) as f64;
+                let scores = WIDE * heads * keys * longest.min(crate::composed::QUERY_BLOCK as f64);
+                let row = WIDE * keys.max(start + slice) * (attention.inputs() + 3 * attention.outputs()) as f64;
                 [(if attention.mask.is_some() { 8.0 } else { 4.0 }) * scores + row; 2]
             }
         }

@@ -27,13 +27,13 @@ pub use device::supports_bf16;
 pub use error::{Error, Result};
 pub use girandole_kernels::Key;
 pub use model::{
-    Activations, Batch, Context, Layer, Loss, LossKind, Metric, Metrics, Model, Role, Setting, Span, TensorBatch,
-    operation,
+    Activations, Batch, Context, Layer, Loss, LossKind, Metric, Metrics, Model, Role, Setting, Slice, Slicing, Span,
+    TensorBatch, operation,
 };
 pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, OptimizerKind, ParameterGroup, Update};
 pub use parameters::{TensorSpec, TensorSpecs, Trained};
 pub use pipeline::{Evaluation, Outcome, Pipeline, PipelineBuilder, StepReport};
-pub use planning::{Choices, Forecast, Preview, least_memory, preview};
+pub use planning::{Choices, Forecast, Preview, fits_budget, preview};
 pub use storage::{Checkpoint, Export, FolderLock, Pretrained, TensorFile, replace_file};
 pub use telemetry::TimedAction;
 pub use warning::{printable, warn};

@@ -1,7 +1,7 @@
 //! The `auto` partition.
 //!
-//! A split of the layers is given by its *cuts*: the first layer of each stage, then the number of layers. A rank's
-//! *load* is the time of all its stages. Times are whole ticks, so that equal splits tie exactly.
+//! A split of the layers is given by its *cuts*: the first layer of each stage, then the number of layers. Here each
+//! part of a layer counts as one. A rank's *load* is the time of all its stages. Times are whole ticks, so that equal splits tie exactly.
 
 use std::ops::Range;
 
@@ -57,7 +57,9 @@ struct Speed {
 /// With several, an exhaustive search finds the optimum, or the best split so far if its budget runs out.
 pub(crate) struct Balancer<'a> {
     placement: &'a Placement,
-    /// The time of all layers before each cut.
+    /// Of each stage's rank.
+    speeds: &'a [f64],
+    /// The time of all layers before each cut, at a speed of 1.
     time_before: Vec<u64>,
     best: Split<Balance>,
     /// What the exhaustive search has left of [`BUDGET`].
@@ -65,11 +67,11 @@ pub(crate) struct Balancer<'a> {
 }
 
 impl<'a> Balancer<'a> {
-    pub(crate) fn solve(costs: &[Cost], placement: &'a Placement) -> Self {
+    pub(crate) fn solve(costs: &[Cost], placement: &'a Placement, speeds: &'a [f64]) -> Self {
         let total = Cost::sum(costs).total().max(f64::MIN_POSITIVE);
         let ticks = costs.iter().map(|cost| (cost.total() / total * TOTAL_TICKS) as u64 + 1);
         let worst = Split { score: Balance { max_load: u64::MAX, sum_of_squares: 0 }, cuts: Vec::new() };
-        let mut balancer = Self { placement, time_before: running_sum(ticks), best: worst, budget: BUDGET };
+        let mut balancer = Self { placement, speeds, time_before: running_sum(ticks), best: worst, budget: BUDGET };
         // A good split from the start lets the exhaustive search skip most others.
         for guess in balancer.guesses() {
             let Split { score, cuts } = local_search(guess, BUDGET / placement.stages(), |cuts| balancer.loads(cuts));
@@ -115,6 +117,15 @@ impl<'a> Balancer<'a> {
         self.time_before[layers.end] - self.time_before[layers.start]
     }
 
+    fn time_on(&self, stage: usize, layers: Range<usize>) -> u64 {
+        (self.time_of(layers) as f64 / self.speeds[stage]) as u64
+    }
+
+    /// What a stage gets done in this time, as a time at a speed of 1.
+    fn work_in(&self, stage: usize, time: u64) -> u64 {
+        (time as f64 * self.speeds[stage]).ceil() as u64
+    }
+
     /// The latest cut at which a stage may end and still leave a layer for each later stage.
     fn latest_end(&self, stage: usize) -> usize {
         self.layers() - (self.placement.stages() - 1 - stage)
@@ -123,7 +134,10 @@ impl<'a> Balancer<'a> {
     /// The cuts that minimise the slowest stage, by bisection on its time.
     fn even_stages(&self) -> Vec<usize> {
         let slowest_layer = (0..self.layers()).map(|layer| self.time_of(layer..layer + 1)).max().unwrap_or(0);
-        let (mut low, mut high) = (slowest_layer, self.time_of(0..self.layers()));
+        let [slowest, fastest] =
+            [f64::min, f64::max].map(|pick| self.speeds.iter().copied().fold(self.speeds[0], pick));
+        let whole = self.time_of(0..self.layers()) as f64;
+        let (mut low, mut high) = ((slowest_layer as f64 / fastest) as u64, (whole / slowest).ceil() as u64);
         while low < high {
             let limit = low.midpoint(high);
             let takes_all_layers = self.fill_stages(limit).last() == Some(&self.layers());
@@ -132,13 +146,13 @@ impl<'a> Balancer<'a> {
         self.fill_stages(low)
     }
 
-    /// Gives each stage in turn as many layers as fit in the time `limit`. Layers may be left over.
+    /// Gives each stage in turn as many layers as fit in the time `limit`, and at least one. Layers may be left over.
     fn fill_stages(&self, limit: u64) -> Vec<usize> {
         let mut cuts = vec![0];
         for stage in 0..self.placement.stages() {
-            let end_time = self.time_before[cuts[stage]] + limit;
+            let end_time = self.time_before[cuts[stage]] + self.work_in(stage, limit);
             let end = self.time_before.partition_point(|&time| time <= end_time) - 1;
-            cuts.push(end.min(self.latest_end(stage)));
+            cuts.push(end.clamp(cuts[stage] + 1, self.latest_end(stage)));
         }
         cuts
     }
@@ -146,7 +160,7 @@ impl<'a> Balancer<'a> {
     fn loads(&self, cuts: &[usize]) -> Loads {
         let (mut loads, mut sum_of_squares) = (vec![0; self.placement.ranks()], 0);
         for (stage, pair) in cuts.windows(2).enumerate() {
-            let time = self.time_of(pair[0]..pair[1]);
+            let time = self.time_on(stage, pair[0]..pair[1]);
             loads[self.placement.rank_of(StageId(stage)).0] += time;
             sum_of_squares += u128::from(time).pow(2);
         }
@@ -171,7 +185,7 @@ impl<'a> Balancer<'a> {
         let is_last_stage = stage + 1 == self.placement.stages();
         let earliest_end = if is_last_stage { self.layers() } else { start + 1 };
         for end in earliest_end..=self.latest_end(stage) {
-            let time = self.time_of(start..end);
+            let time = self.time_on(stage, start..end);
             let score = Balance {
                 max_load: so_far.max_load.max(loads[rank] + time),
                 sum_of_squares: so_far.sum_of_squares + u128::from(time).pow(2),
@@ -188,11 +202,13 @@ impl<'a> Balancer<'a> {
         }
     }
 
-    /// How much more time the ranks that have `stage` or a later one can take, before one is busier than the busiest
+    /// How much more work the ranks that have `stage` or a later one can take, before one is busier than the busiest
     /// rank of the best split.
     fn spare_time(&self, stage: usize, loads: &[u64]) -> u64 {
         let has_stages_left = |rank: &Rank| self.placement.stages_of(*rank).any(|later| later.0 >= stage);
-        self.placement.each_rank().filter(has_stages_left).map(|rank| self.best.score.max_load - loads[rank.0]).sum()
+        let spare =
+            |rank: Rank| self.work_in(self.placement.chunks_of(rank)[0].0, self.best.score.max_load - loads[rank.0]);
+        self.placement.each_rank().filter(has_stages_left).map(spare).sum()
     }
 }
 

@@ -15,6 +15,7 @@ const COLOURS: [[Colour; 2]; 4] = [
 ];
 const OTHER: Colour = (250, "#c4c4c4");
 const REDUCTION: &str = "#c0392b";
+const SLICE: &str = "#1c3f6e";
 const IDLE: &str = "#f0f0f0";
 
 /// Where the rows of an SVG start, their width, and the most that a character takes.
@@ -27,6 +28,7 @@ struct Block {
     name: String,
     /// An action's name without its stage: `F3`, or `f3` on a rank's second chunk.
     short: String,
+    slice: Option<String>,
     colour: Colour,
     left: f64,
     right: f64,
@@ -107,6 +109,7 @@ impl Timeline {
             for block in blocks(lane, window) {
                 let (x, width) = (LEFT + block.left * WIDTH, (block.right - block.left) * WIDTH);
                 svg += &rect(x, y, width, ROW - 2, block.colour.1, &block.name);
+                svg.extend(block.slice.map(|slice| rect(x, y, width, 4, SLICE, &slice)));
                 // The colour of an action tells its kind, which leaves the microbatch to write.
                 let label = if block.colour == OTHER { &block.name } else { &block.short[1..] };
                 if label.chars().count() as f64 * CHARACTER <= width {
@@ -124,9 +127,11 @@ impl Timeline {
         let has_sums = self.lanes.iter().any(|lane| !lane.reductions.is_empty());
         legend.extend(self.has_others().then(|| (vec![OTHER.1], "other work")));
         legend.extend(has_sums.then(|| (vec![REDUCTION], "sum of gradients")));
+        let has_slices = self.lanes.iter().any(|lane| lane.slices.iter().any(Option::is_some));
+        legend.extend(has_slices.then(|| (vec![SLICE], "slice of a row")));
         legend.push((vec![IDLE], "idle"));
         let chunks = if self.has_chunks() { ", darker is a rank's second chunk" } else { "" };
-        let note = format!("numbers are microbatches{chunks}; bubble {:.1}%", self.bubble() * 100.0);
+        let note = format!("numbers are microbatches{chunks}; idle {:.1}%", self.idle() * 100.0);
         svg + &svg_legend(bottom + 8, legend.into_iter()) + &text(LEFT, bottom + 44, "start", &note) + "</svg>\n"
     }
 }
@@ -134,17 +139,25 @@ impl Timeline {
 /// A rank's boxes from left to right.
 fn blocks(lane: &Lane, (origin, length): (f64, f64)) -> Vec<Block> {
     let share = |time: f64| if length > 0.0 { (time - origin) / length } else { 0.0 };
-    let block = |name, short, colour, start, end| Block { name, short, colour, left: share(start), right: share(end) };
+    let block = |name, short, colour, start, end| Block {
+        name,
+        short,
+        slice: None,
+        colour,
+        left: share(start),
+        right: share(end),
+    };
     let mut stages: Vec<_> = lane.actions.iter().map(|span| span.what.stage).collect();
     stages.sort_unstable();
     stages.dedup();
 
-    let actions = lane.actions.iter().map(|span| {
+    let actions = lane.actions.iter().zip(&lane.slices).map(|(span, slice)| {
         let action = span.what;
         let chunk = stages.partition_point(|&stage| stage < action.stage);
         let letter = action.kind.letter();
         let short = format!("{}{}", [letter, letter.to_ascii_lowercase()][chunk % 2], action.microbatch);
-        block(action.to_string(), short, COLOURS[action.kind as usize][chunk % 2], span.start, span.end)
+        let colour = COLOURS[action.kind as usize][chunk % 2];
+        Block { slice: slice.clone(), ..block(action.to_string(), short, colour, span.start, span.end) }
     });
     let others = lane.others.iter().map(|span| {
         let unprintable = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');

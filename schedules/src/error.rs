@@ -50,7 +50,7 @@ impl std::fmt::Debug for Error {
 
 impl Error {
     /// The setting at fault, named as its flag without dashes: `ranks`, `partition`, `chunks`, `microbatches`,
-    /// `schedule`, `max-held`, `recompute-layers` or `costs`.
+    /// `schedule`, `max-held`, `max-slice`, `recompute-layers`, `speeds`, `memory` or `costs`.
     pub fn setting(&self) -> Option<&'static str> {
         match self {
             Self::Setting { setting, .. } => Some(setting),

@@ -6,23 +6,40 @@ use std::collections::VecDeque;
 
 use crate::ActionKind::{Backward as B, Forward as F, InputGrad as I, WeightGrad as W};
 use crate::microbatches::even_parts;
-use crate::{Action, ActionKind, Microbatch, Placement, Rank, Result, Schedule, StageId};
+use crate::{Action, ActionKind, Microbatch, Placement, Rank, Result, Schedule, Slices, StageId};
 
 pub(crate) type Generator = fn(&mut RowBuilder);
 
-pub(crate) fn generate(generator: Generator, placement: &Placement, microbatches: usize) -> Result<Schedule> {
-    Schedule::for_placement(placement, microbatches, rows(generator, placement, microbatches), true)
+/// With slices, the pattern is made for more microbatches, and each backward takes the turn of one that many later. By
+/// then its row's last slice has gone forward, so no action waits for more than it does in the pattern. For 1F1B this
+/// gives the Seq1F1B of Sun et al. (2024).
+pub(crate) fn generate(
+    generator: Generator,
+    placement: &Placement,
+    (microbatches, slices): (usize, &Slices),
+) -> Result<Schedule> {
+    let lag = slices.longest() - 1;
+    let mut rows = rows(generator, placement, microbatches + lag);
+    for row in &mut rows {
+        row.retain(
+            |action| if action.kind == F { action.microbatch.0 < microbatches } else { action.microbatch.0 >= lag },
+        );
+        for action in row.iter_mut().filter(|action| action.kind != F) {
+            action.microbatch = slices.reversed(Microbatch(action.microbatch.0 - lag));
+        }
+    }
+    Schedule::for_placement(placement, (microbatches, slices), rows, true)
 }
 
 /// Forwards only. Microbatches enter one after another, with enough time between two stages for a hop.
-pub(crate) fn forward_only(placement: &Placement, microbatches: usize) -> Result<Schedule> {
+pub(crate) fn forward_only(placement: &Placement, (microbatches, slices): (usize, &Slices)) -> Result<Schedule> {
     let mut rows =
         rows(|row| (0..row.chunks()).for_each(|c| row.repeat(row.microbatches, &[(F, c)])), placement, microbatches);
     let pace = placement.chunks();
     for row in &mut rows {
         row.sort_by_key(|action| action.microbatch.0 * pace + action.stage.0 * 2);
     }
-    Schedule::for_placement(placement, microbatches, rows, false)
+    Schedule::for_placement(placement, (microbatches, slices), rows, false)
 }
 
 fn rows(generator: Generator, placement: &Placement, microbatches: usize) -> Vec<Vec<Action>> {

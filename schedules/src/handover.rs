@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::costs::Times;
 use crate::error::refuse;
-use crate::{Cost, Costs, Layout, Placement, Planner, Rank, Result, Schedule, ScheduleKind, StageId};
+use crate::{Costs, Layout, Placement, Planner, Rank, Result, Schedule, ScheduleKind, Slices, StageId};
 
 /// What a layout has beyond its planner's settings.
 #[derive(Serialize, Deserialize)]
@@ -13,11 +14,10 @@ struct Found {
     rank_of: Vec<usize>,
     cuts: Vec<usize>,
     recomputed: Vec<bool>,
-    stage_costs: Vec<[f64; 3]>,
-    hop: f64,
+    times: Times,
     unit: f64,
-    /// The sizes, and the schedule as CSV.
-    typical: Option<(Vec<usize>, String)>,
+    /// The sizes, the slices, and the schedule as CSV.
+    typical: Option<(Vec<usize>, Slices, String)>,
 }
 
 impl Layout {
@@ -29,10 +29,12 @@ impl Layout {
             rank_of: (0..placement.stages()).map(|stage| placement.rank_of(StageId(stage)).0).collect(),
             cuts: self.cuts.clone(),
             recomputed: self.recomputed.clone(),
-            stage_costs: costs.stages.iter().map(|cost| [cost.forward, cost.input_grad, cost.weight_grad]).collect(),
-            hop: costs.hop,
+            times: costs.shapes[0].clone(),
             unit: costs.unit,
-            typical: self.typical.as_ref().map(|(sizes, schedule)| (sizes.clone(), schedule.to_csv())),
+            typical: self
+                .typical
+                .as_ref()
+                .map(|(sizes, schedule)| (sizes.clone(), schedule.slices().clone(), schedule.to_csv())),
         };
         serde_json::to_string(&found).expect("it holds only text and numbers")
     }
@@ -44,13 +46,17 @@ impl Planner {
         let Ok(found) = serde_json::from_str::<Found>(text) else {
             refuse!("schedule", "the layout is from another version: start all ranks with the same program");
         };
-        let mut costs =
-            Costs::per_stage(found.stage_costs.iter().map(|&[f, i, w]| Cost::new(f, i, w)).collect(), found.hop);
+        let mut costs = Costs::of_mean(found.times);
         costs.unit = found.unit;
-        let typical = found.typical.map(|(sizes, csv)| Schedule::from_csv(csv.as_bytes()).map(|found| (sizes, found)));
+        let typical = found.typical.map(|(sizes, slices, csv)| {
+            Schedule::from_csv(csv.as_bytes())?.adapted(sizes.len(), &slices).map(|found| (sizes, found))
+        });
+        let placement = Placement::new(self.ranks, found.rank_of.into_iter().map(Rank).collect());
         Ok(Layout {
             kind: found.kind.map_or(Ok(self.kind.clone()), |name| name.parse())?,
-            placement: Placement::new(self.ranks, found.rank_of.into_iter().map(Rank).collect()),
+            parts: self.parts_on(&placement),
+            speeds: self.speeds_on(&placement),
+            placement,
             cuts: found.cuts,
             costs,
             max_held: self.max_held,

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use crate::error::{Error, Result, quote, refuse};
 use crate::generators::{self, Generator, generate};
-use crate::{Placement, Schedule, limits};
+use crate::{Placement, Schedule, Slices, limits};
 
 /// Which schedule to run. All but `Custom` take any number of microbatches.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub enum ScheduleKind {
     Zbv,
     /// `dualpipe-v`: two chunks placed in a V, with most backwards whole.
     DualPipeV,
-    /// `auto`: the fastest schedule that a search finds for measured costs, under a memory cap.
+    /// `auto`: the fastest schedule that a search finds for the layers' costs, under a memory cap.
     Auto,
     /// A schedule of your own. A batch with fewer microbatches drops the actions of the missing ones.
     Custom(Schedule),
@@ -51,6 +51,9 @@ impl ScheduleKind {
         Self::Zbv,
         Self::DualPipeV,
     ];
+
+    /// Those of them that hold no more microbatches than 1F1B.
+    pub(crate) const LEAN: [Self; 4] = [Self::OneFOneB, Self::ZbH1, Self::InterleavedZb, Self::Zbv];
 
     /// A schedule's name, or else the path of a file for [`Schedule::from_csv`].
     pub fn from_name_or_file(text: &str) -> Result<Self> {
@@ -86,25 +89,27 @@ impl ScheduleKind {
     }
 
     /// This schedule on its placement; for `Auto`, every built-in one that has this placement.
-    pub(crate) fn fixed_schedules(&self, placement: &Placement, microbatches: usize) -> Result<Vec<Schedule>> {
+    pub(crate) fn fixed_schedules(&self, placement: &Placement, batch: (usize, &Slices)) -> Result<Vec<Schedule>> {
         let suits = |kind: &Self| {
             kind.placements(placement.ranks(), Some(placement.chunks())).is_ok_and(|all| all[0] == *placement)
         };
         let kinds = match self {
-            Self::Custom(schedule) => return Ok(vec![schedule.truncated(microbatches)?]),
+            Self::Custom(schedule) => return Ok(vec![schedule.adapted(batch.0, batch.1)?]),
             Self::Auto => Self::BUILT_IN.into_iter().filter(suits).collect(),
             named => vec![named.clone()],
         };
-        kinds.iter().filter_map(Self::generator).map(|generator| generate(generator, placement, microbatches)).collect()
+        kinds.iter().filter_map(Self::generator).map(|generator| generate(generator, placement, batch)).collect()
     }
 
     /// Refuses a batch that the schedule cannot run.
-    pub(crate) fn check_batch(&self, placement: &Placement, sizes: &[usize]) -> Result<()> {
+    pub(crate) fn check_batch(&self, placement: &Placement, sizes: &[usize], slices: &Slices) -> Result<()> {
+        slices.check(sizes.len())?;
         if let Self::Custom(schedule) = self
             && schedule.microbatches() < sizes.len()
         {
             let (most, asked) = (schedule.microbatches(), sizes.len());
-            refuse!("microbatches", "the custom schedule has {most} microbatches, so it cannot run {asked}");
+            let why = if slices.is_empty() { "" } else { ": each slice takes one, so raise --max-slice" };
+            refuse!("microbatches", "the custom schedule has {most} microbatches, so it cannot run {asked}{why}");
         }
         limits::check_forwards(placement.stages(), sizes.len())?;
         limits::check_sizes(sizes)

@@ -6,8 +6,9 @@ use std::ops::Range;
 use crate::error::{Result, refuse};
 use crate::generators::forward_only;
 use crate::microbatches::comma_separated;
+use crate::partition::rounded;
 use crate::search::{Search, fits};
-use crate::{Costs, Placement, Plan, Rank, Schedule, ScheduleKind, StageId, limits};
+use crate::{Costs, Parts, Placement, Plan, Rank, Schedule, ScheduleKind, Slices, StageId, limits};
 
 /// Where each layer lives, and the source of plans for that arrangement.
 ///
@@ -16,19 +17,23 @@ use crate::{Costs, Placement, Plan, Rank, Schedule, ScheduleKind, StageId, limit
 pub struct Layout {
     pub(crate) kind: ScheduleKind,
     pub(crate) placement: Placement,
-    /// The first layer of each stage, then the number of layers.
+    pub(crate) parts: Parts,
+    /// The first part of each stage, then the number of parts.
     pub(crate) cuts: Vec<usize>,
+    /// Of each stage's rank.
+    pub(crate) speeds: Vec<f64>,
+    /// Of the mean microbatch.
     pub(crate) costs: Costs,
     pub(crate) max_held: Option<usize>,
     /// The sizes that `Auto` chose this layout for, and what it found, to save searching again.
     pub(crate) typical: Option<(Vec<usize>, Schedule)>,
-    /// For each layer.
+    /// For each part.
     pub(crate) recomputed: Vec<bool>,
     pub(crate) reductions: Vec<Vec<StageId>>,
 }
 
 impl Layout {
-    /// The schedule. Under a budget it is the built-in one that was chosen.
+    /// The schedule. Where the planner chose among the built-in ones, it is the one that it chose.
     pub fn kind(&self) -> &ScheduleKind {
         &self.kind
     }
@@ -38,14 +43,35 @@ impl Layout {
         &self.placement
     }
 
-    /// The layers of a stage. Panics if there is no such stage.
-    pub fn layers(&self, stage: StageId) -> Range<usize> {
+    /// The model's layers, and their parts.
+    pub fn parts(&self) -> &Parts {
+        &self.parts
+    }
+
+    /// The parts of a stage. Panics if there is no such stage.
+    pub fn parts_of(&self, stage: StageId) -> Range<usize> {
         self.cuts[stage.0]..self.cuts[stage.0 + 1]
     }
 
-    /// The layers whose activations are computed again for their backward passes, in ascending order.
+    /// The layers of which a stage has any part. Panics if there is no such stage.
+    pub fn layers(&self, stage: StageId) -> Range<usize> {
+        let own = self.parts_of(stage);
+        self.parts.layer_of(own.start)..self.parts.layer_of(own.end - 1) + 1
+    }
+
+    /// The layers of each stage, to three decimals.
+    pub fn partition(&self) -> Vec<f64> {
+        self.cuts.windows(2).map(|cut| rounded(self.parts.position(cut[1]) - self.parts.position(cut[0]))).collect()
+    }
+
+    /// For each part, whether its activations are computed again for its backward pass.
+    pub fn recomputed_parts(&self) -> &[bool] {
+        &self.recomputed
+    }
+
+    /// The layers that have any such part, in ascending order.
     pub fn recomputed(&self) -> impl Iterator<Item = usize> {
-        (0..self.recomputed.len()).filter(|&layer| self.recomputed[layer])
+        (0..self.parts.layers()).filter(|&layer| self.recomputed[self.parts.of_layer(layer)].contains(&true))
     }
 
     /// Has plans sum gradients over ranks. Each entry lists the stages that use some weights, and is reduced once
@@ -72,16 +98,21 @@ impl Layout {
 
     /// The plan that trains on microbatches with these numbers of rows. With no microbatches it has no steps.
     pub fn plan(&self, sizes: &[usize]) -> Result<Plan> {
-        Plan::new(self.schedule(sizes)?, self.costs.for_batch(sizes), &self.reductions)
+        self.sliced_plan(sizes, &Slices::default())
     }
 
-    pub(crate) fn schedule(&self, sizes: &[usize]) -> Result<Schedule> {
-        self.kind.check_batch(&self.placement, sizes)?;
-        let costs = self.costs.for_batch(sizes);
+    /// [`plan`](Self::plan) where some microbatches hold slices of rows. The schedule is reordered as those need.
+    pub fn sliced_plan(&self, sizes: &[usize], slices: &Slices) -> Result<Plan> {
+        Plan::new(self.schedule(sizes, slices)?, self.costs.for_batch(sizes), &self.reductions)
+    }
+
+    pub(crate) fn schedule(&self, sizes: &[usize], slices: &Slices) -> Result<Schedule> {
+        self.kind.check_batch(&self.placement, sizes, slices)?;
+        let (costs, batch) = (self.costs.for_batch(sizes), (sizes.len(), slices));
         let schedule = match (&self.kind, &self.typical) {
-            (_, Some((typical, schedule))) if typical == sizes => schedule.clone(),
-            (ScheduleKind::Auto, _) => Search::new(&self.placement, sizes.len(), &costs, self.max_held)?.run()?.0,
-            (kind, _) => kind.fixed_schedules(&self.placement, sizes.len())?.remove(0),
+            (_, Some((typical, schedule))) if typical == sizes && schedule.slices() == slices => schedule.clone(),
+            (ScheduleKind::Auto, _) => Search::new(&self.placement, batch, &costs, self.max_held)?.run()?.0,
+            (kind, _) => kind.fixed_schedules(&self.placement, batch)?.remove(0),
         };
         let (kind, held) = (&self.kind, schedule.peak_held(&costs));
         if let Some(cap) = self.max_held.filter(|&cap| !fits(held, cap)) {
@@ -91,9 +122,10 @@ impl Layout {
     }
 
     /// The plan that only runs forwards, for evaluation and prediction.
-    pub fn forward_plan(&self, microbatches: usize) -> Result<Plan> {
+    pub fn forward_plan(&self, microbatches: usize, slices: &Slices) -> Result<Plan> {
+        slices.check(microbatches)?;
         limits::check_forwards(self.placement.stages(), microbatches)?;
-        Plan::new(forward_only(&self.placement, microbatches)?, self.costs.clone().sizes(&[]), &[])
+        Plan::new(forward_only(&self.placement, (microbatches, slices))?, self.costs.clone().sizes(&[]), &[])
     }
 }
 
@@ -106,6 +138,6 @@ impl fmt::Display for Layout {
             let shape = if self.placement == Placement::v(ranks, chunks) { " in a V" } else { "" };
             write!(f, " of {chunks} chunks{shape}")?;
         }
-        write!(f, ", layers per stage {}", comma_separated(self.cuts.windows(2).map(|cut| cut[1] - cut[0])))
+        write!(f, ", layers per stage {}", comma_separated(self.partition()))
     }
 }

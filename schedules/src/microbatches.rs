@@ -67,6 +67,38 @@ impl Microbatches {
     }
 }
 
+/// The most tokens of one row in a microbatch. Parses from `auto`, `none` or a number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MaxSlice {
+    /// [`Microbatches::Auto`] cuts a row that costs more than a microbatch should, into slices of equal cost.
+    #[default]
+    Auto,
+    /// No row is cut.
+    None,
+    /// As `Auto`, and any row or slice that has more tokens than this is cut too.
+    Tokens(usize),
+}
+
+impl FromStr for MaxSlice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().parse() {
+            Ok(tokens @ 1..) => Ok(Self::Tokens(tokens)),
+            _ if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            _ if text.eq_ignore_ascii_case("none") => Ok(Self::None),
+            _ => refuse!("max-slice", "{} is not auto, none, or a number of tokens above 0", quote(text)),
+        }
+    }
+}
+
+impl From<usize> for MaxSlice {
+    fn from(tokens: usize) -> Self {
+        Self::Tokens(tokens)
+    }
+}
+
 /// `total` as `parts` numbers that differ by one at most, the larger first.
 pub(crate) fn even_parts(total: usize, parts: usize) -> impl Iterator<Item = usize> {
     (0..parts).map(move |part| total / parts + usize::from(part < total % parts))

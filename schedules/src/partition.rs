@@ -3,45 +3,77 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Placement;
 use crate::error::{Error, Result, quote, refuse};
 use crate::microbatches::{comma_separated, parse_list};
+use crate::{Parts, Placement};
 
-/// How many layers each stage gets. Parses from `uniform`, `auto` or counts such as `3,5,2`.
+/// How many layers each stage gets. Parses from `uniform`, `auto` or counts such as `3,5,2` or `4.5,5.5`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Partition {
     /// Equal counts. Spare layers go to the outermost stages first: 10 over 4 is 3, 2, 2, 3.
     #[default]
     Uniform,
-    /// The split that minimises the busiest rank's measured time. Among those within 5% of it, which a profile cannot
-    /// tell apart, the one that runs a typical step fastest in simulation.
+    /// The split that minimises the busiest rank's time. Among those close to it, the one that runs a typical step
+    /// fastest in simulation. A stage may end between the [parts](Parts) of a layer.
     Auto,
     /// These counts, one for each stage.
     Layers(Vec<usize>),
+    /// The same in thousandths of a layer, for stages that end between parts.
+    Thousandths(Vec<usize>),
 }
 
 impl Partition {
-    pub(crate) fn check(&self, layers: usize, placement: &Placement) -> Result<()> {
-        let (stages, ranks) = (placement.stages(), placement.ranks());
-        if stages > layers {
-            let setting = if ranks > layers { "ranks" } else { "chunks" };
-            refuse!(setting, "{stages} stages on {ranks} ranks need a layer each, but the model has {layers} layers");
+    /// The number of stages, if it says.
+    pub(crate) fn stages(&self) -> Option<usize> {
+        if let Self::Layers(counts) | Self::Thousandths(counts) = self { Some(counts.len()) } else { None }
+    }
+
+    /// The first part of each stage, and then the number of parts. For `Auto` they are only a start.
+    pub(crate) fn cuts(&self, parts: &Parts, placement: &Placement) -> Result<Vec<usize>> {
+        let (layers, stages, ranks) = (parts.layers(), placement.stages(), placement.ranks());
+        let most = match self {
+            Self::Auto => parts.unshared_count(),
+            Self::Thousandths(_) => parts.count(),
+            _ => layers,
+        };
+        if stages > most {
+            let setting = if ranks > most { "ranks" } else { "chunks" };
+            let has =
+                if most > layers { format!("{layers} layers, in {most} parts") } else { format!("{layers} layers") };
+            refuse!(setting, "{stages} stages on {ranks} ranks need a layer each, but the model has {has}");
         }
-        let Self::Layers(counts) = self else { return Ok(()) };
+        let (counts, unit) = match self {
+            Self::Layers(counts) => (counts, 1),
+            Self::Thousandths(counts) => (counts, 1000),
+            _ if stages > layers => return Ok([&uniform_cuts(most, stages)[..stages], &[parts.count()]].concat()),
+            _ => (&uniform_cuts(layers, stages).windows(2).map(|cut| cut[1] - cut[0]).collect(), 1),
+        };
         if counts.len() != stages {
             let given = counts.len();
             refuse!("partition", "{self} describes {given} stages, but the schedule has {stages} on {ranks} ranks");
         }
-        if let Some(stage) = counts.iter().position(|&count| count == 0) {
-            refuse!("partition", "{self} leaves stage {stage} without a layer");
+        let ends = running_sum(counts.iter().map(|&count| count as f64 / f64::from(unit)));
+        if (ends[stages] - layers as f64).abs() > ROUNDING {
+            refuse!("partition", "{self} adds up to {} layers, but the model has {layers}", rounded(ends[stages]));
         }
-        let sum: u128 = counts.iter().map(|&count| count as u128).sum();
-        if sum != layers as u128 {
-            refuse!("partition", "{self} adds up to {sum} layers, but the model has {layers}");
+        let mut cuts = vec![0];
+        for (stage, end) in ends[1..].iter().enumerate() {
+            match (cuts[stage]..=parts.count()).find(|&part| (parts.position(part) - end).abs() <= ROUNDING) {
+                Some(cut) if cut > cuts[stage] => cuts.push(cut),
+                Some(_) => refuse!("partition", "{self} leaves stage {stage} without a layer"),
+                None => refuse!("partition", "{self} ends stage {stage} where layer {} cannot be cut", *end as usize),
+            }
         }
-        Ok(())
+        Ok(cuts)
     }
+}
+
+/// Thirds of layers, written with three decimals, add up to within this of a cut.
+const ROUNDING: f64 = 0.005;
+
+pub(crate) fn rounded(layers: f64) -> f64 {
+    (layers * 1000.0).round() / 1000.0
 }
 
 /// The *cuts* of `Partition::Uniform`: the first layer of each stage, then the number of layers.
@@ -64,11 +96,18 @@ impl FromStr for Partition {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        let thousandths = |count: &str| {
+            let layers = count.trim().parse().ok().filter(|layers: &f64| (0.0..1e9).contains(layers))?;
+            Some((layers * 1000.0).round() as usize)
+        };
         match parse_list(text) {
             Some(counts) => Ok(Self::Layers(counts)),
             None if text.eq_ignore_ascii_case("uniform") => Ok(Self::Uniform),
             None if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
-            None => refuse!("partition", "{} is not uniform, auto or layers per stage such as 3,5,2", quote(text)),
+            None => match text.split(',').map(thousandths).collect() {
+                Some(counts) => Ok(Self::Thousandths(counts)),
+                None => refuse!("partition", "{} is not uniform, auto or layers per stage such as 3,5,2", quote(text)),
+            },
         }
     }
 }
@@ -79,6 +118,7 @@ impl fmt::Display for Partition {
             Self::Uniform => f.pad("uniform"),
             Self::Auto => f.pad("auto"),
             Self::Layers(counts) => f.pad(&comma_separated(counts)),
+            Self::Thousandths(counts) => f.pad(&comma_separated(counts.iter().map(|&count| count as f64 / 1000.0))),
         }
     }
 }

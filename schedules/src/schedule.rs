@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::ActionKind::{Backward, Forward, InputGrad, WeightGrad};
 use crate::error::{Error, Result, refuse};
-use crate::{Action, Costs, Microbatch, Placement, Rank, StageId, Timeline, Transfer, limits};
+use crate::{Action, Costs, Microbatch, Placement, Rank, Slices, StageId, Timeline, Transfer, limits};
 
 /// Names the place of a rank's n-th action in a message.
 pub(crate) type Locate<'a> = &'a dyn Fn(Rank, usize) -> String;
@@ -20,6 +20,7 @@ fn in_row(rank: Rank, index: usize) -> String {
 pub struct Schedule {
     placement: Placement,
     microbatches: usize,
+    slices: Slices,
     rows: Vec<Vec<Action>>,
     /// For each stage and microbatch, whether its backward is split in two.
     split: Vec<bool>,
@@ -62,27 +63,28 @@ impl Schedule {
             refuse!("schedule", "no rank runs stage {stage}: number the stages from 0 without gaps");
         }
         let placement = Placement::new(rows.len(), rank_of.into_iter().flatten().collect());
-        Self::verified(placement, microbatches, rows, true, locate)
+        Self::verified(placement, (microbatches, &Slices::default()), rows, true, locate)
     }
 
     /// For rows that this crate made for a placement. Unless it `trains`, a schedule needs only forwards.
     pub(crate) fn for_placement(
         placement: &Placement,
-        microbatches: usize,
+        batch: (usize, &Slices),
         rows: Vec<Vec<Action>>,
         trains: bool,
     ) -> Result<Self> {
-        Self::verified(placement.clone(), microbatches, rows, trains, &in_row)
+        Self::verified(placement.clone(), batch, rows, trains, &in_row)
     }
 
     fn verified(
         placement: Placement,
-        microbatches: usize,
+        (microbatches, slices): (usize, &Slices),
         rows: Vec<Vec<Action>>,
         trains: bool,
         locate: Locate,
     ) -> Result<Self> {
-        let mut schedule = Self { placement, microbatches, rows, split: Vec::new(), order: Vec::new() };
+        let mut schedule =
+            Self { placement, microbatches, slices: slices.clone(), rows, split: Vec::new(), order: Vec::new() };
         schedule.split = schedule.check_each_once(trains, locate)?;
         schedule.order = schedule.run_order(locate)?;
         Ok(schedule)
@@ -132,7 +134,7 @@ impl Schedule {
         let mut runnable: Vec<Rank> = self.placement.each_rank().collect();
         while let Some(rank) = runnable.pop() {
             while let Some(&action) = self.rows[rank.0].get(at[rank.0]) {
-                if let Some(input) = self.input(action).filter(|&input| !done[self.slot(input)]) {
+                if let Some(input) = self.first_undone(action, &done) {
                     if self.placement.rank_of(input.stage) != rank {
                         waiting[self.slot(input)] = Some(rank);
                     }
@@ -146,7 +148,7 @@ impl Schedule {
         }
         let waits = |rank: Rank| {
             let action = *self.rows[rank.0].get(at[rank.0])?;
-            let input = self.input(action)?;
+            let input = self.first_undone(action, &done)?;
             let (place, peer) = (locate(rank, at[rank.0]), self.placement.rank_of(input.stage));
             let source = if peer == rank { "later in its own row".into() } else { format!("rank {peer}") };
             Some((format!("rank {rank} stops at {action} ({place}), which needs {input} from {source}"), peer))
@@ -162,6 +164,11 @@ impl Schedule {
     /// The number of microbatches.
     pub fn microbatches(&self) -> usize {
         self.microbatches
+    }
+
+    /// The microbatches that hold slices of rows.
+    pub fn slices(&self) -> &Slices {
+        &self.slices
     }
 
     /// A rank's actions in order. Panics if there is no such rank.
@@ -180,9 +187,10 @@ impl Schedule {
         let mut timeline = Timeline::new(self.rows.len());
         let action_times = self.action_times(costs);
         for &(action, start, end) in &action_times {
-            timeline.add_action(self.placement.rank_of(action.stage), action, start, end);
+            let slice = self.slices.describe(action.microbatch);
+            timeline.add_slice(self.placement.rank_of(action.stage), (action, slice), start, end);
             if let Some(transfer) = self.transfer_from(action) {
-                timeline.add_transfer(transfer, end, end + costs.hop);
+                timeline.add_transfer(transfer, end, end + costs.hop_to(transfer.consumer));
             }
         }
         timeline
@@ -199,7 +207,8 @@ impl Schedule {
         let time = |&action: &Action| {
             let rank = self.placement.rank_of(action.stage);
             let arrival = self.input(action).map_or(0.0, |input| {
-                ends[self.slot(input)] + if self.placement.rank_of(input.stage) == rank { 0.0 } else { costs.hop }
+                ends[self.slot(input)]
+                    + if self.placement.rank_of(input.stage) == rank { 0.0 } else { costs.hop_to(action) }
             });
             let start = free[rank.0].max(arrival);
             free[rank.0] = start + costs.duration(action);
@@ -226,10 +235,26 @@ impl Schedule {
         self.placement.each_rank().map(peak_of).fold(0.0, f64::max)
     }
 
-    /// The schedule of the first `microbatches` only.
-    pub(crate) fn truncated(&self, microbatches: usize) -> Result<Self> {
-        let keep = |row: &Vec<Action>| row.iter().copied().filter(|a| a.microbatch.0 < microbatches).collect();
-        Self::for_placement(&self.placement, microbatches, self.rows.iter().map(keep).collect(), true)
+    /// The schedule of the first `microbatches` only. An action that slices need sooner moves up, with all that it needs.
+    pub(crate) fn adapted(&self, microbatches: usize, slices: &Slices) -> Result<Self> {
+        let sliced = Self { slices: slices.clone(), ..self.clone() };
+        let (mut rows, mut done) = (vec![Vec::new(); self.rows.len()], vec![false; self.slots()]);
+        let mut due: Vec<_> = self.order.iter().rev().copied().filter(|own| own.microbatch.0 < microbatches).collect();
+        while let Some(action) = due.pop() {
+            if let Some(needed) = sliced.first_undone(action, &done) {
+                due.extend([action, needed]);
+            } else if !std::mem::replace(&mut done[self.slot(action)], true) {
+                rows[self.placement.rank_of(action.stage).0].push(action);
+            }
+        }
+        Self::for_placement(&self.placement, (microbatches, slices), rows, true)
+    }
+
+    /// The action's input, or else the neighbouring slice's pass, unless both are `done`.
+    fn first_undone(&self, action: Action, done: &[bool]) -> Option<Action> {
+        let is_undone = |needed: &Action| !done[self.slot(*needed)];
+        let of_slice = || self.slices.before(action).map(|needed| self.as_scheduled(needed));
+        self.input(action).filter(is_undone).or_else(|| of_slice().filter(is_undone))
     }
 
     pub(crate) fn slots(&self) -> usize {

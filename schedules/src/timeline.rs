@@ -18,9 +18,17 @@ pub(crate) struct Span<T> {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Lane {
     pub actions: Vec<Span<Action>>,
+    /// For each of those, the slice of a row that its microbatch has.
+    pub slices: Vec<Option<String>>,
     pub transfers: Vec<Span<Transfer>>,
     pub others: Vec<Span<String>>,
     pub reductions: Vec<Span<String>>,
+}
+
+impl Lane {
+    fn work(&self) -> f64 {
+        intervals(&self.actions).map(|(start, end)| end - start).sum()
+    }
 }
 
 /// The actions and transfers of all ranks with their times, from the simulator or from measurements in seconds.
@@ -40,7 +48,13 @@ impl Timeline {
 
     /// Records an action.
     pub fn add_action(&mut self, rank: Rank, action: Action, start: f64, end: f64) {
+        self.add_slice(rank, (action, None), start, end);
+    }
+
+    /// The same, with words for any slice of a row that its microbatch has.
+    pub fn add_slice(&mut self, rank: Rank, (action, slice): (Action, Option<String>), start: f64, end: f64) {
         self.lanes[rank.0].actions.push(Span { what: action, start, end: end.max(start) });
+        self.lanes[rank.0].slices.push(slice);
     }
 
     /// Records a transfer.
@@ -64,6 +78,12 @@ impl Timeline {
         extent(self.lanes.iter().flat_map(|lane| intervals(&lane.actions))).1
     }
 
+    /// The share of all ranks' time within the makespan in which they run no action.
+    pub fn idle(&self) -> f64 {
+        let available = self.lanes.len() as f64 * self.makespan();
+        if available > 0.0 { (1.0 - self.lanes.iter().map(Lane::work).sum::<f64>() / available).max(0.0) } else { 0.0 }
+    }
+
     /// The share of the makespan in which the busiest rank is idle.
     pub fn bubble(&self) -> f64 {
         self.idle_share(self.makespan())
@@ -76,27 +96,37 @@ impl Timeline {
     }
 
     fn idle_share(&self, of: f64) -> f64 {
-        let work = |lane: &Lane| intervals(&lane.actions).map(|(start, end)| end - start).sum::<f64>();
-        let busiest = self.lanes.iter().map(work).fold(0.0, f64::max);
+        let busiest = self.lanes.iter().map(Lane::work).fold(0.0, f64::max);
         if of > 0.0 { (1.0 - busiest / of).max(0.0) } else { 0.0 }
     }
 
     /// The timeline in Chrome's trace format, which Perfetto opens. A process is a rank, an action is named as its
-    /// CSV cell, and times are taken as seconds.
+    /// CSV cell, any slice is among its `args`, and times are taken as seconds.
     pub fn to_trace(&self) -> String {
         let mut events = Vec::new();
         for (rank, lane) in self.lanes.iter().enumerate() {
             let args = ProcessName { name: format!("rank {rank}") };
             events.push(TraceEvent::Metadata { name: "process_name", ph: 'M', pid: rank, args });
-            let mut add = |name: &dyn fmt::Display, category: &'static str, track: usize, start: f64, end: f64| {
-                let (name, ts, dur) = (name.to_string(), start * 1e6, (end - start) * 1e6);
-                events.push(TraceEvent::Complete { name, cat: category, ph: 'X', pid: rank, tid: track, ts, dur });
-            };
-            for span in &lane.actions {
-                add(&span.what, span.what.kind.describe(), 0, span.start, span.end);
+            let mut add =
+                |name: &dyn fmt::Display, category: &'static str, track: usize, [start, end]: [f64; 2], args| {
+                    let (name, ts, dur) = (name.to_string(), start * 1e6, (end - start) * 1e6);
+                    events.push(TraceEvent::Complete {
+                        name,
+                        cat: category,
+                        ph: 'X',
+                        pid: rank,
+                        tid: track,
+                        ts,
+                        dur,
+                        args,
+                    });
+                };
+            for (span, slice) in lane.actions.iter().zip(&lane.slices) {
+                let args = slice.clone().map(|slice| SliceName { slice });
+                add(&span.what, span.what.kind.describe(), 0, [span.start, span.end], args);
             }
             for span in &lane.others {
-                add(&span.what, "other", 0, span.start, span.end);
+                add(&span.what, "other", 0, [span.start, span.end], None);
             }
             let transfers = lane.transfers.iter().map(|Span { what, start, end }| {
                 let payload = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
@@ -110,7 +140,7 @@ impl Timeline {
             for (name, category, start, end) in beside_actions {
                 let track = busy_until.iter().position(|&until| until <= start).unwrap_or(0);
                 busy_until[track] = end;
-                add(&name, category, track + 1, start, end);
+                add(&name, category, track + 1, [start, end], None);
             }
         }
         // One event on each line, which neither of serde_json's styles gives.
@@ -125,8 +155,28 @@ impl Timeline {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum TraceEvent {
-    Metadata { name: &'static str, ph: char, pid: usize, args: ProcessName },
-    Complete { name: String, cat: &'static str, ph: char, pid: usize, tid: usize, ts: f64, dur: f64 },
+    Metadata {
+        name: &'static str,
+        ph: char,
+        pid: usize,
+        args: ProcessName,
+    },
+    Complete {
+        name: String,
+        cat: &'static str,
+        ph: char,
+        pid: usize,
+        tid: usize,
+        ts: f64,
+        dur: f64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        args: Option<SliceName>,
+    },
+}
+
+#[derive(Serialize)]
+struct SliceName {
+    slice: String,
 }
 
 #[derive(Serialize)]

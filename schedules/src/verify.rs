@@ -118,6 +118,10 @@ impl Verifier<'_> {
                 return Err(format!("rank {rank} computes {action} before it has the result of {input}"));
             }
         }
+        if let Some(other) = self.schedule.slices().before(action).filter(|&it| !self.computed[self.schedule.slot(it)])
+        {
+            return Err(format!("rank {rank} computes {action} before {other}, which is a slice of the same row"));
+        }
         self.computed[self.schedule.slot(action)] = true;
         self.unfinished.note(action);
         Ok(())

@@ -27,6 +27,13 @@ REFERENCES = [
         for layout in ["1f1b --microbatches 3 --replicas 2 --recompute", "1f1b --microbatches auto", "zbv"]
     ],
     ("llama-tiny", "1f1b --composed"),
+    *[
+        (name, "auto --microbatches auto --max-slice 5")
+        for name in ["llama-tiny", "gpt2-tiny", "llama-lora", "qwen2-tiny", "qwen3-tiny", "qwen3-yarn-tiny", "mistral-tiny"]
+    ],
+    ("mistral-tiny", f"{ON_REPLICAS} --max-slice 5 --recompute"),
+    ("llama-long", f"zb-h1 --microbatches auto --max-slice 65 {BF16}"),
+    ("llama-tiny", f"1f1b --partition 4.5,4.625,0.375,0.5 {BF16}"),
     ("gpt2-tiny", f"auto --microbatches auto --replicas 2 --memory 1000KiB {BF16}"),
     ("llama-tiny", "zb-h2 --recompute-layers 1-3,6,9"),
 ]

@@ -41,6 +41,7 @@ GROUPS: dict[str, dict[str, Sizes]] = {
         "attention 8b": attention(32, 8, 128),
         "attention 256": attention(8, 2, 256),
         "attention 2 key heads": attention(14, 2, 64),
+        "attention 8b in slices": attention(32, 8, 128, slice=1031),
         "attention ragged window": attention(6, 2, 96, length=1531, window=700),
     },
     "others": {
@@ -65,6 +66,7 @@ def sized(sizes: Sizes) -> Sizes:
     small = {
         "tokens": 40,
         "length": 17,
+        "slice": 17,
         "window": 7,
         "heads": 2,
         "key_heads": 1,

@@ -13,14 +13,14 @@ use serde_json::Value;
 use crate::programs::*;
 use crate::support::*;
 
-fn plan(model: &str, flags: &str) -> Command {
+pub fn plan(model: &str, flags: &str) -> Command {
     let mut command = girandole();
     command.args(["plan", "--model"]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/configs").join(model));
     command.args(flags.split(' '));
     command
 }
 
-fn summary(model: &str, flags: &str) -> Value {
+pub fn summary(model: &str, flags: &str) -> Value {
     serde_json::from_str(&succeed(plan(model, flags).args(["--format", "json"]))).unwrap()
 }
 
@@ -29,7 +29,7 @@ fn peak(summary: &Value) -> u64 {
 }
 
 /// The word after `start`.
-fn after<'a>(text: &'a str, start: &str) -> &'a str {
+pub fn after<'a>(text: &'a str, start: &str) -> &'a str {
     text.split_once(start).unwrap_or_else(|| panic!("{text}")).1.split([' ', ',', '\n']).next().unwrap()
 }
 

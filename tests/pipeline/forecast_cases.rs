@@ -14,7 +14,7 @@ const QWEN3: &str = r#"{"model_type": "qwen3", "vocab_size": 512, "hidden_size":
     "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}"#;
 
 /// A config, and flags that follow `--batch-size 8 --seq-len 256`.
-pub const CASES: [(&str, &str); 33] = [
+pub const CASES: [(&str, &str); 41] = [
     (LLAMA, "--ranks 1 --microbatches 1"),
     (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
     (LLAMA, "--ranks 2"),
@@ -48,6 +48,14 @@ pub const CASES: [(&str, &str); 33] = [
     (GPT2, "--ranks 3 --schedule zb-h2 --recompute --microbatches 4"),
     (GPT2, "--ranks 1 --batch-size 1 --seq-len 1024"),
     (GPT2, "--ranks 3 --memory 20MiB --dtype bf16"),
+    (LLAMA, "--ranks 2 --batch-size 1 --seq-len 2048"),
+    (LLAMA, "--ranks 3 --schedule 1f1b --batch-size 2 --seq-len 700 --max-slice 128 --recompute"),
+    (LLAMA, "--ranks 2 --batch-size 2 --seq-len 1024 --max-slice 200 --lora-rank 8 --dtype bf16"),
+    (GPT2, "--ranks 2 --schedule zb-h1 --batch-size 2 --seq-len 1024 --max-slice 256 --partition 4.5,3.5"),
+    (LLAMA, "--ranks 2 --schedule gpipe --partition 2.5,5.5 --recompute-layers 2-3"),
+    (TIED_LLAMA, "--ranks 3 --schedule 1f1b --partition 4.5,0.875,0.625 --batch-size 4"),
+    (TIED_LLAMA, "--ranks 4 --batch-size 4 --dtype bf16"),
+    (LLAMA, "--ranks 2 --memory 30MiB,12MiB"),
 ];
 
 /// Writes the config into `folder`, and returns all the case's flags.
@@ -70,8 +78,8 @@ pub fn compare(flags: &str, foretold: &[f64], peaks: &[f64]) -> bool {
     assert_eq!(foretold.len(), peaks.len());
     let ratios: Vec<_> = foretold.iter().zip(peaks).map(|(foretold, peak)| foretold / peak).collect();
     println!("{ratios:.3?} for {flags}");
-    let budget =
-        flags.split_once("--memory ").map(|(_, rest)| rest.split_once("MiB").unwrap().0.parse::<f64>().unwrap());
+    let budgets = flags.split_once("--memory ").map_or("inf", |(_, rest)| rest.split(' ').next().unwrap()).split(',');
+    let budgets = budgets.map(|amount| amount.trim_end_matches("MiB").parse::<f64>().unwrap() * (1 << 20) as f64);
     ratios.iter().all(|ratio| (0.9..=1.1).contains(ratio))
-        && peaks.iter().all(|&peak| budget.is_none_or(|mebibytes| peak <= mebibytes * (1 << 20) as f64))
+        && peaks.iter().zip(budgets.cycle()).all(|(&peak, budget)| peak <= budget)
 }

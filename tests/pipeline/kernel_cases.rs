@@ -1,5 +1,7 @@
 //! Seeded cases for the kernels, which the tests of each backend share.
 
+use std::ops::Range;
+
 use girandole::candle_core::{DType, Device};
 use girandole_kernels::check::{Case, compare};
 use girandole_kernels::{Attention, Key, Mask};
@@ -12,6 +14,12 @@ fn lengths() -> impl Strategy<Value = Vec<usize>> {
     let near_a_tile = (select(&[16, 32, 48, 64, 96, 128][..]), 0..3usize).prop_map(|(tile, step)| tile + step - 1);
     let others = proptest::collection::vec(prop_oneof![Just(0), 1..20usize], 0..3);
     (near_a_tile, others).prop_map(|(one, others)| [vec![one], others].concat()).prop_shuffle()
+}
+
+/// First slices and later ones, which start and end on both sides of tiles.
+fn slice() -> impl Strategy<Value = Range<usize>> {
+    let size = |short| prop_oneof![short, (select(&[16, 32, 48, 64, 96][..]), 0..3usize).prop_map(|(a, b)| a + b - 1)];
+    (size(0..3usize), size(1..4usize)).prop_map(|(start, length)| start..start + length)
 }
 
 fn attention() -> impl Strategy<Value = Attention> {
@@ -28,7 +36,7 @@ fn attention() -> impl Strategy<Value = Attention> {
 /// Each kernel agrees with the composed one on `cases` random cases, and on a few large ones.
 pub fn assert_kernels_agree(device: &Device, dtype: DType, cases: u32) {
     let width = prop_oneof![1..70usize, select(&[8, 64, 136, 257, 264][..])];
-    let strategy = (lengths(), width, attention(), any::<u64>());
+    let strategy = (lengths(), slice(), width, attention(), any::<u64>());
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(7),
@@ -36,8 +44,8 @@ pub fn assert_kernels_agree(device: &Device, dtype: DType, cases: u32) {
         max_shrink_iters: 0,
         ..Config::default()
     };
-    let outcome = TestRunner::new(config).run(&strategy, |(lengths, width, attention, seed)| {
-        Ok(compare(device, dtype, &Case { lengths, width, attentions: vec![attention], seed })?)
+    let outcome = TestRunner::new(config).run(&strategy, |(lengths, slice, width, attention, seed)| {
+        Ok(compare(device, dtype, &Case { lengths, slice, width, attentions: vec![attention], seed })?)
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));
 
@@ -53,15 +61,15 @@ fn assert_large_cases_agree(device: &Device, dtype: DType) {
     // In a window of 2 or 3, each pair of a query and a key weighs much, also those that meet across the edge of a tile.
     let at_edges = [windowed(1, 64, 2), windowed(2, 128, 3), windowed(1, 200, 2)];
     let cases = [
-        (vec![131], 8, [at_edges, at_edges.map(with_dropout)].concat()),
+        (vec![131], 63..130, 8, [at_edges, at_edges.map(with_dropout)].concat()),
         // Tiles that the window hides, and some that it shows whole.
-        (vec![290], 8, vec![windowed(1, 64, 70), windowed(1, 128, 129)]),
+        (vec![290], 200..331, 8, vec![windowed(1, 64, 70), windowed(1, 128, 129)]),
         // Several blocks share each tile of keys, some with nothing to do. A window of 95 hides just one pair of a tile.
-        (vec![1100, 5], 8, vec![windowed(1, 8, 95), windowed(3, 16, 2)]),
+        (vec![1100, 5], 257..258, 8, vec![windowed(1, 8, 95), windowed(3, 16, 2)]),
         // Rows wider than a block.
-        (vec![3], 2056, vec![many_heads]),
+        (vec![3], 2..5, 2056, vec![many_heads]),
     ];
-    for (lengths, width, attentions) in cases {
-        compare(device, dtype, &Case { lengths, width, attentions, seed: 1 }).unwrap();
+    for (lengths, slice, width, attentions) in cases {
+        compare(device, dtype, &Case { lengths, slice, width, attentions, seed: 1 }).unwrap();
     }
 }

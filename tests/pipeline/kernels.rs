@@ -21,7 +21,7 @@ fn a_query_sees_its_own_row_up_to_itself_and_within_the_window() -> Result<()> {
     let input = Buffer::of(&Tensor::cat(&[&tokens.zeros_like()?, &tokens.zeros_like()?, &tokens], 1)?)?;
     let attention = Attention { heads: 1, key_heads: 1, head_width: 1, window: Some(window), mask: None };
     for kernels in [COMPOSED, fastest(&Device::Cpu, DType::F32)] {
-        let output = kernels.attention(&input, &attention, &Rows::new(lengths.into_iter().enumerate()))?.output;
+        let output = kernels.attention(&input, &attention, &Rows::new(lengths.into_iter().enumerate()), None)?.output;
         for (token, found) in values(&output.to_tensor()?).into_iter().enumerate() {
             let first_seen = (token + 1).saturating_sub(window).max(if token < 300 { 0 } else { 300 });
             assert_near(found, (first_seen + token) as f64 / 2.0, 1e-5, "the mean");

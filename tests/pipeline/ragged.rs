@@ -11,7 +11,7 @@ use girandole::{Activations, Batch, Context, Layer, Loss, Microbatches, Model, S
 
 use crate::support::*;
 
-fn llama(vocabulary: usize, blocks: usize) -> LanguageModel {
+pub fn llama(vocabulary: usize, blocks: usize) -> LanguageModel {
     let config = format!(
         r#"{{"model_type": "llama", "vocab_size": {vocabulary}, "hidden_size": 16, "intermediate_size": 64,
             "num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": {blocks}}}"#
@@ -20,7 +20,7 @@ fn llama(vocabulary: usize, blocks: usize) -> LanguageModel {
 }
 
 /// Rows with these numbers of inputs.
-fn rows_of(model: &LanguageModel, lengths: &[usize]) -> [TokenBatch; 1] {
+pub fn rows_of(model: &LanguageModel, lengths: &[usize]) -> [TokenBatch; 1] {
     let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
     let line =
         |&length: &usize| format!("{{\"input_ids\": {:?}}}\n", Vec::from_iter((0..=length).map(|at| at * at % 31)));

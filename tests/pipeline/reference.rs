@@ -2,7 +2,7 @@
 
 use girandole::candle_core::{DType, Device, Tensor, safetensors};
 use girandole::schedules::{Action, ActionKind, Microbatch, Schedule, StageId};
-use girandole::{LaunchOptions, Microbatches, Partition, Pipeline, ScheduleKind, Transport};
+use girandole::{LaunchOptions, MaxSlice, Microbatches, Partition, Pipeline, ScheduleKind, Transport};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
@@ -20,6 +20,7 @@ struct Setup {
     replicas: Option<usize>,
     composed: bool,
     recompute: bool,
+    max_slice: MaxSlice,
 }
 
 fn assert_matches(case: &str, options: &LaunchOptions, setup: &Setup) {
@@ -28,6 +29,7 @@ fn assert_matches(case: &str, options: &LaunchOptions, setup: &Setup) {
     let run = train(options, &model, &batches, |builder| {
         let builder = builder.schedule(setup.schedule.clone()).partition(setup.partition.clone()).clip(1.0);
         let builder = builder.microbatches(setup.microbatches.parse::<Microbatches>().unwrap());
+        let builder = builder.max_slice(setup.max_slice);
         builder.replicas(setup.replicas.unwrap_or(1)).recompute(setup.recompute).force_composed(setup.composed)
     });
     let expected: Value =
@@ -65,6 +67,41 @@ fn qwen2_qwen3_mistral_and_lora_match_under_several_layouts() {
         assert_matches(case, &threads(3), &Setup { schedule: ScheduleKind::Zbv, ..setup.clone() });
         assert_matches(case, &threads(2), &Setup { microbatches: "3,1,3", composed: true, ..setup.clone() });
         assert_matches(case, &tcp(4), &Setup { replicas: Some(2), recompute: true, ..setup });
+    }
+}
+
+#[test]
+fn every_case_matches_in_slices_of_five() {
+    let cases = ["llama-long", "qwen2-tiny", "qwen3-tiny", "mistral-tiny", "qwen3-yarn-tiny", "llama-lora"];
+    for case in CASES.into_iter().chain(cases) {
+        let setup = Setup { microbatches: "auto", max_slice: 5.into(), ..Setup::default() };
+        assert_matches(case, &threads(3), &setup);
+        let setup = Setup { schedule: ScheduleKind::Zbv, replicas: Some(2), recompute: true, ..setup };
+        assert_matches(case, &tcp(4), &Setup { microbatches: "2", composed: case != "llama-long", ..setup });
+    }
+}
+
+#[test]
+fn every_schedule_matches_in_slices_around_the_kernels_tiles() {
+    let schedules = ScheduleKind::BUILT_IN.into_iter().chain([ScheduleKind::Auto]);
+    for (schedule, tokens) in schedules.zip([15, 17, 47, 49, 63, 65, 95, 97, 127, 129]) {
+        let setup = Setup { schedule, microbatches: "auto", max_slice: tokens.into(), ..Setup::default() };
+        assert_matches("llama-long", &threads(2), &Setup { partition: Partition::Auto, ..setup });
+    }
+    let single = Setup { microbatches: "auto", max_slice: 1.into(), ..Setup::default() };
+    assert_matches("mistral-tiny", &threads(2), &single);
+}
+
+#[test]
+fn half_blocks_and_a_shared_head_match() {
+    for case in CASES.into_iter().chain(["llama-lora"]) {
+        let blocks = girandole::Model::layer_count(&open_case(case, 0).0) - 2;
+        let partition = format!("1.5,{}.75,0.125,0.625", blocks - 1).parse::<Partition>().unwrap();
+        let setup = Setup { partition, microbatches: "3,1,3", ..Setup::default() };
+        assert_matches(case, &threads(4), &setup);
+        assert_matches(case, &tcp(4), &Setup { schedule: ScheduleKind::ZbH1, recompute: true, ..setup.clone() });
+        let in_a_v = Setup { schedule: ScheduleKind::Zbv, replicas: Some(2), microbatches: "auto", ..setup };
+        assert_matches(case, &threads(4), &Setup { max_slice: 5.into(), ..in_a_v });
     }
 }
 
@@ -229,5 +266,30 @@ proptest! {
             builder.microbatches(sizes.clone()).replicas(replicas).recompute_layers((0..10).filter(|&at| recomputed[at]))
         });
         assert_same_training(&found, &expected, "a random layout");
+    }
+
+    #[test]
+    fn random_schedules_with_slices_half_blocks_and_shares_match_the_unsplit_model_with_dropout(
+        part_cuts in proptest::collection::vec(proptest::bool::weighted(0.2), 25),
+        owners in Just((0..25usize).collect::<Vec<_>>()).prop_shuffle(),
+        (ranks, replicas, tokens) in (1..5usize, 1..3usize, 4..20usize),
+        choices in proptest::collection::vec(0..1000usize, 61),
+        (llama, composed, recomputed) in any::<(bool, bool, [bool; 10])>(),
+    ) {
+        // The embedding, the halves of eight blocks, and the head's shares.
+        let mut sizes = [1000].into_iter().chain([500; 16]).chain([125; 8]);
+        let layers: Vec<usize> = parts(25, &part_cuts).into_iter().map(|count| sizes.by_ref().take(count).sum()).collect();
+        let ranks = ranks.min(layers.len());
+        let placement: Vec<_> = owners.iter().filter(|&&owner| owner < layers.len()).map(|owner| owner % ranks).collect();
+        let schedule = ScheduleKind::Custom(random_schedule(&placement, 64, &choices));
+
+        let (model, batches) = open_case(CASES[usize::from(llama)], 2);
+        let model = model.dropout(0.2);
+        let found = train(&threads(ranks * replicas), &model, &batches, |builder| {
+            let builder = builder.schedule(schedule.clone()).partition(Partition::Thousandths(layers.clone()));
+            let builder = builder.force_composed(composed).max_slice(tokens).replicas(replicas);
+            builder.recompute_layers((0..10).filter(|&at| recomputed[at]))
+        });
+        assert_same_training(&found, &unsplit(&model, &batches), "a random layout");
     }
 }

@@ -25,8 +25,8 @@ fn attend(attention: &Attention, length: usize) -> Result<[Launch; 3]> {
     let (kernels, rows) = (kernels::fastest(&device, DType::BF16), Rows::new([(0, length)]));
     let input = Buffer::of(&Tensor::zeros((length, attention.inputs()), DType::BF16, &device)?)?;
     Log::take();
-    let attended = kernels.attention(&input, attention, &rows)?;
-    kernels.attention_backward(&input, &attended, &attended.output, attention, &rows)?;
+    let attended = kernels.attention(&input, attention, &rows, None)?;
+    kernels.attention_backward(&input, &attended, &attended.output, attention, &rows, None)?;
     stream.synchronize().unwrap();
     let launch = |detail: &str| {
         let [kernel, blocks, bytes] = detail.split(' ').collect::<Vec<_>>().try_into().unwrap();

@@ -19,7 +19,7 @@ FLASH, SIMPLE = "flash_attention.cu", "simple_attention.cu"
 # The module, a text that it or one of its headers has once, and what replaces that.
 FAULTS = {
     "window ends a query early": (FLASH, "64 * M - 1 + window", "64 * M - 2 + window"),
-    "window starts a key late": (FLASH, "first_of_block + 1 - window", "first_of_block + 2 - window"),
+    "window starts a key late": (FLASH, "work.first + 1 - window", "work.first + 2 - window"),
     "window is a key too wide": (FLASH, "key) < static_cast<u32>(window)", "key) <= static_cast<u32>(window)"),
     "tile with one hidden pair is whole": (FLASH, "most_distance < window;", "most_distance <= window;"),
     "tile with one seen pair is skipped": (FLASH, "least_distance >= window;", "least_distance >= window - 1;"),
@@ -41,13 +41,14 @@ FAULTS = {
         "head_key(work.place, head),",
         "head_key(work.place, work.head),",
     ),
-    "cached query misses its own key": (FLASH, "a.earlier + work.first;", "max(a.earlier - 1, 0ll) + work.first;"),
+    "a slice's first query is left out": (FLASH, "BY_QUERIES ? earlier + ", "BY_QUERIES ? earlier + (earlier > 0) + "),
+    "earlier keys miss a slice's first query": (FLASH, "(a.earlier));", "(a.earlier) + (a.earlier > 0));"),
+    "a slice replaces the later ones' sums": (FLASH, "adds ? *pair : float2{}", "float2{}"),
+    "a whole row beside a slice has its places": ("elementwise.cu", "row == 0 ? earlier : 0", "earlier"),
+    "a slice starts at position 0": ("elementwise.cu", "row == 0 ? earlier : 0", "0"),
     "plain window ends a query early": (SIMPLE, "keys.last + window)", "keys.last + window - 1)"),
-    "plain cached window starts late": (
-        SIMPLE,
-        "earlier + queries.first + 1 - window",
-        "earlier + queries.first + 1 + (earlier > 0) - window",
-    ),
+    "plain earlier keys miss a query": (SIMPLE, "(a.earlier));", "(a.earlier) + (a.earlier > 0));"),
+    "plain slice replaces the later ones' sums": (SIMPLE, "total.add(factor, *this);", "total.add(factor, *this, 0);"),
     "norm's sum leaves out the last warp": ("norm.cu", "lane < blockDim.x / WARP ?", "lane < blockDim.x / WARP - 1 ?"),
     "norm's mean counts a column too many": (
         "norm.cu",

@@ -153,6 +153,7 @@ fn build<'j>(job: &'j Job, choices: &Choices, comm: Communicator) -> Result<std:
     let longest = job.held_out.iter().chain([&job.data]).map(Dataset::longest_row).max().unwrap_or(0);
     let built = Pipeline::builder(&settings.model, comm)
         .choices(choices.clone())
+        .fit_devices(rows > 0)
         .profile_with(&job.typical)
         .largest_batch(rows, longest)
         .optimizer(AdamW::new(job.rate.peak).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
@@ -165,7 +166,7 @@ fn build<'j>(job: &'j Job, choices: &Choices, comm: Communicator) -> Result<std:
         .trace(flags.trace.is_some())
         .build();
     Ok(match built {
-        Err(Error::TooLarge { reason, .. }) if choices.memory.is_some() && is_first => {
+        Err(Error::TooLarge { reason, .. }) if !choices.memory.is_empty() && is_first => {
             let model = (&settings.model, flags.model.name.as_deref());
             Err(format!(
                 "--memory: {reason}{}",

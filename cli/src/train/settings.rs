@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use girandole_comm::{LaunchOptions, Transport};
+use girandole_comm::{LaunchOptions, Transport, visible_gpus};
 use girandole_models::LanguageModel;
-use girandole_runtime::{Choices, Model};
+use girandole_runtime::Choices;
 use girandole_schedules::{Microbatches, ScheduleKind};
 
 use super::flags::Flags;
 use super::heartbeat::Heartbeat;
 use super::run_folder::Request;
 use crate::data_flags::check_rereadable;
-use crate::flags::{blame_setting, check_length, export_dtype, ranks_of_file};
+use crate::flags::{blame_setting, check_length, export_dtype};
 
 pub struct Settings {
     pub request: Request,
@@ -21,6 +21,7 @@ pub struct Settings {
     pub model: LanguageModel,
     pub choices: Choices,
     pub batch_size: usize,
+    /// The depth, or all ranks if the planner is to choose the replicas.
     pub ranks: usize,
     pub heartbeat: Heartbeat,
 }
@@ -32,7 +33,14 @@ impl Settings {
         let schedule = flags.layout.schedule()?;
         let world = LaunchOptions::launcher_world_size().map_err(|error| error.to_string())?;
         let launched = LaunchOptions::launcher_rank().map_err(|error| error.to_string())?.zip(world);
-        let ranks = flags.layout.depth(world, ranks_of_file(schedule.as_ref()).unwrap_or(2))?;
+        let takes_all =
+            flags.layout.transport()? == Transport::Nccl && flags.layout.leaves_depth_open(schedule.as_ref());
+        let by_default = match flags.layout.implied_ranks(schedule.as_ref()) {
+            None if takes_all && world.is_none() => (visible_gpus() / flags.layout.replicas()).max(1),
+            implied => implied.unwrap_or(2),
+        };
+        let ranks = flags.layout.depth(world, by_default)?;
+        flags.layout.check_lists(ranks)?;
         let launch = flags.layout.launch_options(ranks, flags.timeout.map(Duration::from_secs_f64))?;
         let launch = launch.graceful_stop(flags.keeps_checkpoints());
         // Before anything starts a thread.
@@ -45,7 +53,8 @@ impl Settings {
         // So that the run goes on with the same commit, whatever becomes of its branch.
         model.commit().into_iter().for_each(|commit| request.lasting.set("revision", commit));
         check_length(flags.data.seq_len, &model)?;
-        let choices = flags.layout.choices(schedule, &model);
+        let mut choices = flags.layout.choices(schedule, &model);
+        choices.choose_replicas = takes_all && flags.layout.replicas.is_none() && ranks > 1;
         let settings = Self { request, launch, launched, model, choices, batch_size, ranks, heartbeat };
         if settings.starts_workers() || launched.is_some_and(|(_, world)| world > 1) {
             let flags = settings.flags();
@@ -74,7 +83,8 @@ impl Settings {
 
     /// Meets every refusal that plans would, for each replica's share of batches of `typical` and of `other` rows.
     pub fn dry_run(&self, typical: usize, other: &[usize]) -> Result<(), String> {
-        let (planner, replicas) = (self.choices.planner(self.ranks, self.model.layer_count()), self.choices.replicas);
+        let depth = if self.choices.choose_replicas { 1 } else { self.ranks };
+        let (planner, replicas) = (self.choices.planner(&self.model, depth), self.choices.replicas);
         let sizes = |share: usize| match (&self.choices.microbatches, &self.choices.schedule) {
             (Microbatches::Auto, Some(ScheduleKind::Custom(file))) => Ok(vec![1; share.min(file.microbatches())]),
             (Microbatches::Auto, _) => Ok(vec![1; share.min(Microbatches::DEFAULT_COUNT)]),

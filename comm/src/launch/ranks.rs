@@ -77,7 +77,11 @@ impl LocalRanks {
     }
 
     /// Collects each rank's outcome. Ends the process if a rank does not return soon after the job has failed.
-    fn watch<T>(&mut self, outcome_receiver: &Receiver<(usize, T)>, termination: &mut Option<os::DelayedTermination>) -> Vec<(usize, T)> {
+    fn watch<T>(
+        &mut self,
+        outcome_receiver: &Receiver<(usize, T)>,
+        termination: &mut Option<os::DelayedTermination>,
+    ) -> Vec<(usize, T)> {
         let (mut outcomes, mut failed_at, mut signals) = (Vec::new(), None, StopSignals::default());
         let (monitor, mut terminated_at) = (self.monitors[0].clone(), None);
         loop {

@@ -173,10 +173,16 @@ impl Gpu {
         Ok(self.request_message(|slot| Request::Collective { group: group.clone(), collective, slot }))
     }
 
-    pub fn memory(&self) -> Result<(String, u64)> {
+    pub fn info(&self) -> Result<crate::GpuInfo> {
         let context = self.device.cuda_stream().context().clone();
-        let (_, total) = context.mem_get_info().trying_to("ask for the size of the GPU's memory")?;
-        Ok((format!("{:?}", context.uuid().trying_to("identify the GPU")?.bytes), total as u64))
+        let (free, total) = context.mem_get_info().trying_to("ask for the size of the GPU's memory")?;
+        let (uuid, name) = (context.uuid().trying_to("identify the GPU")?, context.name().trying_to("name the GPU")?);
+        Ok(crate::GpuInfo {
+            uuid: format!("{:?}", uuid.bytes),
+            name,
+            total_bytes: total as u64,
+            free_bytes: free as u64,
+        })
     }
 
     pub fn peak_memory(&self) -> Result<[u64; 2]> {

@@ -3,6 +3,8 @@
 
 mod runner;
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Error, Result, Tensor};
 
 pub use self::runner::run;
@@ -13,6 +15,8 @@ use crate::{Attention, COMPOSED, Key, Mask, fastest};
 pub struct Case {
     /// The tokens of each row. At least one row is not empty.
     pub lengths: Vec<usize>,
+    /// The positions of one more row that attention takes as a slice. There is at least one.
+    pub slice: Range<usize>,
     /// The width of the vectors outside attention.
     pub width: usize,
     /// The attention kernels to run. Their heads have even widths, since they are also rotated.
@@ -27,7 +31,7 @@ impl Case {
         let causal = |heads, head_width| Attention { heads, key_heads: 1, head_width, window: None, mask: None };
         let dropped = Attention { window: Some(20), mask: Some(Mask::new(Key::new(0), 0.25)), ..causal(1, 64) };
         let attentions = vec![causal(2, 64), causal(1, 128), causal(1, 256), dropped];
-        Self { lengths: vec![66, 3], width: 40, attentions, seed: 0 }
+        Self { lengths: vec![66, 3], slice: 17..20, width: 40, attentions, seed: 0 }
     }
 }
 

@@ -1,11 +1,13 @@
 //! Runs every kernel of a backend on seeded inputs.
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 
 use super::{Case, Found};
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, COMPOSED, Draw, HeadNorm, Kernels, Key,
-    Law, Mask, NONE, Norm, NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, COMPOSED, Cache, Draw, HeadNorm, Kernels,
+    Key, Law, Mask, NONE, Norm, NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
 };
 
 /// A row of a norm this wide takes several warps, and so does one of this many classes. The second is no multiple of 8.
@@ -22,7 +24,10 @@ pub fn run(kernels: &dyn Kernels, device: &Device, dtype: DType, case: &Case) ->
     runner.norms(runner.tokens, runner.width)?;
     runner.norms(2, SEVERAL_WARPS[0])?;
     runner.elementwise()?;
-    case.attentions.iter().try_for_each(|attention| runner.attention(attention))?;
+    for attention in &case.attentions {
+        runner.attention(attention)?;
+        runner.slice(attention, case.slice.clone())?;
+    }
     runner.lookups()?;
     runner.logits()?;
     runner.draws()?;
@@ -187,26 +192,54 @@ impl Runner<'_> {
         self.keep_tensor("the gradient of the norm of heads", sum.or_zeros()?)?;
 
         let name = format!("attention with heads of {}", attention.head_width);
-        let attended = self.kernels.attention(&x, attention, &self.rows)?;
-        self.keep_heads(&name, &attended.output, attention)?;
-        self.keep(&name, &attended.log_sums)?;
-        // Every backend goes back from the same output, since a rounding of it can outweigh a small gradient.
-        let moved = |buffer: &Buffer, device| Buffer::of(&buffer.to_tensor()?.to_device(device)?);
-        let Attended { output, log_sums } = COMPOSED.attention(&Buffer::of(&on_host)?, attention, &self.rows)?;
-        let attended = Attended { output: moved(&output, self.device)?, log_sums: moved(&log_sums, self.device)? };
-        let dx = self.kernels.attention_backward(&x, &attended, &dy, attention, &self.rows)?;
-        self.keep_heads(&format!("the gradient of {name}"), &dx, attention)?;
-        if attention.mask.is_some() { Ok(()) } else { self.generation(&format!("{name} and a cache"), attention) }
+        self.attend(&name, (&on_host, &dy), attention, &self.rows.clone(), None)
     }
 
-    /// One token or a few, after a row as long as the longest.
-    fn generation(&mut self, name: &str, attention: &Attention) -> Result<()> {
-        let (earlier, tokens) = (self.rows.longest(), 1 + 2 * (self.key.bits() % 2) as usize);
-        let (x, cache) =
-            (self.buffer(tokens, attention.inputs())?, self.buffer(earlier + 4, attention.keys_and_values())?);
-        let (output, cache) =
-            self.kernels.attention_with_cache(&x, attention, &Rows::new([(0, tokens)]), cache, earlier)?;
-        [output, cache].iter().try_for_each(|result| self.keep_heads(name, result, attention))
+    /// `caches` are one on the device, and the same on the host.
+    fn attend(
+        &mut self,
+        name: &str,
+        (on_host, dy): (&Tensor, &Buffer),
+        attention: &Attention,
+        rows: &Rows,
+        caches: Option<(&mut Cache, &mut Cache)>,
+    ) -> Result<()> {
+        let (x, (mut cache, host_cache)) = (Buffer::of(&on_host.to_device(self.device)?)?, caches.unzip());
+        let attended = self.kernels.attention(&x, attention, rows, cache.as_deref_mut())?;
+        self.keep_heads(name, &attended.output, attention)?;
+        self.keep(name, &attended.log_sums)?;
+        // Every backend goes back from the same output, since a rounding of it can outweigh a small gradient.
+        let moved = |buffer: &Buffer, device| Buffer::of(&buffer.to_tensor()?.to_device(device)?);
+        let Attended { output, log_sums } = COMPOSED.attention(&Buffer::of(on_host)?, attention, rows, host_cache)?;
+        let attended = Attended { output: moved(&output, self.device)?, log_sums: moved(&log_sums, self.device)? };
+        let dx = self.kernels.attention_backward(&x, &attended, dy, attention, rows, cache)?;
+        self.keep_heads(&format!("the gradient of {name}"), &dx, attention)
+    }
+
+    /// A slice whose row has earlier keys, and gradients from later slices. Unless it is one token, a whole row follows.
+    fn slice(&mut self, attention: &Attention, positions: Range<usize>) -> Result<()> {
+        let whole = (positions.len() > 1).then_some((4, 2));
+        let rows = Rows::after(positions.start, [(9, positions.len())].into_iter().chain(whole));
+        let (on_host, shape) = (
+            self.on_host((rows.tokens(), attention.inputs()), self.dtype)?,
+            (positions.end + 2, attention.keys_and_values()),
+        );
+        let (x, dy) = (Buffer::of(&on_host.to_device(self.device)?)?, self.buffer(rows.tokens(), attention.outputs())?);
+
+        let table = Buffer::of(&self.tensor((rows.end(), attention.head_width), DType::F32)?)?;
+        let rotation = Rotation { heads: 1, table, reverse: false };
+        self.keep("the rotary embedding of a slice", &self.kernels.rotate(x.clone(), &rotation, &rows)?)?;
+        self.keep("dropout of a slice", &self.kernels.dropout(dy.clone(), Mask::new(self.key, 0.3), &rows)?)?;
+
+        let (mut cache, mut host_cache) =
+            (Cache::new(shape.0, attention, &x)?, Cache::new(shape.0, attention, &Buffer::of(&on_host)?)?);
+        host_cache.keys_and_values = self.on_host(shape, self.dtype)?;
+        cache.keys_and_values.slice_set(&host_cache.keys_and_values.to_device(self.device)?, 0, 0)?;
+        cache.gradients()?.slice_set(&(self.on_host(shape, DType::F32)? * 0.05)?.to_device(self.device)?, 0, 0)?;
+        let name = format!("a slice of attention with heads of {}", attention.head_width);
+        self.attend(&name, (&on_host, &dy), attention, &rows, Some((&mut cache, &mut host_cache)))?;
+        let kept = [cache.gradients()?, cache.keys_and_values];
+        kept.iter().try_for_each(|all| self.keep_heads(&format!("the cache of {name}"), &Buffer::of(all)?, attention))
     }
 
     fn lookups(&mut self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use candle_core::{D, Result, Tensor};
 
 use super::{columns, multipliers, narrow, wide};
-use crate::{Attended, Attention, Buffer, Rows, check_size};
+use crate::{Attended, Attention, Buffer, Cache, Rows, check_size};
 
 /// The queries whose scores exist at once.
 pub(crate) const QUERY_BLOCK: usize = 256;
@@ -15,7 +15,7 @@ pub(crate) const QUERY_BLOCK: usize = 256;
 struct Row<'a> {
     attention: &'a Attention,
     place: usize,
-    /// Those of the keys.
+    /// Those of the queries.
     tokens: Range<usize>,
     /// The position of the first query.
     earlier: usize,
@@ -38,52 +38,56 @@ fn part(heads: &Tensor, tokens: &Range<usize>) -> Result<Tensor> {
 }
 
 impl<'a> Row<'a> {
-    fn new(input: &Tensor, attention: &'a Attention, (place, tokens): (usize, Range<usize>)) -> Result<Self> {
-        let all = split_heads(input, &tokens, attention.head_width)?;
-        let (queries, rest) =
-            (all.narrow(0, 0, attention.heads)?, all.narrow(0, attention.heads, 2 * attention.key_heads)?);
-        Self::of_heads(queries, &rest, attention, (place, tokens))
-    }
-
-    /// The queries are those of the last positions.
-    fn of_heads(
-        queries: Tensor,
-        keys_and_values: &Tensor,
+    /// A slice has a cache, and the position of its first token.
+    fn new(
+        input: &Tensor,
         attention: &'a Attention,
         (place, tokens): (usize, Range<usize>),
+        slice: Option<(&Cache, usize)>,
     ) -> Result<Self> {
-        let Attention { key_heads, head_width, .. } = *attention;
-        let repeated = |first: usize| {
-            let grouped = (key_heads, attention.group(), tokens.len(), head_width);
-            keys_and_values
-                .narrow(0, first, key_heads)?
-                .unsqueeze(1)?
-                .broadcast_as(grouped)?
-                .contiguous()?
-                .flatten_to(1)
+        let Attention { heads, key_heads, head_width, .. } = *attention;
+        let (all, earlier) = (split_heads(input, &tokens, head_width)?, slice.map_or(0, |(_, earlier)| earlier));
+        let length = earlier + tokens.len();
+        let keys_and_values = match slice {
+            Some((cache, _)) => split_heads(&cache.keys_and_values, &(0..length), head_width)?.to_dtype(all.dtype())?,
+            None => all.narrow(0, heads, 2 * key_heads)?,
         };
-        let (keys, values) = (repeated(0)?, repeated(key_heads)?);
-        Ok(Self { attention, place, earlier: tokens.len() - queries.dim(1)?, queries, keys, values, tokens })
+        let repeated = |first: usize| {
+            let (own, grouped) =
+                (keys_and_values.narrow(0, first, key_heads)?, (key_heads, attention.group(), length, head_width));
+            own.unsqueeze(1)?.broadcast_as(grouped)?.contiguous()?.flatten_to(1)
+        };
+        let (queries, keys, values) = (all.narrow(0, 0, heads)?, repeated(0)?, repeated(key_heads)?);
+        Ok(Self { attention, place, tokens, earlier, queries, keys, values })
+    }
+
+    /// Up to the last query.
+    fn length(&self) -> usize {
+        self.earlier + self.tokens.len()
+    }
+
+    /// These positions of a tensor that has the queries'.
+    fn of_queries(&self, heads: &Tensor, positions: &Range<usize>) -> Result<Tensor> {
+        part(heads, &(positions.start - self.earlier..positions.end - self.earlier))
     }
 
     /// The positions of each block's queries, and of the keys that any of them sees.
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        let length = self.tokens.len();
-        let reach = self.attention.reach(length);
+        let length = self.length();
         (self.earlier..length).step_by(QUERY_BLOCK).map(move |start| {
             let end = length.min(start + QUERY_BLOCK);
-            (start..end, (start + 1).saturating_sub(reach)..end)
+            (start..end, self.attention.seen_by(start..end))
         })
     }
 
     /// `[heads, queries, keys]`, with minus infinity where a query does not see a key.
     fn scores(&self, queries: &Range<usize>, keys: &Range<usize>) -> Result<Tensor> {
         check_size("attention's scores", &[self.attention.heads, queries.len(), keys.len()], self.keys.device())?;
-        let own = part(&self.queries, &(queries.start - self.earlier..queries.end - self.earlier))?;
+        let own = self.of_queries(&self.queries, queries)?;
         let scores = (own.matmul(&part(&self.keys, keys)?.t()?)? * self.attention.scale())?;
         let positions = |range: &Range<usize>| Tensor::arange(range.start as i64, range.end as i64, scores.device());
         let distances = positions(queries)?.unsqueeze(1)?.broadcast_sub(&positions(keys)?)?;
-        let seen = (distances.ge(0i64)? * distances.lt(self.attention.reach(self.tokens.len()) as i64)?)?;
+        let seen = (distances.ge(0i64)? * distances.lt(self.attention.reach(self.length()) as i64)?)?;
         let hidden = Tensor::new(f32::NEG_INFINITY, scores.device())?.to_dtype(scores.dtype())?;
         seen.broadcast_as(scores.shape())?.where_cond(&scores, &hidden.broadcast_as(scores.shape())?)
     }
@@ -113,39 +117,34 @@ impl<'a> Row<'a> {
     /// Adds up the query heads of each group, and pads the keys to the whole row.
     fn sum_groups(&self, gradient: &Tensor, keys: &Range<usize>) -> Result<Tensor> {
         let grouped = (self.attention.key_heads, self.attention.group(), keys.len(), self.attention.head_width);
-        gradient.reshape(grouped)?.sum(1)?.pad_with_zeros(1, keys.start, self.tokens.len() - keys.end)
+        gradient.reshape(grouped)?.sum(1)?.pad_with_zeros(1, keys.start, self.length() - keys.end)
     }
 }
 
-pub(super) fn forward(input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
+pub(super) fn forward(
+    input: &Buffer,
+    attention: &Attention,
+    rows: &Rows,
+    cache: Option<&mut Cache>,
+) -> Result<Attended> {
     if rows.tokens() == 0 {
         let empty = |width| Buffer::of(&Tensor::zeros((0, width), input.dtype(), &input.device())?);
         return Ok(Attended { output: empty(attention.outputs())?, log_sums: empty(attention.heads)? });
     }
     let (all, mut outputs, mut log_sums) = (wide(input)?, Vec::new(), Vec::new());
+    let (earlier, length) = (rows.first_positions().start, rows.first_positions().len());
+    if let Some(cache) = &cache {
+        let own = columns(&input.to_tensor()?.narrow(0, 0, length)?, attention.outputs()..attention.inputs())?;
+        cache.keys_and_values.slice_set(&own, 0, earlier)?;
+    }
+    let mut slice = cache.map(|cache| (&*cache, earlier));
     for span in rows.spans().filter(|(_, tokens)| !tokens.is_empty()) {
-        Row::new(&all, attention, span)?.attend(&mut outputs, &mut log_sums)?;
+        Row::new(&all, attention, span, slice.take())?.attend(&mut outputs, &mut log_sums)?;
     }
     Ok(Attended {
         output: narrow(&Tensor::cat(&outputs, 0)?, input)?,
         log_sums: Buffer::of(&Tensor::cat(&log_sums, 0)?)?,
     })
-}
-
-pub(super) fn with_cache(
-    input: &Buffer,
-    attention: &Attention,
-    cache: Buffer,
-    earlier: usize,
-) -> Result<(Buffer, Buffer)> {
-    let (shape, width, all) = ((cache.rows(), cache.width()), attention.head_width, 0..earlier + input.rows());
-    let cache = cache.into_tensor(shape)?;
-    cache.slice_set(&columns(&input.to_tensor()?, attention.outputs()..attention.inputs())?, 0, earlier)?;
-    let queries = split_heads(&wide(input)?, &(0..input.rows()), width)?.narrow(0, 0, attention.heads)?;
-    let keys_and_values = split_heads(&cache, &all, width)?.to_dtype(queries.dtype())?;
-    let mut outputs = Vec::new();
-    Row::of_heads(queries, &keys_and_values, attention, (0, all))?.attend(&mut outputs, &mut Vec::new())?;
-    Ok((narrow(&Tensor::cat(&outputs, 0)?, input)?, Buffer::of(&cache)?))
 }
 
 pub(super) fn backward(
@@ -154,6 +153,7 @@ pub(super) fn backward(
     gradient: &Buffer,
     attention: &Attention,
     rows: &Rows,
+    mut cache: Option<&mut Cache>,
 ) -> Result<Buffer> {
     if rows.tokens() == 0 {
         return Ok(input.clone());
@@ -161,7 +161,8 @@ pub(super) fn backward(
     let (all, gradient, log_sums) = (wide(input)?, wide(gradient)?, (wide(&attended.log_sums)? * LN_2)?);
     let (output, mut results) = (wide(&attended.output)?, Vec::new());
     for span in rows.spans().filter(|(_, tokens)| !tokens.is_empty()) {
-        let row = Row::new(&all, attention, span)?;
+        let cache = cache.take();
+        let row = Row::new(&all, attention, span, cache.as_deref().map(|cache| (cache, rows.first_positions().start)))?;
         let gradient = split_heads(&gradient, &row.tokens, attention.head_width)?;
         let log_sums = split_heads(&log_sums, &row.tokens, 1)?;
         // Each query's mean slope over its keys is its output times that output's gradient.
@@ -169,17 +170,26 @@ pub(super) fn backward(
         let mut d_keys = row.keys.narrow(0, 0, attention.key_heads)?.zeros_like()?;
         let (mut d_queries, mut d_values) = (Vec::new(), d_keys.clone());
         for (queries, keys) in row.blocks() {
-            let probabilities = row.scores(&queries, &keys)?.broadcast_sub(&part(&log_sums, &queries)?)?.exp()?;
-            let dy = part(&gradient, &queries)?;
+            let probabilities =
+                row.scores(&queries, &keys)?.broadcast_sub(&row.of_queries(&log_sums, &queries)?)?.exp()?;
+            let dy = row.of_queries(&gradient, &queries)?;
             let dropped = row.dropout(probabilities.clone(), &queries, &keys)?;
             d_values = (d_values + row.sum_groups(&dropped.t()?.matmul(&dy)?, &keys)?)?;
 
             let slopes = row.dropout(dy.matmul(&part(&row.values, &keys)?.t()?)?, &queries, &keys)?;
-            let d_scores = ((slopes.broadcast_sub(&part(&means, &queries)?)? * probabilities)? * attention.scale())?;
+            let d_scores =
+                ((slopes.broadcast_sub(&row.of_queries(&means, &queries)?)? * probabilities)? * attention.scale())?;
             d_queries.push(d_scores.matmul(&part(&row.keys, &keys)?)?);
-            d_keys = (d_keys + row.sum_groups(&d_scores.t()?.matmul(&part(&row.queries, &queries)?)?, &keys)?)?;
+            d_keys =
+                (d_keys + row.sum_groups(&d_scores.t()?.matmul(&row.of_queries(&row.queries, &queries)?)?, &keys)?)?;
         }
-        results.push(join_heads(&Tensor::cat(&[Tensor::cat(&d_queries, 1)?, d_keys, d_values], 0)?)?);
+        let mut of_keys = join_heads(&Tensor::cat(&[d_keys, d_values], 0)?)?;
+        if let Some(sums) = cache.map(Cache::gradients).transpose()? {
+            let total = (sums.narrow(0, 0, row.length())? + of_keys)?;
+            sums.slice_set(&total, 0, 0)?;
+            of_keys = total.narrow(0, row.earlier, row.tokens.len())?;
+        }
+        results.push(Tensor::cat(&[join_heads(&Tensor::cat(&d_queries, 1)?)?, of_keys], 1)?);
     }
     narrow(&Tensor::cat(&results, 0)?, input)
 }

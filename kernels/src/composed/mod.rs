@@ -9,8 +9,8 @@ use candle_core::{DType, Device, Result, Tensor};
 
 pub(crate) use self::attention::QUERY_BLOCK;
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, HeadNorm, Kernels, Mask, NONE,
-    Norm, NormExtras, Placed, Rotation, Rows, Stack, Sum, check_size,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, HeadNorm, Kernels, Mask,
+    NONE, Norm, NormExtras, Placed, Rotation, Rows, Stack, Sum, check_size,
 };
 
 pub(crate) struct Composed;
@@ -239,8 +239,14 @@ impl Kernels for Composed {
         narrow(&(multipliers(mask, &vectors, &mask.channels(values.width()), &x)? * x)?, &values)
     }
 
-    fn attention(&self, input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
-        attention::forward(input, attention, rows)
+    fn attention(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+        cache: Option<&mut Cache>,
+    ) -> Result<Attended> {
+        attention::forward(input, attention, rows, cache)
     }
 
     fn attention_backward(
@@ -250,19 +256,9 @@ impl Kernels for Composed {
         gradient: &Buffer,
         attention: &Attention,
         rows: &Rows,
+        cache: Option<&mut Cache>,
     ) -> Result<Buffer> {
-        attention::backward(input, attended, gradient, attention, rows)
-    }
-
-    fn attention_with_cache(
-        &self,
-        input: &Buffer,
-        attention: &Attention,
-        _: &Rows,
-        cache: Buffer,
-        earlier: usize,
-    ) -> Result<(Buffer, Buffer)> {
-        attention::with_cache(input, attention, cache, earlier)
+        attention::backward(input, attended, gradient, attention, rows, cache)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

@@ -2,7 +2,8 @@
 
 mod activation;
 mod attention;
-mod cache;
+mod attention_head;
+mod decode;
 mod element;
 mod math;
 mod matrix;
@@ -27,7 +28,7 @@ pub use self::product::product;
 pub(crate) use self::product::scratch_elements;
 pub use self::tiles::{Mode, Output};
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, HeadNorm, Kernels, Mask, NONE, Norm,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, HeadNorm, Kernels, Mask, NONE, Norm,
     NormExtras, Rotation, Rows, Sum,
 };
 
@@ -191,8 +192,14 @@ impl<T: Element> Kernels for Cpu<T> {
         )
     }
 
-    fn attention(&self, input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
-        attention::forward::<T>(input, attention, rows)
+    fn attention(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+        cache: Option<&mut Cache>,
+    ) -> Result<Attended> {
+        attention::forward::<T>(input, attention, rows, cache)
     }
 
     fn attention_backward(
@@ -202,19 +209,9 @@ impl<T: Element> Kernels for Cpu<T> {
         gradient: &Buffer,
         attention: &Attention,
         rows: &Rows,
+        cache: Option<&mut Cache>,
     ) -> Result<Buffer> {
-        attention::backward::<T>(input, attended, gradient, attention, rows)
-    }
-
-    fn attention_with_cache(
-        &self,
-        input: &Buffer,
-        attention: &Attention,
-        rows: &Rows,
-        cache: Buffer,
-        earlier: usize,
-    ) -> Result<(Buffer, Buffer)> {
-        cache::attention::<T>(input, attention, rows, cache, earlier)
+        attention::backward::<T>(input, attended, gradient, attention, rows, cache)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

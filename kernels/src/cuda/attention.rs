@@ -3,32 +3,58 @@
 use candle_core::{DType, Result, bail};
 
 use super::copies::{Placement, place};
+use super::expect_dtype;
 use super::flash::Pass;
 use super::launch::{Arguments, Gpu, Offset};
-use super::{exclusive, expect_dtype};
-use crate::{Attended, Attention, Buffer, COMPOSED, Rows};
+use crate::{Attended, Attention, Buffer, COMPOSED, Cache, Rows};
 
 const THREADS: usize = 128;
 const WIDEST_HEAD: usize = 256;
 
-/// What all passes on one input share.
+/// What all passes on some rows of an input share. A slice has launches of its own, which read the cache.
 struct Call<'a> {
     gpu: &'a Gpu,
     input: &'a Buffer,
     attention: &'a Attention,
     rows: &'a Rows,
-    /// The keys and values if they are not those of the input, and their positions before its first token.
-    cache: Option<(&'a Buffer, usize)>,
+    /// The first of its rows, and their number.
+    own_rows: (usize, usize),
+    /// The tokens of the longest of them.
+    longest: usize,
+    /// For a slice, the keys and values of its row, and the position of its first token.
+    cached: Option<(Buffer, usize)>,
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
+    /// One for the slice if there is a cache, and one for any whole rows.
+    fn all(
+        gpu: &'a Gpu,
+        input: &'a Buffer,
+        attention: &'a Attention,
+        rows: &'a Rows,
+        cache: Option<&Cache>,
+    ) -> Result<Vec<Self>> {
+        let call = |own_rows: (usize, usize), cached| {
+            let longest = rows.spans().skip(own_rows.0).take(own_rows.1).map(|(_, tokens)| tokens.len()).max()?;
+            Some(Self { gpu, input, attention, rows, own_rows, longest, cached })
+        };
+        let cached = cache.map(|cache| Buffer::of(&cache.keys_and_values)).transpose()?;
+        let slices = usize::from(cached.is_some());
+        let slice = call((0, slices), cached.map(|all| (all, rows.first_positions().start)));
+        Ok(slice.into_iter().chain(call((slices, rows.count() - slices), None)).collect())
+    }
+
+    fn earlier(&self) -> usize {
+        self.cached.as_ref().map_or(0, |(_, earlier)| *earlier)
+    }
+
     fn arguments(&self, attended: &Attended) -> Result<Arguments<'_>> {
-        let Self { gpu, input, attention: shape, rows, cache } = *self;
-        let (keys, earlier) =
-            cache.map_or((Offset(input, shape.outputs()), 0), |(all, earlier)| (Offset(all, 0), earlier));
-        let mut arguments = gpu.arguments(&[input, &keys, &keys.0.width(), &earlier])?;
-        arguments.extend(&[&attended.output, &attended.log_sums, rows, &shape.mask, &shape.heads, &shape.key_heads])?;
-        arguments.extend(&[&shape.head_width, &shape.reach(earlier + rows.longest()), &shape.scale()])?;
+        let Self { gpu, input, attention: shape, rows, own_rows, .. } = *self;
+        let keys = self.cached.as_ref().map_or(Offset(input, shape.outputs()), |(all, _)| Offset(all, 0));
+        let mut arguments = gpu.arguments(&[input, &keys, &keys.0.width(), &self.earlier()])?;
+        arguments.extend(&[&attended.output, &attended.log_sums, rows, &own_rows.0, &own_rows.1])?;
+        arguments.extend(&[&shape.mask, &shape.heads, &shape.key_heads, &shape.head_width])?;
+        arguments.extend(&[&shape.reach(self.earlier() + self.longest), &shape.scale()])?;
         Ok(arguments)
     }
 
@@ -39,9 +65,12 @@ impl Call<'_> {
 
     /// `parts` blocks share each tile of keys.
     fn launch(&self, arguments: &mut Arguments, pass: Pass, parts: usize) -> Result<()> {
-        let Self { gpu, attention, rows, .. } = *self;
-        let heads = if pass == Pass::BackwardKeys { attention.key_heads } else { attention.heads };
-        let blocks = |tile: usize| rows.longest().div_ceil(tile) * rows.count() * heads;
+        let Self { gpu, attention, own_rows, longest, .. } = *self;
+        let (heads, positions) = match pass {
+            Pass::BackwardKeys => (attention.key_heads, self.earlier() + longest),
+            _ => (attention.heads, longest),
+        };
+        let blocks = |tile: usize| positions.div_ceil(tile) * own_rows.1 * heads;
         if let Some(width) = self.flash_width(arguments) {
             let wanted = (width, attention.mask.is_some(), pass);
             let Some(kernel) = gpu.modules.flash.iter().find(|kernel| kernel.serves == wanted) else {
@@ -61,36 +90,55 @@ impl Call<'_> {
         arguments.launch(&kernel, [blocks(THREADS / lanes), 1], THREADS)
     }
 
-    fn forward(&self) -> Result<Attended> {
-        let Self { gpu, input, attention, .. } = *self;
-        let output = gpu.allocate(input.dtype(), input.rows(), attention.outputs())?;
-        let attended = Attended { output, log_sums: gpu.allocate(DType::F32, input.rows(), attention.heads)? };
-        self.launch(&mut self.arguments(&attended)?, Pass::Forward, 1)?;
-        Ok(attended)
+    /// `results` are the input's gradient and the means. A slice adds to the `sums` of its cache.
+    fn backward(
+        &self,
+        attended: &Attended,
+        gradient: &Buffer,
+        results: [&Buffer; 2],
+        sums: Option<Buffer>,
+    ) -> Result<()> {
+        let Self { gpu, input, attention, rows, own_rows, longest, .. } = *self;
+        let (dtype, tokens, width) = (input.dtype(), input.rows(), attention.keys_and_values());
+        let mut arguments = self.arguments(attended)?;
+        arguments.extend(&[gradient, results[0], results[1]])?;
+        let is_slice = sums.is_some();
+        let in_parts = self.flash_width(&arguments).filter(|_| !is_slice);
+        let count = in_parts.map_or(1, |_| attention.key_parts(dtype, tokens, longest));
+        let parts = (count > 1).then(|| gpu.allocate(DType::F32, count * tokens, width)).transpose()?.or(sums);
+        arguments.extend(&[&parts.as_ref(), &tokens, &u64::from(is_slice)])?;
+        self.launch(&mut arguments, Pass::BackwardQueries, 1)?;
+        self.launch(&mut arguments, Pass::BackwardKeys, count)?;
+        let Some(parts) = parts else { return Ok(()) };
+        let first_token = own_rows.0 * rows.first_positions().len();
+        let own_parts = Offset(&parts, (self.earlier() + first_token) * width);
+        let of_keys = Offset(results[0], first_token * input.width() + attention.outputs());
+        let arguments = gpu.arguments(&[&own_parts, &of_keys, &count, &tokens, &width, &input.width()])?;
+        let own_tokens = if is_slice { longest } else { tokens - first_token };
+        arguments.launch_over_rows("add_key_parts", dtype, own_tokens, &[width, input.width()])
     }
 }
 
-pub fn forward(gpu: &Gpu, input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
-    if attention.head_width > WIDEST_HEAD {
-        return COMPOSED.attention(input, attention, rows);
-    }
-    Call { gpu, input, attention, rows, cache: None }.forward()
-}
-
-pub fn with_cache(
+pub fn forward(
     gpu: &Gpu,
     input: &Buffer,
     attention: &Attention,
     rows: &Rows,
-    cache: Buffer,
-    earlier: usize,
-) -> Result<(Buffer, Buffer)> {
+    cache: Option<&mut Cache>,
+) -> Result<Attended> {
     if attention.head_width > WIDEST_HEAD {
-        return COMPOSED.attention_with_cache(input, attention, rows, cache, earlier);
+        return COMPOSED.attention(input, attention, rows, cache);
     }
-    let (cache, shift) = (exclusive(cache)?, -attention.outputs().cast_signed());
-    place(gpu, &[Placement { to: &cache, row: earlier, rows: input.rows(), from: input, shift }])?;
-    Ok((Call { gpu, input, attention, rows, cache: Some((&cache, earlier)) }.forward()?.output, cache))
+    let output = gpu.allocate(input.dtype(), input.rows(), attention.outputs())?;
+    let attended = Attended { output, log_sums: gpu.allocate(DType::F32, input.rows(), attention.heads)? };
+    for call in Call::all(gpu, input, attention, rows, cache.as_deref())? {
+        if let Some((to, earlier)) = &call.cached {
+            let shift = -attention.outputs().cast_signed();
+            place(gpu, &[Placement { to, row: *earlier, rows: call.longest, from: input, shift }])?;
+        }
+        call.launch(&mut call.arguments(&attended)?, Pass::Forward, 1)?;
+    }
+    Ok(attended)
 }
 
 pub fn backward(
@@ -100,25 +148,16 @@ pub fn backward(
     gradient: &Buffer,
     attention: &Attention,
     rows: &Rows,
+    mut cache: Option<&mut Cache>,
 ) -> Result<Buffer> {
     if attention.head_width > WIDEST_HEAD {
-        return COMPOSED.attention_backward(input, attended, gradient, attention, rows);
+        return COMPOSED.attention_backward(input, attended, gradient, attention, rows, cache);
     }
-    let (call, dtype, tokens) = (Call { gpu, input, attention, rows, cache: None }, input.dtype(), input.rows());
-    expect_dtype(dtype, [gradient, &attended.output])?;
+    expect_dtype(input.dtype(), [gradient, &attended.output])?;
     let (result, means) = (gpu.allocate_like(input)?, gpu.allocate_like(&attended.log_sums)?);
-    let mut arguments = call.arguments(attended)?;
-    arguments.extend(&[gradient, &result, &means])?;
-    let count = call.flash_width(&arguments).map_or(1, |_| attention.key_parts(dtype, tokens, rows.longest()));
-    let width = attention.keys_and_values();
-    let parts = (count > 1).then(|| gpu.allocate(DType::F32, count * tokens, width)).transpose()?;
-    arguments.extend(&[&parts.as_ref(), &tokens])?;
-    call.launch(&mut arguments, Pass::BackwardQueries, 1)?;
-    call.launch(&mut arguments, Pass::BackwardKeys, count)?;
-    if let Some(parts) = parts {
-        let of_keys = Offset(&result, attention.outputs());
-        let arguments = gpu.arguments(&[&parts, &of_keys, &count, &tokens, &width, &result.width()])?;
-        arguments.launch_over_rows("add_key_parts", dtype, tokens, &[width])?;
+    let mut sums = cache.as_mut().map(|cache| Buffer::of(&cache.gradients()?)).transpose()?;
+    for call in Call::all(gpu, input, attention, rows, cache.as_deref())? {
+        call.backward(attended, gradient, [&result, &means], sums.take())?;
     }
     Ok(result)
 }

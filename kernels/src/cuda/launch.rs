@@ -230,7 +230,7 @@ impl Argument for [f32; 2] {
 impl Argument for Rows {
     fn append_to(&self, arguments: &mut Arguments) -> Result<()> {
         let table = self.on_device(|table| arguments.gpu.upload(table))?;
-        arguments.extend(&[table, &self.count()])
+        arguments.extend(&[table, &self.count(), &self.first_positions().start])
     }
 }
 

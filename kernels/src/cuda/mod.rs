@@ -26,8 +26,8 @@ use self::modules::Modules;
 pub(crate) use self::staging::{is_open, reset, upload, upload_pieces};
 pub(crate) use self::timing::time_launches;
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Draw, HeadNorm, Kernels, Mask, NONE, Norm,
-    NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, Draw, HeadNorm, Kernels, Mask, NONE,
+    Norm, NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
 };
 
 /// As in `cuda/elementwise.cu`.
@@ -198,8 +198,14 @@ impl Kernels for Cuda {
         Ok(output)
     }
 
-    fn attention(&self, input: &Buffer, attention: &Attention, rows: &Rows) -> Result<Attended> {
-        attention::forward(&Gpu::of(&input.device())?, input, attention, rows)
+    fn attention(
+        &self,
+        input: &Buffer,
+        attention: &Attention,
+        rows: &Rows,
+        cache: Option<&mut Cache>,
+    ) -> Result<Attended> {
+        attention::forward(&Gpu::of(&input.device())?, input, attention, rows, cache)
     }
 
     fn attention_backward(
@@ -209,19 +215,9 @@ impl Kernels for Cuda {
         gradient: &Buffer,
         attention: &Attention,
         rows: &Rows,
+        cache: Option<&mut Cache>,
     ) -> Result<Buffer> {
-        attention::backward(&Gpu::of(&input.device())?, input, attended, gradient, attention, rows)
-    }
-
-    fn attention_with_cache(
-        &self,
-        input: &Buffer,
-        attention: &Attention,
-        rows: &Rows,
-        cache: Buffer,
-        earlier: usize,
-    ) -> Result<(Buffer, Buffer)> {
-        attention::with_cache(&Gpu::of(&input.device())?, input, attention, rows, cache, earlier)
+        attention::backward(&Gpu::of(&input.device())?, input, attended, gradient, attention, rows, cache)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

@@ -2,6 +2,7 @@
 
 use candle_core::{Result, bail};
 use girandole_kernels::Activation;
+use girandole_runtime::Slicing;
 use girandole_runtime::operation::{Backward, Call, Hidden, Kept, Operation, OperationCost, Origin, Sizes, Vectors};
 
 /// GELU in its tanh approximation, which transformers calls `gelu_new`.
@@ -15,6 +16,10 @@ impl Operation for Gelu {
     fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
         Activate(Activation::Gelu).cost(input, sizes)
     }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
+    }
 }
 
 /// `silu(gate) * up`, where each input vector is `gate` and then `up`. It halves the width.
@@ -27,6 +32,10 @@ impl Operation for SwiGlu {
 
     fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
         Activate(Activation::SwiGlu).cost(input, sizes)
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }
 
@@ -59,5 +68,9 @@ impl Operation for Activate {
             backward_workspace: sizes.vectors(input.width) - input.to_save(sizes) + temporaries(11.0),
             ..OperationCost::of(Vectors { width, kept: Kept::Rebuilt })
         }
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

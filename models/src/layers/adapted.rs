@@ -9,7 +9,7 @@ use girandole_kernels::{Affine, Buffer, Kernels, Key, Mask, Rows, Sum};
 use girandole_runtime::operation::{
     Backward, Call, Hidden, HiddenGradient, Kept, Operation, OperationCost, Origin, Sizes, Vectors,
 };
-use girandole_runtime::{Gradient, Saved};
+use girandole_runtime::{Gradient, Saved, Slicing};
 use girandole_schedules::Cost;
 
 use super::stacking::{Unstacking, stack, stacked_elements};
@@ -252,5 +252,9 @@ impl Operation for Adapted {
 
     fn is_trainable(&self) -> bool {
         self.linear.is_trainable() || self.adapters().iter().any(|adapter| adapter.down.is_variable())
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

@@ -1,22 +1,26 @@
 //! Causal self-attention, with grouped queries and a sliding window.
 
 use candle_core::{Result, bail};
-use girandole_kernels::{Attended, Attention, Key};
+use girandole_kernels::{Attended, Attention, Buffer, Cache, Key};
 use girandole_runtime::operation::{
     Backward, Call, Hidden, Kept, MicrobatchSize, Operation, OperationCost, Origin, Sizes, Vectors,
 };
+use girandole_runtime::{Slice, Slicing};
 use girandole_schedules::Cost;
 
 use super::Dropout;
+
+/// In generation, the cache grows by this many positions at a time.
+const GROWTH: usize = 256;
 
 /// Attention of each position over itself and those before it in its row. It has no weights of its own.
 ///
 /// Each input vector is the query heads, then the key heads, then the value heads. The output has the query heads'
 /// width. Padding at the end of a row needs no mask, since nothing before it attends to it. Scores are never kept, so
-/// memory is linear in the length.
+/// memory is linear in the length. It keeps the keys and values of a row that comes in slices, as in generation.
 #[derive(Clone, Copy)]
 pub struct CausalAttention {
-    pub(super) shape: Attention,
+    shape: Attention,
     dropout: Option<Dropout>,
 }
 
@@ -42,6 +46,19 @@ impl CausalAttention {
         }
         Ok(Self { shape: Attention { window: Some(positions), ..self.shape }, ..self })
     }
+
+    /// Makes sure that `cache` has room for the slice, which `call` starts with.
+    fn make_room(&self, cache: &mut Option<Cache>, slice: Slice, input: &Buffer, call: &Call) -> Result<()> {
+        if call.rows.first_positions() != (slice.start..slice.end()) || (slice.start > 0 && cache.is_none()) {
+            bail!("attention must get all of a row's positions in their order, but it is not at {}", slice.start);
+        }
+        if cache.as_ref().is_none_or(|cache| cache.positions() < slice.end()) {
+            let mut larger = Cache::new(slice.row_length.unwrap_or(slice.end() + GROWTH), &self.shape, input)?;
+            cache.iter().try_for_each(|smaller| larger.fill_from(smaller))?;
+            *cache = Some(larger);
+        }
+        Ok(())
+    }
 }
 
 impl Operation for CausalAttention {
@@ -50,22 +67,35 @@ impl Operation for CausalAttention {
         let (kernels, context, rows) = (call.kernels, call.context, call.rows.clone());
         let attention = Attention { mask: self.dropout.and_then(|dropout| dropout.mask(context)), ..self.shape };
         let input = context.save(input.into_values(call)?);
-        let Attended { output, log_sums } = kernels.attention(input.buffer(), &attention, &rows)?;
+        let state = context.row_state::<Option<Cache>>()?;
+        let mut cache = state.as_ref().map(|state| state.lock());
+        if let Some((cache, slice)) = cache.as_mut().zip(context.slice()) {
+            self.make_room(cache, slice, input.buffer(), call)?;
+        }
+        let Attended { output, log_sums } =
+            kernels.attention(input.buffer(), &attention, &rows, cache.as_deref_mut().and_then(Option::as_mut))?;
+        drop(cache);
         let (output, log_sums) = (context.save(output), context.save(log_sums));
         let hidden = Hidden::new(output.buffer().clone(), Origin::Saved(output.clone()));
         let backward: Backward = Box::new(move |gradient, _| {
             let attended = Attended { output: output.into_buffer(), log_sums: log_sums.into_buffer() };
-            Ok(kernels.attention_backward(input.buffer(), &attended, &gradient.values, &attention, &rows)?.into())
+            let mut cache = state.as_ref().map(|state| state.lock());
+            let cache = cache.as_deref_mut().and_then(Option::as_mut);
+            Ok(kernels
+                .attention_backward(input.buffer(), &attended, &gradient.values, &attention, &rows, cache)?
+                .into())
         });
         Ok((hidden, backward))
     }
 
     fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
-        let (MicrobatchSize { tokens, squares, longest, .. }, target) = (sizes.microbatch, sizes.target);
+        let (MicrobatchSize { tokens, squares, longest, slice, .. }, target) = (sizes.microbatch, sizes.target);
         let attention =
             Attention { mask: self.dropout.and_then(|dropout| dropout.mask_with(Key::new(0))), ..self.shape };
+        let positions = slice.map_or([0.0; 2], |slice| [slice.start as f64, slice.length as f64]);
         let [forward_workspace, backward] =
-            target.backend.attention_workspace(&attention, target.dtype, tokens, longest);
+            target.backend.attention_workspace(&attention, target.dtype, [tokens, longest], positions);
+        let cached = slice.and_then(|slice| slice.row_length).unwrap_or(0) * attention.keys_and_values();
         // One product over the triangle of scores. The forward pass has 2, and the backward pass 5, or on a GPU 7.
         let squares = attention.window.map_or(squares, |window| squares.min(2.0 * window as f64 * tokens));
         let product = 1e-9 * attention.outputs() as f64 * squares;
@@ -73,9 +103,15 @@ impl Operation for CausalAttention {
         OperationCost {
             saved: input.to_save(sizes) + sizes.vectors(attention.outputs()) + 4.0 * attention.heads as f64 * tokens,
             forward_workspace,
+            row_state: sizes.bytes(cached),
+            row_gradients: sizes.bytes(cached).max(4.0 * cached as f64),
             backward_workspace: sizes.vectors(input.width) + backward,
             time: Cost::new(2.0 * product, if target.is_gpu { 7.0 } else { 5.0 } * product, 0.0),
             ..OperationCost::of(Vectors { width: attention.outputs(), kept: Kept::Saved })
         }
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::Carried
     }
 }

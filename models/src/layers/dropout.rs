@@ -6,7 +6,7 @@ use girandole_kernels::Mask;
 use girandole_runtime::operation::{
     Backward, Call, Hidden, LayerCost, Operation, OperationCost, Origin, Sizes, Vectors, apply,
 };
-use girandole_runtime::{Activations, Context, Key, Layer};
+use girandole_runtime::{Activations, Context, Key, Layer, Slicing};
 
 /// Zeroes each element with a probability while training, and scales up the others. It is also a `Layer`.
 #[derive(Clone, Copy)]
@@ -42,6 +42,10 @@ impl Layer for Dropout {
     fn layer_cost(&self, width: usize, sizes: &Sizes) -> Option<LayerCost> {
         Some(LayerCost::alone(self, width, sizes))
     }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
+    }
 }
 
 impl Operation for Dropout {
@@ -64,5 +68,9 @@ impl Operation for Dropout {
             },
             false => OperationCost::of(None),
         }
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

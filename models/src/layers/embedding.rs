@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor, bail};
 use girandole_kernels::{Buffer, NONE};
 use girandole_runtime::operation::{Call, LayerCost, Sizes};
-use girandole_runtime::{Activations, Context, Layer};
+use girandole_runtime::{Activations, Context, Layer, Slicing};
 use girandole_schedules::Cost;
 use girandole_schedules::memory::LayerMemory;
 
@@ -63,12 +63,12 @@ impl Embedding {
         let mut sums: Vec<(_, Vec<u32>)> =
             context.gradient(&self.tokens).map(|sum| (sum, trained())).into_iter().collect();
         if let Some(table) = &self.positions {
-            let earlier = context.earlier_positions().unwrap_or(0);
-            let (length, most) = (earlier + call.rows.longest(), table.dims()[0]);
+            let whole = context.slice().and_then(|slice| slice.row_length).unwrap_or(0);
+            let (length, most) = (call.rows.end().max(whole), table.dims()[0]);
             if length > most {
                 bail!("a row has {length} tokens, but the model has only {most} positions");
             }
-            let positions: Vec<u32> = call.rows.positions().map(|position| earlier as u32 + position).collect();
+            let positions: Vec<u32> = call.rows.positions().collect();
             output = kernels.add(output, &kernels.gather(&Buffer::of(table)?, &positions)?)?;
             sums.extend(context.gradient(table).map(|sum| (sum, positions)));
         }
@@ -113,5 +113,9 @@ impl Layer for Embedding {
             ..LayerMemory::default()
         };
         Some(LayerCost { width, memory, time: Cost::new(lookup, 0.0, trained * lookup), bare_forward: None })
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

@@ -5,7 +5,7 @@ use girandole_kernels::{Buffer, Kernels, NONE, Rows, upload};
 use girandole_runtime::operation::{
     Backward, Call, Hidden, Kept, LayerCost, Operation, OperationCost, Origin, Sizes, Vectors, apply,
 };
-use girandole_runtime::{Activations, Context, Layer, Loss};
+use girandole_runtime::{Activations, Context, Layer, Loss, Slicing};
 use girandole_schedules::Cost;
 use girandole_schedules::memory::LayerMemory;
 
@@ -182,15 +182,15 @@ impl Operation for Head {
     fn is_trainable(&self) -> bool {
         self.norm.is_trainable() || self.linear.is_trainable()
     }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
+    }
 }
 
 impl Layer for Head {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
-        let mut input = input.single()?.clone();
-        if context.earlier_positions().is_some() {
-            input = input.narrow(1, input.dim(1)? - 1, 1)?;
-        }
-        Ok(apply(self, &input, context)?.into())
+        Ok(apply(self, input.single()?, context)?.into())
     }
 
     fn run_with_loss(&self, input: Activations, labels: &Activations, context: &Context) -> Result<Loss> {

@@ -3,6 +3,7 @@
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use girandole_kernels::{Buffer, HeadNorm};
+use girandole_runtime::Slicing;
 use girandole_runtime::operation::{Backward, Call, Hidden, Operation, OperationCost, Origin, Sizes, Vectors};
 
 use super::weights::with_sum;
@@ -55,5 +56,9 @@ impl Operation for QueryKeyNorm {
 
     fn is_trainable(&self) -> bool {
         self.runs.iter().any(|(weight, _)| weight.is_variable())
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

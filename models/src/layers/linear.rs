@@ -8,7 +8,7 @@ use girandole_kernels::{Affine, Buffer, Kernels};
 use girandole_runtime::operation::{
     Backward, Call, Hidden, HiddenGradient, Kept, Operation, OperationCost, Origin, Sizes, Vectors,
 };
-use girandole_runtime::{Deferred, Gradient, Saved};
+use girandole_runtime::{Deferred, Gradient, Saved, Slicing};
 use girandole_schedules::Cost;
 
 use super::weights::refuse_derived;
@@ -188,5 +188,9 @@ impl Operation for Linear {
 
     fn is_trainable(&self) -> bool {
         self.0.iter().any(|map| map.weight.is_variable() || map.bias.as_ref().is_some_and(Tensor::is_variable))
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

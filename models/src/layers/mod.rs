@@ -22,7 +22,6 @@
 mod activation;
 mod adapted;
 mod attention;
-mod cache;
 mod cross_entropy;
 mod dropout;
 mod embedding;
@@ -42,7 +41,6 @@ pub(crate) use self::activation::Activate;
 pub use self::activation::{Gelu, SwiGlu};
 pub(crate) use self::adapted::{Adapted, LowRank};
 pub use self::attention::CausalAttention;
-pub(crate) use self::cache::CachedAttention;
 pub use self::cross_entropy::CrossEntropy;
 pub use self::dropout::Dropout;
 pub use self::embedding::Embedding;

@@ -6,7 +6,7 @@ use girandole_kernels::{self as kernels, Backend, Buffer, COMPOSED, Kernels, Nor
 use girandole_runtime::operation::{
     Backward, Call, Fork, Hidden, HiddenGradient, Join, Kept, Operation, OperationCost, Origin, Sizes, Vectors,
 };
-use girandole_runtime::{Deferred, Gradient, Saved};
+use girandole_runtime::{Deferred, Gradient, Saved, Slicing};
 
 use super::weights::with_sum;
 
@@ -99,6 +99,10 @@ impl Operation for Norm {
 
     fn as_fork(&self) -> Option<&dyn Fork> {
         Some(self)
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }
 

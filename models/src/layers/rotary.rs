@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use candle_core::{Device, Result, Tensor, bail};
 use girandole_kernels::{Buffer, Rotation, upload};
+use girandole_runtime::Slicing;
 use girandole_runtime::operation::{Backward, Call, Hidden, Operation, OperationCost, Origin, Sizes, Vectors};
 
 /// The table has at least this many positions and grows by doubling, so that it is seldom made and uploaded again.
@@ -86,11 +87,8 @@ impl Operation for Rotary {
             bail!("a rotary embedding of {heads} heads of {head_width} got vectors of width {width}");
         }
         let (kernels, rows, input) = (call.kernels, call.rows.clone(), input.into_values(call)?);
-        let earlier = call.context.earlier_positions().unwrap_or(0);
-        let mut table = self.table(earlier + rows.longest(), &input.device())?;
-        if earlier > 0 {
-            table = Buffer::of(&table.to_tensor()?.narrow(0, earlier, rows.longest())?)?;
-        }
+        let whole = call.context.slice().and_then(|slice| slice.row_length).unwrap_or(0);
+        let table = self.table(rows.end().max(whole), &input.device())?;
         let rotation = Rotation { heads, table, reverse: false };
         let output = kernels.rotate(input, &rotation, &rows)?;
         let backward: Backward = Box::new(move |gradient, _| {
@@ -100,8 +98,14 @@ impl Operation for Rotary {
     }
 
     fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
-        let angles = Self::table_positions(sizes.microbatch.longest as usize) * 2 * self.angles.frequencies.len();
+        let whole = sizes.microbatch.slice.and_then(|slice| slice.row_length).unwrap_or(0);
+        let angles =
+            Self::table_positions(whole.max(sizes.microbatch.longest as usize)) * 2 * self.angles.frequencies.len();
         let (output, forward_workspace) = (Vectors::unsaved(input.width), sizes.vectors(input.width));
         OperationCost { forward_workspace, shared_table: 4.0 * angles as f64, ..OperationCost::of(output) }
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

@@ -5,7 +5,7 @@ use girandole_kernels::Buffer;
 use girandole_runtime::operation::{
     Backward, Call, Fork, Hidden, Kept, Operation, OperationCost, Origin, Sizes, Vectors, apply, in_reverse,
 };
-use girandole_runtime::{Activations, Context, Layer};
+use girandole_runtime::{Activations, Context, Layer, Slicing};
 
 /// Operations run one after another, on a tensor of `[rows, .., width]`. It is a `Layer`, and can be nested.
 ///
@@ -123,5 +123,9 @@ impl Operation for Sequence {
 
     fn is_trainable(&self) -> bool {
         self.operations().any(|operation| operation.is_trainable())
+    }
+
+    fn slicing(&self) -> Slicing {
+        self.operations().map(Operation::slicing).min().unwrap_or(Slicing::PerToken)
     }
 }

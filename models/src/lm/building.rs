@@ -5,13 +5,12 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 use girandole_runtime::operation::{LayerCost, Sizes};
-use girandole_runtime::{Activations, Context, Layer, Setting};
+use girandole_runtime::{Activations, Context, Layer, Setting, Slicing};
 
 use super::decoder::{AttentionSpec, Block, Decoder, FeedForwardSpec, LowRankSize, Positions};
 use super::lora::{TOKEN_ROWS, TableAdapter};
 use crate::layers::{
-    Activate, Adapted, CachedAttention, CausalAttention, Dropout, Embedding, Head, Linear, LowRank, Norm, QueryKeyNorm,
-    Rotary, Sequence,
+    Activate, Adapted, CausalAttention, Dropout, Embedding, Head, Linear, LowRank, Norm, QueryKeyNorm, Rotary, Sequence,
 };
 
 impl Decoder {
@@ -20,11 +19,8 @@ impl Decoder {
         if index == 0 {
             return Ok(Box::new(self.embedding(vb, settings)?));
         }
-        if let Some(Block { attention, feed_forward }) = self.blocks.get(index - 1) {
-            let vb = vb.pp(self.family.blocks).pp(index - 1);
-            return Ok(Box::new(
-                Sequence::new().then(self.attention(attention, &vb)?).then(self.feed_forward(feed_forward, &vb)?),
-            ));
+        if index <= self.blocks.len() {
+            return Ok(Box::new(Sequence::new().then(self.half(index, 0, vb)?).then(self.half(index, 1, vb)?)));
         }
         let (table, head) = (self.head_table(), self.table_modules()[1]);
         let weight = self.table(vb, &format!("{table}.weight"), self.vocabulary)?;
@@ -38,6 +34,13 @@ impl Decoder {
         }
         let norm = self.norm(vb.pp(self.family.final_norm))?;
         Ok(Box::new(Head::adapted(norm, Linear::from_weights(weight, None)?, adapters)))
+    }
+
+    /// Of the block that is this layer: 0 is its attention, and 1 its feed-forward.
+    pub fn half(&self, layer: usize, half: usize, vb: &VarBuilder) -> Result<Sequence> {
+        let (Block { attention, feed_forward }, vb) =
+            (&self.blocks[layer - 1], vb.pp(self.family.blocks).pp(layer - 1));
+        if half == 0 { self.attention(attention, &vb) } else { self.feed_forward(feed_forward, &vb) }
     }
 
     /// The rows that an adapter puts in place of a table's, and their tokens.
@@ -98,7 +101,7 @@ impl Decoder {
         let attention = CausalAttention::new(spec.heads, spec.key_heads, spec.head_width)?;
         let attention = spec.window.map_or(Ok(attention), |positions| attention.window(positions))?;
         Ok(branch
-            .then(CachedAttention::new(attention.dropout(Dropout::new(self.dropouts.attention, "probabilities")?)))
+            .then(attention.dropout(Dropout::new(self.dropouts.attention, "probabilities")?))
             .then(output)
             .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "attention")?))
     }
@@ -222,5 +225,9 @@ impl Layer for InputLayer {
 
     fn checkpoint_settings(&self) -> Vec<Setting> {
         self.settings.clone()
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::PerToken
     }
 }

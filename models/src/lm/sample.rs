@@ -72,6 +72,10 @@ impl Batch for Continuation<'_> {
         Ok(Activations::default())
     }
 
+    fn row_length(&self, _: usize) -> Option<usize> {
+        Some(self.tokens.len())
+    }
+
     fn earlier_positions(&self, _: usize) -> Option<usize> {
         self.earlier_positions
     }
@@ -82,7 +86,7 @@ impl LanguageModel {
     /// A request to stop, under `LaunchOptions::graceful_stop`, ends it early.
     ///
     /// Each rank keeps its layers' keys and values, until the pipeline's next pass. Once the tokens outgrow the window,
-    /// and in a model of your own around these layers, each new token takes a pass over the whole window instead.
+    /// and in a model of your own that takes no slices, each new token takes a pass over the whole window instead.
     pub fn sample(&self, pipeline: &mut Pipeline, prompt: &[u32], sampling: Sampling) -> Result<Vec<u32>> {
         self.sample_with(pipeline, prompt, sampling, |_| ControlFlow::Continue(()))
     }
@@ -110,7 +114,7 @@ impl LanguageModel {
             if answers.map_err(girandole_runtime::Error::from)?.iter().any(|answer| answer[..] == [1]) {
                 break;
             }
-            let (seen, continues) = (&tokens[tokens.len().saturating_sub(window)..], pipeline.model().keeps_kv_cache());
+            let (seen, continues) = (&tokens[tokens.len().saturating_sub(window)..], pipeline.takes_slices());
             let earlier = if continues && index > 0 && tokens.len() <= window { seen.len() - 1 } else { 0 };
             let batch = Continuation { tokens: &seen[earlier..], earlier_positions: continues.then_some(earlier) };
             let sampler = Sampler { key: Key::new(seed).with_text("sample").with(index as u64), temperature, min_p };

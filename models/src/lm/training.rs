@@ -51,6 +51,18 @@ impl Model for LanguageModel {
         self.decoder.layer(index, &vb, if index == 0 { self.settings(&vb) } else { Vec::new() })
     }
 
+    fn part_count(&self, layer: usize) -> usize {
+        if (1..=self.decoder.blocks.len()).contains(&layer) { 2 } else { 1 }
+    }
+
+    fn build_part(&self, layer: usize, part: usize, vb: VarBuilder) -> Result<Box<dyn Layer>> {
+        if self.part_count(layer) == 1 {
+            return self.build_layer(layer, vb);
+        }
+        self.check_values(layer, &vb)?;
+        Ok(Box::new(self.decoder.half(layer, part, &vb)?))
+    }
+
     /// Of logits, or of the rows' losses that its last layer gives.
     fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> Result<Loss> {
         match &output[..] {
@@ -97,10 +109,6 @@ impl Model for LanguageModel {
     fn initial_value(&self, name: &str) -> Result<Option<Tensor>> {
         let stored = self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name)).map_err(Error::wrap)?;
         stored.map_or_else(|| self.first_rows(name).map_err(Error::wrap), |value| Ok(Some(value)))
-    }
-
-    fn keeps_kv_cache(&self) -> bool {
-        true
     }
 
     fn chance_loss(&self) -> Option<f64> {

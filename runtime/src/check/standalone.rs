@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use crate::autograd::{Deferred, SavedBytes};
 use crate::model::{
-    Activations, Context, Layer, Loss, LossSums, Metrics, MicrobatchRows, Model, PassSettings, Term,
-    with_auxiliary_losses,
+    Activations, Carrying, Context, Layer, Loss, LossSums, Metrics, MicrobatchRows, Model, PassSettings, RowStates,
+    Term, with_auxiliary_losses,
 };
 use crate::parameters::{Parameters, Source};
 
@@ -37,6 +37,8 @@ pub struct Standalone {
     anchor: Var,
     deferred: Deferred,
     terms: Mutex<Vec<Term>>,
+    row_states: RowStates,
+    carrying: Carrying,
 }
 
 impl Standalone {
@@ -52,6 +54,8 @@ impl Standalone {
             anchor: Var::zeros((), DType::F32, device)?,
             deferred: Deferred::new(SavedBytes::default()),
             terms: Mutex::default(),
+            row_states: RowStates::default(),
+            carrying: Carrying::default(),
         })
     }
 
@@ -99,6 +103,9 @@ impl Standalone {
             settings: self.settings,
             rows: &self.rows,
             layer: 0,
+            part: 0,
+            row_states: &self.row_states,
+            carrying: &self.carrying,
             gradients: &self.parameters.gradients,
             is_plain_sum: false,
             anchor: &self.anchor,

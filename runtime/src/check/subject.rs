@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::execution::Boundary;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::Init;
+use girandole_schedules::Parts;
 
 use girandole_kernels::Key;
 
@@ -55,7 +56,11 @@ impl<'a> Subject<'a> {
             return Err(Error::Invalid("the model has no layers, so there is nothing to check".into()));
         }
         crate::device::prepare(device, dtype, false)?;
-        let local_layers = LocalLayers::build(model, 0..model.layer_count(), Source::fresh(model, 0, dtype, device))?;
+        let local_layers = LocalLayers::build(
+            &Parts::whole(model.layer_count()),
+            0..model.layer_count(),
+            Source::fresh(model, 0, dtype, device),
+        )?;
         Ok(Self { buffers: local_layers.parameters.snapshot_buffers(None)?, local_layers, batch, widens })
     }
 

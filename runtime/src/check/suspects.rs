@@ -26,7 +26,7 @@ const OTHERS: &str = "Look there for a detach, a hand-written backward pass, a k
 /// Whether two runs of a layer on one input differ.
 pub(super) fn is_random(subject: &Subject, start: usize, input: &Boundary, sample: &Sample) -> Result<bool> {
     let [first, second] = [subject.run_one(start, input, sample)?, subject.run_one(start, input, sample)?];
-    for (first, second) in first.roots().zip(second.roots()) {
+    for (first, second) in first.roots().iter().zip(&second.roots()) {
         if first.shape() != second.shape() || distance(first, second)? > 1e-4 * super::subject::norm(first)? {
             return Ok(true);
         }
@@ -45,7 +45,8 @@ pub(super) fn blame_randomness(subject: &Subject, start: usize) -> String {
 /// `pass` is that of the layer at fault alone, and `wrong` has the parameters whose gradient is wrong.
 pub(super) fn blame(subject: &Subject, start: usize, pass: &Pass, wrong: &[String]) -> Result<String> {
     let parameters = &subject.local_layers.parameters.by_name;
-    let nodes: Vec<&Tensor> = pass.roots().flat_map(Tensor::sorted_nodes).collect();
+    let roots = pass.roots();
+    let nodes: Vec<&Tensor> = roots.iter().flat_map(Tensor::sorted_nodes).collect();
     let is_wrong = |tensor: &Tensor| wrong.iter().any(|name| parameters[name].working().id() == tensor.id());
     let mut causes = BTreeSet::new();
     for node in nodes.iter().filter(|node| matches!(node.rank(), 3 | 4) && node.is_contiguous()) {

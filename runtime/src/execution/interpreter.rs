@@ -22,7 +22,7 @@ type OutputGradients<'a> = &'a dyn Fn(&MicrobatchRows) -> candle_core::Result<Bo
 #[derive(Clone, Copy)]
 pub(crate) enum Goal<'a> {
     Train {
-        /// For each layer.
+        /// For each part.
         recomputed: &'a [bool],
         /// In place of a loss.
         output_gradients: Option<OutputGradients<'a>>,
@@ -127,7 +127,7 @@ impl Interpreter<'_> {
                     let listener = gradient_sync.filter(|_| !due.is_empty()).cloned().map(|sync| {
                         Box::new(move |layer| sync.start_final(&due, layer).map_err(candle_core::Error::wrap)) as _
                     });
-                    let run = || self.run_action(action, &mut state, timer.as_deref_mut());
+                    let run = || self.run_action(action, plan, &mut state, timer.as_deref_mut());
                     self.local_layers.progress.listen(listener, run)?;
                 }
                 step => return Err(Error::Invalid(format!("the runtime cannot {step}"))),
@@ -156,7 +156,7 @@ impl Interpreter<'_> {
     }
 
     /// Waits for the action's input and computes it. A failure stops the job.
-    fn run_action(&self, action: Action, state: &mut State, timer: Option<&mut Timer>) -> Result<()> {
+    fn run_action(&self, action: Action, plan: &Plan, state: &mut State, timer: Option<&mut Timer>) -> Result<()> {
         let input = state.take_input(action)?;
         let _span = tracing::debug_span!("action", %action).entered();
         self.comm.check()?;
@@ -167,7 +167,12 @@ impl Interpreter<'_> {
             return Err(self.comm.abort(&reason).into());
         }
         if let Some((timer, start)) = timer.zip(start) {
-            timer.add(Work::Action(action), start, self.comm.mark()?);
+            let (rows, name) =
+                (&self.microbatches[action.microbatch.0], plan.schedule().slices().describe(action.microbatch));
+            let slice = rows.slice().zip(name).map(|(slice, name)| {
+                format!("{name}: row {}, positions {} to {}", rows.place(0), slice.start, slice.end() - 1)
+            });
+            timer.add(Work::Action(action, slice), start, self.comm.mark()?);
         }
         Ok(())
     }
@@ -179,12 +184,13 @@ impl Interpreter<'_> {
             Goal::Train { output_gradients, .. } => output_gradients.filter(|_| self.is_last(action.stage)),
             _ => None,
         };
-        let is_scored =
-            self.is_last(action.stage) && !matches!(self.goal, Goal::Predict(_)) && output_gradients.is_none();
+        let (parts, all) = (self.layout.parts_of(action.stage), self.layout.parts());
+        let has_loss = self.is_last(action.stage) || parts.end > all.shares().start;
+        let is_scored = has_loss && !matches!(self.goal, Goal::Predict(_)) && output_gradients.is_none();
         let checks_coupling = self.settings.checks_coupling && action.microbatch.0 == 0;
         let pass = StagePass {
             local_layers: self.local_layers,
-            layers: self.layout.layers(action.stage),
+            parts,
             rows,
             settings: PassSettings { checks_coupling, ..self.settings },
             labels: if is_scored { Some(&labels) } else { None },
@@ -226,20 +232,14 @@ impl Interpreter<'_> {
             Some(message) => message.into(),
             None => Boundary::constant(&pass.rows.inputs(self.batch)?),
         };
-        let (held, output) = if let Goal::Train { recomputed, .. } = self.goal {
-            let (kept, output) = pass.forward(input, recomputed, &mut state.outputs.scores)?;
-            (Some(Pending::Activations(kept)), output)
-        } else {
-            let whole = pass.run(pass.layers.clone(), &input, false)?;
-            state.outputs.scores.add(whole.loss.as_ref(), &whole.terms)?;
-            (None, whole.boundary())
-        };
+        let recomputed = if let Goal::Train { recomputed, .. } = self.goal { Some(recomputed) } else { None };
+        let (kept, output) = pass.forward(input, recomputed, &mut state.outputs.scores)?;
         if !self.is_last(action.stage) {
             state.ready.insert(InputId { stage: StageId(action.stage.0 + 1), ..InputId::of(action) }, output.into());
         } else if let Goal::Predict(select) = self.goal {
             state.outputs.predictions.push(select(output.tensors.into())?);
         }
-        Ok(held)
+        Ok(recomputed.map(|_| Pending::Activations(kept)))
     }
 }
 

@@ -1,66 +1,38 @@
-//! The layers that one rank holds, and the forward and backward passes over a run of them.
+//! The layers that one rank holds, and the forward pass over a run of their parts.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 use girandole_kernels::{Kernels, check_size};
+use girandole_schedules::Parts;
 use parking_lot::Mutex;
 
 use super::candle_advice::with_advice;
 use super::coupled_loss::refuse_coupling;
-use super::{Boundary, BoundaryGradients};
-use crate::autograd::{BackwardProgress, Deferred, SavedBytes, node, storage_of, wants_gradient};
-use crate::device::{kernels, upload};
+use super::pass::OnDevice;
+use super::{Pass, PassInput};
+use crate::autograd::{BackwardProgress, Deferred, SavedBytes};
+use crate::device::kernels;
 use crate::error::{catching, within};
 use crate::model::operation::{Node, Operation};
 use crate::model::{
-    Activations, Context, Layer, Loss, LossKind, MicrobatchRows, Model, PassSettings, Term, with_auxiliary_losses,
+    Activations, Carrying, Context, Layer, Loss, LossKind, Model, PassSettings, RowStates, Slicing, build_part,
 };
 use crate::parameters::{Parameters, Source};
 
 pub(crate) struct LocalLayers<'m> {
     pub model: &'m dyn Model,
+    pub parts: Parts,
     pub parameters: Parameters,
     pub saved_bytes: SavedBytes,
     pub progress: BackwardProgress,
+    pub row_states: RowStates,
     /// A variable that attached nodes take as an argument, so that candle never skips them.
-    anchor: Var,
+    pub(super) anchor: Var,
     pub composed: bool,
+    /// By their parts. A stage's shares of the last layer are there once, as the first of them.
     layers: BTreeMap<usize, Box<dyn Layer>>,
-}
-
-/// What a forward pass is given.
-#[derive(Clone, Copy)]
-pub(crate) struct PassInput<'a> {
-    pub boundary: &'a Boundary,
-    /// With these, the pass ends in the loss.
-    pub labels: Option<&'a Activations>,
-    pub rows: &'a MicrobatchRows,
-}
-
-/// A forward pass, holding what its backward pass needs.
-pub(crate) struct Pass {
-    /// The inputs whose gradients the previous stage wants.
-    leaves: Vec<Option<Tensor>>,
-    /// Empty if there is a loss.
-    pub output: Activations,
-    pub loss: Option<Loss>,
-    pub terms: Vec<Term>,
-    deferred: Deferred,
-}
-
-impl Pass {
-    /// The output as the next stage gets it.
-    pub fn boundary(&self) -> Boundary {
-        Boundary::of_graph(&self.output)
-    }
-
-    /// The tensors at which its graph ends.
-    pub fn roots(&self) -> impl Iterator<Item = &Tensor> {
-        let losses = self.loss.iter().map(|loss| &loss.sum).chain(self.terms.iter().map(|term| &term.sum));
-        self.output.iter().chain(losses)
-    }
 }
 
 /// Names the layer in an error or a panic of `work`.
@@ -68,45 +40,20 @@ fn in_layer<T>(context: &Context, work: impl FnOnce() -> Result<T>) -> Result<T>
     catching(work).map_err(|cause| within(format_args!("layer {}", context.layer), with_advice(cause)))
 }
 
-/// A pass's input and labels on the rank's device.
-struct OnDevice {
-    input: Activations,
-    leaves: Vec<Option<Tensor>>,
-    labels: Option<Activations>,
-    uploads: Vec<(TensorId, Tensor)>,
-}
-
-impl OnDevice {
-    fn of(PassInput { boundary, labels, .. }: PassInput, device: &Device) -> Result<Self> {
-        let (mut leaves, mut tensors, mut uploads) = (Vec::new(), Vec::new(), Vec::new());
-        let mut on_device = |what, tensor: &Tensor| {
-            let copy = upload(what, tensor, device)?;
-            uploads.push((copy.id(), tensor.clone()));
-            Ok(copy)
-        };
-        for (tensor, wanted) in boundary.tensors.iter().zip(&boundary.wants_gradient) {
-            let leaf = wanted.then(|| Var::from_tensor(tensor).map(Var::into_inner)).transpose()?;
-            // Made contiguous here because only some transports do so, and layers must not see the difference.
-            tensors.push(leaf.clone().map_or_else(|| on_device("an input", &tensor.contiguous()?), Ok)?);
-            leaves.push(leaf);
-        }
-        let labels = labels.map(|labels| labels.map(|tensor| on_device("a label", tensor))).transpose()?;
-        Ok(Self { input: tensors.into(), leaves, labels, uploads })
-    }
-}
-
 impl<'m> LocalLayers<'m> {
-    /// Builds `layers`, which must ascend.
-    pub fn build(model: &'m dyn Model, layers: impl Iterator<Item = usize>, source: Source) -> Result<Self> {
-        let mut parameters = Parameters::default();
-        let build = |index| {
-            let layer = parameters.record(source, index, |vb| catching(|| model.build_layer(index, vb)));
-            Ok((index, layer.map_err(|cause| within(format_args!("building layer {index}"), cause))?))
+    /// Builds the parts `own`, which must ascend.
+    pub fn build(parts: &Parts, own: impl Iterator<Item = usize>, source: Source<'_, 'm>) -> Result<Self> {
+        let (model, mut parameters) = (source.model, Parameters::default());
+        let build = |part| {
+            let layer = parameters.record(source, part, |vb| build_part(model, parts, part, vb));
+            Ok((part, layer.map_err(|cause| within(format_args!("building layer {}", parts.layer_of(part)), cause))?))
         };
-        let layers = layers.map(build).collect::<Result<_>>()?;
+        let layers = own.map(build).collect::<Result<_>>()?;
         let anchor = Var::zeros((), DType::F32, source.device)?;
         Ok(Self {
             model,
+            parts: parts.clone(),
+            row_states: RowStates::default(),
             parameters,
             saved_bytes: SavedBytes::default(),
             progress: BackwardProgress::default(),
@@ -124,7 +71,7 @@ impl<'m> LocalLayers<'m> {
         self.layers.get(&index).map(|layer| &**layer)
     }
 
-    /// Each with its index, in order.
+    /// Each with its part, in order.
     pub fn iter(&self) -> impl Iterator<Item = (usize, &dyn Layer)> {
         self.layers.iter().map(|(&index, layer)| (index, &**layer))
     }
@@ -133,14 +80,18 @@ impl<'m> LocalLayers<'m> {
         kernels(self.device(), dtype, self.composed)
     }
 
-    /// Runs `layers` on the input, and then the loss if there are labels.
-    pub fn forward(&self, layers: Range<usize>, input: PassInput, settings: PassSettings) -> Result<Pass> {
+    /// Runs `parts` on the input, and then the loss if there are labels.
+    pub fn forward(&self, parts: Range<usize>, input: PassInput, settings: PassSettings) -> Result<Pass> {
         let OnDevice { input: mut output, leaves, labels, uploads } = OnDevice::of(input, self.device())?;
-        let (deferred, terms) = (Deferred::new(self.saved_bytes.clone()), Mutex::default());
-        let context = |layer, host_labels| Context {
+        let (deferred, terms, carrying) =
+            (Deferred::new(self.saved_bytes.clone()), Mutex::default(), Carrying::default());
+        let context = |part, host_labels| Context {
             settings,
             rows: input.rows,
-            layer,
+            layer: self.parts.layer_of(part),
+            part,
+            row_states: &self.row_states,
+            carrying: &carrying,
             gradients: &self.parameters.gradients,
             is_plain_sum: false,
             anchor: &self.anchor,
@@ -150,51 +101,60 @@ impl<'m> LocalLayers<'m> {
             host_labels,
             uploads: &uploads,
         };
-        let scoring_layer = (labels.is_some() && self.model.last_layer_has_loss()).then(|| layers.end - 1);
-        let own = self.layers.range(layers.start..scoring_layer.unwrap_or(layers.end));
-        // In generation, the last layer gives only the last position.
-        let is_generating = input.rows.spans()[0].earlier_positions.is_some();
-        let may_join = |index: usize| !is_generating || index + 1 < self.model.layer_count();
-        let own = own
-            .map(|(&index, layer)| (&**layer, layer.as_operation().filter(|_| may_join(index)), context(index, None)));
-        let own: Vec<_> = own.collect();
-        for run in own.chunk_by(|(_, first, _), (_, second, _)| first.is_some() && second.is_some()) {
+        let mut own: Vec<_> =
+            self.layers.range(parts.clone()).map(|(&part, layer)| (&**layer, context(part, None))).collect();
+        let scoring_part =
+            own.pop_if(|_| labels.is_some() && self.model.last_layer_has_loss()).map(|(_, own)| own.part);
+        let is_generated = input.rows.is_generated() && parts.end == self.parts.count();
+        let of_last_position = own.pop_if(|(layer, _)| is_generated && layer.slicing() == Slicing::PerToken);
+        for run in own.chunk_by(|(first, _), (second, _)| first.as_operation().and(second.as_operation()).is_some()) {
             output = match run {
-                [(layer, _, context)] => self.run_layer(*layer, output, context)?,
+                [(layer, context)] => self.run_layer(*layer, output, context)?,
                 _ => {
                     let operations: Vec<_> =
-                        run.iter().filter_map(|(_, own, context)| Some(((*own)?, context))).collect();
-                    let mut later = self.layers.range(run[0].2.layer..layers.end);
+                        run.iter().filter_map(|(own, context)| Some((own.as_operation()?, context))).collect();
+                    let mut later = self.layers.range(run[0].1.part..parts.end);
                     self.run_as_one_node(&operations, output, later.all(|(_, layer)| layer.as_operation().is_some()))?
                 }
             };
         }
-        let Some(labels) = labels else {
-            return Ok(Pass { leaves, output, loss: None, terms: terms.into_inner(), deferred });
-        };
-        let loss = catching(|| self.score(scoring_layer, output, &labels, context(layers.end, input.labels)));
-        let loss = loss.map_err(|cause| within("the loss", with_advice(cause)))?;
-        Ok(Pass { leaves, output: Activations::default(), loss: Some(loss), terms: terms.into_inner(), deferred })
+        if let Some((layer, context)) = of_last_position {
+            let last = output.map(|tensor| tensor.narrow(1, tensor.dim(1)? - 1, 1))?;
+            output = self.run_layer(layer, last, &Context { rows: &input.rows.last_position(), ..context })?;
+        }
+        let has_followers = settings.training && input.rows.slice().is_some_and(|slice| !slice.is_last());
+        let (mut ends, mut loss) = (if has_followers { output.clone() } else { Activations::default() }, None);
+        if let Some(labels) = labels {
+            let (output, context) = (std::mem::take(&mut output), context(self.parts.count(), input.labels));
+            let found = catching(|| self.score(scoring_part, output, &labels, context));
+            if loss.insert(found.map_err(|cause| within("the loss", with_advice(cause)))?).sum.track_op() {
+                ends = Activations::default();
+            }
+        }
+        Ok(Pass { leaves, output, loss, terms: terms.into_inner(), deferred, carrying, ends })
     }
 
-    /// The loss, from the input of `scoring_layer` or else from the last layer's output.
+    /// The loss, from the input of `scoring_part` or else from the last layer's output.
     fn score(
         &self,
-        scoring_layer: Option<usize>,
+        scoring_part: Option<usize>,
         mut output: Activations,
         labels: &Activations,
         context: Context,
     ) -> Result<Loss> {
         let (kind, mut is_plain_sum) = (self.model.loss_kind(), false);
-        if let Some(layer) = scoring_layer {
+        if let Some(part) = scoring_part {
             // A layer around an operation could do anything with that operation's loss.
-            is_plain_sum = kind == LossKind::PlainSum && self.layers[&layer].as_operation().is_some();
-            let loss =
-                self.layers[&layer].run_with_loss(output, labels, &Context { layer, is_plain_sum, ..context })?;
+            is_plain_sum = kind == LossKind::PlainSum && self.layers[&part].as_operation().is_some();
+            let own = Context { layer: self.parts.layer_of(part), part, is_plain_sum, ..context };
+            let loss = self.layers[&part].run_with_loss(output, labels, &own)?;
             let Some(rows) = loss.rows.clone() else { return Ok(loss) };
             output = rows;
         }
-        if context.settings.checks_coupling && kind == LossKind::PerRow {
+        if context.settings.checks_coupling
+            && matches!(kind, LossKind::PerRow | LossKind::PerToken)
+            && context.slice().is_none()
+        {
             refuse_coupling(context.rows, [&output, labels], |rows, output, labels| {
                 let host_labels = labels.map(|labels| labels.to_device(&Device::Cpu))?;
                 let settings = PassSettings { needs_gradients: false, ..context.settings };
@@ -236,7 +196,7 @@ impl<'m> LocalLayers<'m> {
                 check_size("its output", &node.dims(), self.device()).map(|()| node)
             })?;
             if is_chain {
-                let (progress, next) = (self.progress.clone(), context.layer + 1);
+                let (progress, next) = (self.progress.clone(), context.part + 1);
                 node.on_reaching(move || progress.report(next));
             }
         }
@@ -248,44 +208,5 @@ impl<'m> LocalLayers<'m> {
     fn has_trained_source(&self, tensor: &Tensor) -> bool {
         let is_trained = |id: TensorId| id == self.anchor.id() || self.parameters.gradient(id).is_some();
         tensor.sorted_nodes().iter().any(|node| is_trained(node.id()))
-    }
-
-    /// Runs the backward pass from the loss, or else from the `gradients` of the output, and returns the gradients of
-    /// the input. With `split`, the weight gradients that can wait are left in the returned queue.
-    pub fn backward(
-        &self,
-        pass: Pass,
-        gradients: &[Option<Tensor>],
-        split: bool,
-    ) -> Result<(BoundaryGradients, Deferred)> {
-        if split {
-            pass.deferred.hold();
-        }
-        let root = match &pass.loss {
-            Some(loss) => Some(loss.sum.clone()),
-            None => self.seed(&pass.output, gradients)?,
-        };
-        let root = with_auxiliary_losses(root, &pass.terms)?;
-        let run = || root.map(|root| catching(|| root.backward()).map_err(with_advice)).transpose();
-        // An auxiliary loss may reach a weight through candle's graph, whose gradients come only at the end.
-        let has_auxiliary = pass.terms.iter().any(|term| term.sum.track_op());
-        let found = if has_auxiliary { self.progress.listen(None, run) } else { run() }?.unwrap_or_default();
-        self.parameters.add_gradients(&found)?;
-        let of_leaf = |leaf: &Option<Tensor>| found.get(leaf.as_ref()?).map(Tensor::detach);
-        Ok((pass.leaves.iter().map(of_leaf).collect(), pass.deferred))
-    }
-
-    /// A scalar whose backward pass hands each output its gradient, since `Tensor::backward` takes none.
-    fn seed(&self, outputs: &[Tensor], gradients: &[Option<Tensor>]) -> Result<Option<Tensor>> {
-        if outputs.len() != gradients.len() {
-            bail!("{} gradients came back for {} outputs", gradients.len(), outputs.len());
-        }
-        let mut root: Option<Tensor> = None;
-        for (output, gradient) in outputs.iter().zip(gradients) {
-            let Some(gradient) = gradient.clone().filter(|_| wants_gradient(output)) else { continue };
-            let term = node(output, &self.anchor, storage_of(&self.anchor)?, |_| Ok(Some(gradient)))?;
-            root = Some(root.map_or(Ok(term.clone()), |root| root + term)?);
-        }
-        Ok(root)
     }
 }

@@ -47,8 +47,9 @@ pub trait Batch {
         row
     }
 
-    /// In generation, the position at which the row's inputs go on from those of the last prediction. See
-    /// [`Context::earlier_positions`](crate::Context::earlier_positions).
+    /// In generation, the position at which its one row goes on from the last prediction. That row has a
+    /// [length](Self::row_length), and only its last position's output is wanted. See
+    /// [`Pipeline::takes_slices`](crate::Pipeline::takes_slices).
     fn earlier_positions(&self, _row: usize) -> Option<usize> {
         None
     }

@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Result, Shape, Storage, Tensor, TensorId};
 use girandole_kernels::{Buffer, Kernels, Key, Rows, check_size};
 use parking_lot::Mutex;
 
-use super::{Activations, Kind, MicrobatchRows, Span, Term};
+use super::{Activations, Carrying, Kind, MicrobatchRows, RowStates, Span, Term};
 use crate::autograd::{Deferred, Gradient, GradientsById, Saved, node, nodes, wants_gradient};
 use crate::device::kernels;
 
@@ -35,6 +35,9 @@ pub struct Context<'a> {
     pub(crate) settings: PassSettings,
     pub(crate) rows: &'a MicrobatchRows,
     pub(crate) layer: usize,
+    pub(crate) part: usize,
+    pub(crate) row_states: &'a RowStates,
+    pub(crate) carrying: &'a Carrying,
     pub(crate) gradients: &'a GradientsById,
     pub(crate) anchor: &'a Tensor,
     pub(crate) composed: bool,
@@ -74,7 +77,7 @@ impl Context<'_> {
         self.rows.place(index)
     }
 
-    /// The length of each row, if the rows lie [end to end](crate::Model::unpadded_row_cost).
+    /// The length of each row or [slice](Self::slice), if the rows lie [end to end](crate::Model::unpadded_row_cost).
     pub fn row_lengths(&self) -> Option<Vec<usize>> {
         Some(self.unpadded_rows()?.spans().map(|(_, tokens)| tokens.len()).collect())
     }
@@ -239,12 +242,6 @@ impl Context<'_> {
     /// Those as kernels take them, if they lie [end to end](crate::Model::unpadded_row_cost).
     pub fn unpadded_rows(&self) -> Option<&Rows> {
         self.rows.unpadded()
-    }
-
-    /// In generation, the positions of the one row that earlier predictions have computed. Layers keep what the next
-    /// prediction needs of them, and only the last position's output is wanted.
-    pub fn earlier_positions(&self) -> Option<usize> {
-        self.spans()[0].earlier_positions
     }
 
     /// Keeps a buffer for the backward pass, and counts its bytes.

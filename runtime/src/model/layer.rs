@@ -3,7 +3,7 @@
 use candle_core::{ModuleT, Result, bail};
 
 use super::operation::{LayerCost, Operation, Sizes};
-use super::{Activations, Context, Loss};
+use super::{Activations, Context, Loss, Slicing};
 
 /// One step of a [`Model`](crate::Model). Every candle `Module` and `ModuleT` is a layer of one input and one output.
 ///
@@ -44,6 +44,12 @@ pub trait Layer {
     /// [operation](Self::as_operation). If all layers state theirs, a model needs no run for its forecast.
     fn layer_cost(&self, width: usize, sizes: &Sizes) -> Option<LayerCost> {
         Some(LayerCost::of(self.as_operation()?, width, sizes))
+    }
+
+    /// Whether long rows may reach it in [slices](Context::slice), by default as its [operation](Self::as_operation)
+    /// says. In generation, a model of such layers computes each token once.
+    fn slicing(&self) -> Slicing {
+        self.as_operation().map_or(Slicing::WholeRows, Operation::slicing)
     }
 
     /// What it computes with that no tensor's shape shows, such as the base of its rotary angles. Checkpoints hold these.

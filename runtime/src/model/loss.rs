@@ -11,8 +11,11 @@ pub enum LossKind {
     /// One row, or one [group](crate::Batch::group). The first step tries that, and refuses a loss that couples rows.
     #[default]
     PerRow,
+    /// One position, so that long rows can be cut into [slices](crate::Layer::slicing).
+    PerToken,
     /// The loss is [`Loss::of_rows`] of what the last layer gave, unchanged, which is checked. A head then takes its
-    /// gradients with its loss, and need not compute its logits again.
+    /// gradients with its loss, and need not compute its logits again. Rows can be cut into slices, and stages can
+    /// share a last layer that is [per token](crate::Slicing::PerToken).
     PlainSum,
     /// All rows of a microbatch, on purpose. Training then depends on how the batch is split.
     PerMicrobatch,

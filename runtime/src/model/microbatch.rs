@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{Result, Tensor, bail};
 use girandole_kernels::Rows;
 
-use super::{Activations, Batch, Model};
+use super::{Activations, Batch, Model, Slice};
 
 /// The part of one row that a microbatch computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,9 +15,9 @@ pub struct Span {
     pub row: usize,
     /// The number of the row's [group](Batch::group).
     pub group: usize,
-    /// The position at which it goes on from an [earlier pass](Batch::earlier_positions), if layers are to keep those.
-    pub earlier_positions: Option<usize>,
-    /// Its positions, if the rows lie [end to end](Model::unpadded_row_cost).
+    /// Its first position in the row.
+    pub start: usize,
+    /// The number of its positions, if the rows lie [end to end](Model::unpadded_row_cost).
     pub length: Option<usize>,
 }
 
@@ -29,6 +29,8 @@ pub(crate) struct MicrobatchRows {
     /// The rows of the step's earlier batches.
     earlier_rows: usize,
     unpadded: Option<Rows>,
+    /// The first span, if that is not its whole row.
+    slice: Option<Slice>,
 }
 
 /// The length of each row, if the batch tells them and the model takes its rows end to end.
@@ -38,7 +40,7 @@ pub(crate) fn unpadded_lengths(model: &dyn Model, batch: &dyn Batch) -> Option<V
 }
 
 impl MicrobatchRows {
-    /// `rows` ascend. With `lengths`, which are those of all the batch's rows, they lie end to end.
+    /// With `lengths`, which are those of all the batch's rows, they lie end to end. Otherwise `rows` ascend.
     pub fn new(
         batch: &dyn Batch,
         rows: impl IntoIterator<Item = usize>,
@@ -48,20 +50,52 @@ impl MicrobatchRows {
         let span = |row| Span {
             row: earlier_rows + row,
             group: batch.group(row),
-            earlier_positions: batch.earlier_positions(row),
+            start: batch.earlier_positions(row).unwrap_or(0),
             length: lengths.map(|lengths| lengths[row]),
         };
-        Self::of_spans(rows.into_iter().map(span).collect(), earlier_rows)
+        let own = Self::of_spans(rows.into_iter().map(span).collect(), earlier_rows);
+        let first = own.spans[0].row - earlier_rows;
+        let generated = batch.earlier_positions(first).and_then(|start| Some((start, batch.row_length(first)?)));
+        Self { slice: generated.map(|(start, length)| Slice { start, length, row_length: None }), ..own }
+    }
+
+    /// The same with only these positions of the first row. The rows lie end to end.
+    pub fn sliced(mut self, positions: Range<usize>) -> Self {
+        let slice = Slice { start: positions.start, length: positions.len(), row_length: self.spans[0].length };
+        (self.spans[0].start, self.spans[0].length) = (slice.start, Some(slice.length));
+        Self { slice: Some(slice), ..Self::of_spans(self.spans, self.earlier_rows) }
+    }
+
+    /// Some of its tokens, end to end, for a layer that takes each apart. Padded rows have `padded` positions each.
+    pub fn tokens(&self, tokens: Range<usize>, padded: usize) -> Self {
+        let own = self.spans.iter().scan(0, |end, span| {
+            let first = std::mem::replace(end, *end + span.length.unwrap_or(padded));
+            let kept = first.max(tokens.start)..tokens.end.min(*end);
+            Some((!kept.is_empty()).then(|| Span {
+                start: span.start + kept.start - first,
+                length: Some(kept.len()),
+                ..*span
+            }))
+        });
+        Self::of_spans(own.flatten().collect(), self.earlier_rows)
+    }
+
+    /// Of a generated row.
+    pub fn last_position(&self) -> Self {
+        Self::of_spans(
+            vec![Span { start: self.slice.map_or(0, |slice| slice.end() - 1), ..self.spans[0] }],
+            self.earlier_rows,
+        )
     }
 
     /// For no batch.
     pub fn starting_at(row: usize) -> Self {
-        Self::of_spans(vec![Span { row, group: 0, earlier_positions: None, length: None }], row)
+        Self::of_spans(vec![Span { row, group: 0, start: 0, length: None }], row)
     }
 
     fn of_spans(spans: Vec<Span>, earlier_rows: usize) -> Self {
         let lengths: Option<Vec<_>> = spans.iter().map(|span| Some((span.row, span.length?))).collect();
-        Self { spans, earlier_rows, unpadded: lengths.map(Rows::new) }
+        Self { unpadded: lengths.map(|lengths| Rows::after(spans[0].start, lengths)), spans, earlier_rows, slice: None }
     }
 
     /// Its spans at these places, with each list as a group of its own.
@@ -77,6 +111,15 @@ impl MicrobatchRows {
 
     pub fn spans(&self) -> &[Span] {
         &self.spans
+    }
+
+    pub fn slice(&self) -> Option<Slice> {
+        self.slice
+    }
+
+    /// Whether its one row goes on in the next prediction.
+    pub fn is_generated(&self) -> bool {
+        self.slice.is_some_and(|slice| slice.row_length.is_none())
     }
 
     /// Each span's row of the batch.
@@ -112,13 +155,15 @@ impl MicrobatchRows {
             let are_neighbours = rows.windows(2).all(|pair| pair[0] + 1 == pair[1]);
             return if are_neighbours { of_range(rows[0]..rows[0] + rows.len()) } else { of_any(&rows) };
         };
-        let of_row = |(&row, (_, tokens)): (&usize, (usize, Range<usize>))| {
+        let of_row = |(index, (&row, (_, tokens))): (usize, (&usize, (usize, Range<usize>)))| {
+            let slice = self.slice.filter(|_| index == 0).and_then(|slice| Some((slice.start, slice.row_length?)));
+            let (start, whole) = slice.unwrap_or((0, tokens.len()));
             of_range(row..row + 1)?.map(|tensor| match tensor.dims() {
-                [1, length, ..] if *length == tokens.len() => tensor.squeeze(0),
-                dims => bail!("row {row} has the length {}, but one of its tensors is {dims:?}", tokens.len()),
+                [1, length, ..] if *length == whole => tensor.squeeze(0)?.narrow(0, start, tokens.len()),
+                dims => bail!("row {row} has the length {whole}, but one of its tensors is {dims:?}"),
             })
         };
-        join(&rows.iter().zip(unpadded.spans()).map(of_row).collect::<Result<Vec<_>>>()?)
+        join(&rows.iter().zip(unpadded.spans()).enumerate().map(of_row).collect::<Result<Vec<_>>>()?)
     }
 }
 

@@ -10,9 +10,11 @@ mod metrics;
 mod microbatch;
 pub mod operation;
 mod role;
+mod slices;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
+use girandole_schedules::Parts;
 
 pub use self::activations::Activations;
 pub(crate) use self::batch::groups;
@@ -26,6 +28,9 @@ pub use self::metrics::{Metric, Metrics};
 pub use self::microbatch::Span;
 pub(crate) use self::microbatch::{MicrobatchRows, join, unpadded_lengths};
 pub use self::role::Role;
+pub(crate) use self::slices::{Carrying, RowStates};
+pub use self::slices::{Slice, Slicing};
+use crate::error::catching;
 use crate::storage::Pretrained;
 
 /// A network, described as layers that run one after another.
@@ -40,6 +45,17 @@ pub trait Model: Sync {
     /// `vb` has no prefix, and names are global: layers that ask for the same name share the tensor, on one rank or
     /// across ranks.
     fn build_layer(&self, index: usize, vb: VarBuilder) -> Result<Box<dyn Layer>>;
+
+    /// How many parts a layer has, such as a block's attention and its feed-forward. A stage may end between them, and
+    /// each can be recomputed alone. Settings, errors and [`Context::key`] still count whole layers.
+    fn part_count(&self, _layer: usize) -> usize {
+        1
+    }
+
+    /// Builds one part of a layer that has several. In their order they must compute what the whole layer does.
+    fn build_part(&self, layer: usize, _part: usize, _vb: VarBuilder) -> Result<Box<dyn Layer>> {
+        bail!("the model says that layer {layer} has several parts, but it has no build_part")
+    }
 
     /// The loss of one microbatch, from the last layer's output.
     fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> Result<Loss>;
@@ -76,7 +92,8 @@ pub trait Model: Sync {
     ///
     /// If this gives a cost and the batch [gives lengths](crate::Batch::row_length), a microbatch's inputs and labels
     /// have their rows end to end, as `[tokens, ..]`, except in prediction. Every layer is told
-    /// [the lengths](Context::row_lengths). `Microbatches::Auto` groups the rows by these costs.
+    /// [the lengths](Context::row_lengths). `Microbatches::Auto` groups the rows by these costs, and cuts
+    /// long ones if all layers [take slices](Layer::slicing).
     fn unpadded_row_cost(&self, _length: usize) -> Option<f64> {
         None
     }
@@ -88,13 +105,17 @@ pub trait Model: Sync {
         false
     }
 
-    /// Whether all its layers follow [`Context::earlier_positions`], so that generation computes each token once.
-    fn keeps_kv_cache(&self) -> bool {
-        false
-    }
-
     /// Settings that all ranks must share. They are compared at start.
     fn describe(&self) -> String {
         String::new()
     }
+}
+
+/// Builds one of `parts`. A share of the last layer is all of that layer.
+pub(crate) fn build_part(model: &dyn Model, parts: &Parts, part: usize, vb: VarBuilder) -> Result<Box<dyn Layer>> {
+    let (layer, own) = (parts.layer_of(part), parts.of_layer(parts.layer_of(part)));
+    catching(|| match own.len() == 1 || parts.shares().contains(&part) {
+        true => model.build_layer(layer, vb),
+        false => model.build_part(layer, part - own.start, vb),
+    })
 }

@@ -17,6 +17,7 @@ use crate::telemetry::{Timer, Work};
 
 /// The trained tensors that have the same first layer, and that the same stages use.
 struct Reduction {
+    /// That layer's first part on its stage.
     first_layer: usize,
     stages: Vec<StageId>,
     owners: Group,
@@ -53,13 +54,14 @@ impl GradientSync {
         scatters: bool,
     ) -> Self {
         let stages = || (0..layout.placement().stages()).map(StageId);
-        let stage_of: Vec<_> = stages().flat_map(|stage| layout.layers(stage).map(move |_| stage)).collect();
+        let stage_of: Vec<_> = stages().flat_map(|stage| layout.parts_of(stage).map(move |_| stage)).collect();
         let mut all = BTreeMap::new();
         for (name, entry) in &ownership.entries {
             if entry.usage.is_optimized && entry.owners.ranks().len() > 1 {
                 let mut stages: Vec<_> = entry.usage.layers.iter().map(|&layer| stage_of[layer]).collect();
                 stages.dedup();
-                let (first_layer, owners) = (entry.usage.layers[0], entry.owners.clone());
+                let (first, parts, owners) = (entry.usage.layers[0], layout.parts(), entry.owners.clone());
+                let first_layer = parts.of_layer(parts.layer_of(first)).start.max(layout.parts_of(stages[0]).start);
                 let collective =
                     if scatters && owners == mesh.own_replicas() { InPlace::ReduceScatter } else { InPlace::Sum };
                 let key = (Reverse(first_layer), stages.clone());
@@ -91,7 +93,7 @@ impl GradientSync {
         Ok(())
     }
 
-    /// Starts as many of `due` as are final, once a backward pass has finished this layer and those after it.
+    /// Starts as many of `due` as are final, once a backward pass has finished this part and those after it.
     pub fn start_final(&self, due: &[usize], first_finished: usize) -> Result<()> {
         let mut finished = due.iter().take_while(|&&index| self.all[index].first_layer >= first_finished);
         finished.try_for_each(|&index| self.start(index))

@@ -1,6 +1,6 @@
 //! A rank's place in the job.
 
-use girandole_comm::Group;
+use girandole_comm::{Communicator, Group};
 use girandole_schedules::Rank;
 
 /// Ranks `0..depth` of the job are replica 0, the next `depth` are replica 1, and so on.
@@ -14,6 +14,12 @@ pub(crate) struct Mesh {
 }
 
 impl Mesh {
+    /// Of this rank. The replicas divide the job's ranks.
+    pub fn of(comm: &Communicator, replicas: usize) -> Self {
+        let depth = comm.world_size() / replicas;
+        Self { rank: Rank(comm.rank() % depth), replica: comm.rank() / depth, depth, replicas }
+    }
+
     /// Of the job's rank 0.
     pub fn first(depth: usize, replicas: usize) -> Self {
         Self { rank: Rank(0), replica: 0, depth, replicas }

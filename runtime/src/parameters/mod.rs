@@ -9,6 +9,7 @@ mod specs;
 mod var_builder;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId, Var};
@@ -45,10 +46,11 @@ impl Parameters {
         self.by_name.iter().filter(|(_, parameter)| parameter.role.is_optimized())
     }
 
-    /// The buffers of one layer, or of all, as they are now.
-    pub fn snapshot_buffers(&self, layer: Option<usize>) -> Result<Buffers> {
+    /// The buffers of some parts, or of all, as they are now.
+    pub fn snapshot_buffers(&self, parts: Option<&Range<usize>>) -> Result<Buffers> {
         let buffers = self.by_name.values().filter(|parameter| parameter.role == Role::Buffer);
-        let buffers = buffers.filter(|buffer| layer.is_none_or(|layer| buffer.layers.contains(&layer)));
+        let buffers =
+            buffers.filter(|buffer| parts.is_none_or(|parts| buffer.layers.iter().any(|part| parts.contains(part))));
         let copy = |buffer: &Parameter| Ok((buffer.master.variable().clone(), buffer.master.detach().copy()?));
         buffers.map(copy).collect::<Result<_>>().map(Buffers)
     }

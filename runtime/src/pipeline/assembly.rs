@@ -1,6 +1,7 @@
 //! The steps by which all ranks turn their settings into one pipeline.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use candle_core::{DType, Var};
 use girandole_schedules::{Layout, Rank};
@@ -35,17 +36,21 @@ impl<'m> PipelineBuilder<'m> {
         device::prepare(comm.device(), dtype, composed)?;
         let (seed, device, own_capacity) = (self.settings.seed, comm.device(), capacity.of_rank(comm.rank()));
         let source = Source { model, checkpoint, seed, dtype, device, composed, capacity: own_capacity };
-        let (sample, largest) = (self.sample, self.largest);
-        let mut planning = Planning { comm: &comm, mesh, choices: &mut self.choices, source, sample, largest };
-        let Planned { mut layout, forecast, fitter, note, is_checked, stated } = planning.plan(&capacity)?;
+        let (sample, largest, choices, notes) = (self.sample, self.largest, &mut self.choices, Vec::new());
+        let mut planning = Planning { comm: &comm, mesh, choices, source, sample, largest, capacity, notes };
+        let (Planned { mut layout, forecast, fitter, is_checked, stated }, takes_slices) = planning.plan()?;
+        let (mesh, notes) = (Mesh::of(&comm, planning.choices.replicas), std::mem::take(&mut planning.notes));
 
-        let stages = layout.placement().stages_of(mesh.rank);
-        let mut local_layers = LocalLayers::build(model, stages.flat_map(|stage| layout.layers(stage)), source)?;
+        // A stage's shares of the last layer are built once.
+        let shares = layout.parts().shares();
+        let built = |own: Range<usize>| own.start..own.end.min(own.start.max(shares.start) + 1);
+        let own = layout.placement().stages_of(mesh.rank).flat_map(|stage| built(layout.parts_of(stage)));
+        let mut local_layers = LocalLayers::build(layout.parts(), own, source)?;
         let ownership = Ownership::gather(&comm, &local_layers.parameters)?;
         let tensors = || ownership.entries.values().map(|entry| entry.usage.clone()).collect();
-        let size = (!is_checked).then(|| planning.size_check(stated, tensors(), capacity));
+        let size = (!is_checked).then(|| planning.size_check(stated, (layout.parts(), tensors())));
         let mut checkpointer = Checkpointer::new(self.keep, self.lock, model.chance_loss(), checkpoint);
-        checkpointer.notes.extend(self.check_start(&ownership, &local_layers)?.into_iter().chain(note));
+        checkpointer.notes.extend(self.check_start(&ownership, &local_layers)?.into_iter().chain(notes));
 
         self.connect(mesh, &layout, &ownership)?;
         let parameters = &mut local_layers.parameters;
@@ -62,7 +67,9 @@ impl<'m> PipelineBuilder<'m> {
             splitter: self.choices.splitter(mesh),
             layout,
             plans: PlanCache::default(),
-            budget: forecast.zip(fitter),
+            forecast,
+            fitter,
+            takes_slices,
             local_layers,
             ownership,
             gradient_sync,
@@ -139,8 +146,7 @@ impl<'m> PipelineBuilder<'m> {
         if self.keep == 0 {
             return Err(Error::Invalid("at least 1 checkpoint must be kept".into()));
         }
-        let (depth, rank) = (world / replicas, self.comm.rank());
-        Ok(Mesh { rank: Rank(rank % depth), replica: rank / depth, depth, replicas: *replicas })
+        Ok(Mesh::of(&self.comm, *replicas))
     }
 
     fn agree(&self, mesh: Mesh) -> Result<()> {
@@ -151,8 +157,11 @@ impl<'m> PipelineBuilder<'m> {
         comm.agree("settings", &format!("{settings:?} {unplanned:?} {largest:?}"))?;
         comm.agree("checkpoint", &format!("{:?}", self.checkpoint.map(Checkpoint::identity)))?;
         comm.agree("optimizer", &self.optimizer.settings().unwrap_or_default())?;
-        let planner = choices.planner(mesh.depth, model.layer_count());
-        planner.check()?;
+        let planner = choices.planner(*model, mesh.depth);
+        if !choices.choose_replicas {
+            planner.check()?;
+            choices.budgets(mesh.depth)?;
+        }
         Ok(comm.agree("plan", &format!("{planner:?}"))?)
     }
 

@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 use girandole_comm::Communicator;
-use girandole_schedules::{Microbatches, Partition, ScheduleKind};
+use girandole_schedules::{MaxSlice, Microbatches, Partition, ScheduleKind};
 
 use super::{Pipeline, Settings, or_abort};
 use crate::error::{Error, Result};
@@ -52,8 +52,33 @@ impl<'m> PipelineBuilder<'m> {
     /// The most bytes that one rank's tensors may take. The schedule, the partition, the microbatches and the layers to
     /// recompute are then chosen for the fastest step that fits, unless they are set, and each batch is kept within
     /// it. It needs [`profile_with`](Self::profile_with). [`Pipeline::forecast`] tells what was chosen.
-    pub fn memory(mut self, bytes: impl Into<Option<u64>>) -> Self {
-        self.choices.memory = bytes.into();
+    pub fn memory(self, bytes: impl Into<Option<u64>>) -> Self {
+        self.memory_of_ranks(bytes.into())
+    }
+
+    /// [`memory`](Self::memory) with a budget for each rank of a replica, or of the job.
+    pub fn memory_of_ranks(mut self, bytes: impl IntoIterator<Item = u64>) -> Self {
+        self.choices.memory = bytes.into_iter().collect();
+        self
+    }
+
+    /// The relative speed of each rank of a replica, or of the job. An `Auto` partition gives slower ranks less.
+    pub fn speeds(mut self, speeds: impl IntoIterator<Item = f64>) -> Self {
+        self.choices.speeds = speeds.into_iter().collect();
+        self
+    }
+
+    /// On GPUs, takes as each rank's budget what its GPU has free, less a margin, and times GPUs of different kinds for
+    /// their speeds. Given budgets and speeds stay. Off by default.
+    pub fn fit_devices(mut self, fits: bool) -> Self {
+        self.choices.fit_devices = fits;
+        self
+    }
+
+    /// Lets the planner choose the [replicas](Self::replicas), for a model whose layers and loss state their costs. It
+    /// needs [`profile_with`](Self::profile_with). Off by default.
+    pub fn choose_replicas(mut self, chooses: bool) -> Self {
+        self.choices.choose_replicas = chooses;
         self
     }
 
@@ -92,6 +117,13 @@ impl<'m> PipelineBuilder<'m> {
     /// for a longer one they repeat. The default is [`Microbatches::Auto`].
     pub fn microbatches(mut self, microbatches: impl Into<Microbatches>) -> Self {
         self.choices.microbatches = microbatches.into();
+        self
+    }
+
+    /// The most tokens of one row in a microbatch, for a model whose layers [take slices](crate::Layer::slicing). The
+    /// default is [`MaxSlice::Auto`].
+    pub fn max_slice(mut self, tokens: impl Into<MaxSlice>) -> Self {
+        self.choices.max_slice = tokens.into();
         self
     }
 
@@ -157,7 +189,8 @@ impl<'m> PipelineBuilder<'m> {
         self
     }
 
-    /// A typical batch. A budget and the `Auto` schedule and partition need one, to measure the layers on.
+    /// A typical batch. A budget and the `Auto` schedule and partition need one. Layers that do not state
+    /// their costs are measured on it.
     pub fn profile_with(self, batch: &'m dyn Batch) -> Self {
         Self { sample: Some(batch), ..self }
     }

@@ -38,9 +38,7 @@ impl std::ops::Add for Evaluation {
 
 impl Pipeline<'_> {
     fn inference_splitter(&self, batch: &dyn Batch) -> Result<Splitter> {
-        self.budget
-            .as_ref()
-            .map_or(Ok(self.splitter.clone()), |(_, fitter)| fitter.for_inference(&self.splitter, batch))
+        self.fitter.as_ref().map_or(Ok(self.splitter.clone()), |fitter| fitter.for_inference(&self.splitter, batch))
     }
 
     /// The loss of a batch, on every rank, with layers told that they are not training.

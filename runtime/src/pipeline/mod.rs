@@ -31,6 +31,7 @@ use crate::telemetry::Timer;
 pub use self::builder::PipelineBuilder;
 pub use self::inference::Evaluation;
 pub use self::report::{Outcome, StepReport};
+
 /// One rank's part of a model, and the means to train it together with the other ranks.
 ///
 /// Methods that take `&mut self` are collective: every rank calls them in the same order, with the same arguments.
@@ -41,7 +42,10 @@ pub struct Pipeline<'m> {
     splitter: Splitter,
     layout: Layout,
     plans: PlanCache,
-    budget: Option<(Forecast, BatchFitter<'m>)>,
+    forecast: Option<Forecast>,
+    /// It is there under a budget.
+    fitter: Option<BatchFitter<'m>>,
+    takes_slices: bool,
     local_layers: LocalLayers<'m>,
     ownership: Ownership,
     gradient_sync: GradientSync,
@@ -82,9 +86,15 @@ impl<'m> Pipeline<'m> {
         &self.layout
     }
 
-    /// What the [memory budget](PipelineBuilder::memory) chose, if there is one.
+    /// What the planner chose, under a [memory budget](PipelineBuilder::memory) or from the costs that layers state.
     pub fn forecast(&self) -> Option<&Forecast> {
-        self.budget.as_ref().map(|(forecast, _)| forecast)
+        self.forecast.as_ref()
+    }
+
+    /// Whether the model takes unpadded rows and all its layers [take slices](crate::Layer::slicing), so that a
+    /// prediction can [go on](Batch::earlier_positions) from the one before it.
+    pub fn takes_slices(&self) -> bool {
+        self.takes_slices
     }
 
     /// The steps taken since the start of training, skipped ones included.
@@ -138,7 +148,10 @@ impl<'m> Pipeline<'m> {
             return Ok(Outputs::default());
         }
         let has_backward = matches!(goal, Goal::Train { .. });
-        let plan = self.plans.get(&mut self.layout, has_backward, &split.sizes)?;
+        let plan = self.plans.get(&mut self.layout, has_backward, split)?;
+        if split.microbatches[0].slice().is_none_or(|slice| slice.start == 0) {
+            self.local_layers.row_states.clear();
+        }
         let interpreter = Interpreter {
             comm: &self.comm,
             mesh: self.mesh,

@@ -114,11 +114,10 @@ impl Pipeline<'_> {
 
     fn rounds(&mut self, batch: &dyn Batch) -> Result<Vec<Round>> {
         let (model, earlier_rows) = (self.local_layers.model, self.accumulated.rows);
-        if let Some((_, fitter)) = &self.budget {
+        if let Some(fitter) = &self.fitter {
             return fitter.for_training(&self.splitter, (batch, earlier_rows), &mut self.layout, &mut self.plans);
         }
-        let mut recomputed = vec![false; model.layer_count()];
-        self.layout.recomputed().for_each(|layer| recomputed[layer] = true);
+        let recomputed = self.layout.recomputed_parts().to_vec();
         Ok(vec![Round { split: self.splitter.split(model, batch, earlier_rows)?, recomputed }])
     }
 

@@ -77,7 +77,7 @@ impl Pipeline<'_> {
             Boundary { tensors: output.to_vec(), wants_gradient },
             MicrobatchRows::new(batch, 0..batch.rows(), 0, None),
         );
-        let (labels, end) = (rows.labels(batch)?, self.model().layer_count());
+        let (labels, end) = (rows.labels(batch)?, self.layout.parts().count());
         let input = PassInput { boundary: &boundary, labels: Some(&labels), rows: &rows };
         let pass = self.local_layers.forward(
             end..end,

@@ -4,6 +4,7 @@ use bytesize::ByteSize;
 use girandole_schedules::{RankMemory, ScheduleKind};
 
 use super::forecast::describe;
+use super::search::Effort;
 use super::{Choices, EqualRows, Sizing};
 use crate::error::Result;
 use crate::model::Batch;
@@ -22,9 +23,12 @@ fn at_least(bytes: u64) -> String {
     )
 }
 
-/// The fullest rank's peak, and what it is made of, with the largest part first.
-pub(super) fn fullest(ranks: &[RankMemory]) -> String {
-    let Some((rank, memory)) = ranks.iter().enumerate().max_by_key(|(_, memory)| memory.total()) else {
+/// The peak of the rank that is fullest for any budget, and what it is made of, with the largest part first.
+pub(super) fn fullest(ranks: &[RankMemory], budgets: &[u64]) -> String {
+    let fullness = |&(rank, memory): &(usize, &RankMemory)| {
+        memory.total() as f64 / budgets.get(rank).map_or(1.0, |&bytes| bytes as f64)
+    };
+    let Some((rank, memory)) = ranks.iter().enumerate().max_by(|a, b| fullness(a).total_cmp(&fullness(b))) else {
         return String::new();
     };
     let mut parts = Vec::from_iter(RankMemory::PARTS.into_iter().zip(memory.parts()).filter(|(_, bytes)| *bytes > 0));
@@ -47,31 +51,22 @@ fn least_that(mut from: usize, to: usize, fits: impl Fn(usize) -> bool) -> Optio
 }
 
 impl Sizing<'_> {
-    /// The least memory that a rank needs, or `None` if the settings cannot be used.
-    pub(super) fn least(
-        &self,
-        settings: (&Choices, usize),
-        batch: &dyn Batch,
-        largest: Option<EqualRows>,
-    ) -> Option<u64> {
-        let choices = Choices { memory: Some(0), ..settings.0.clone() };
-        self.search((&choices, settings.1), batch, largest, true).ok().map(|(outcome, _)| outcome.best.peak)
-    }
-
-    /// For a budget of `bytes` under which the best layout needs `least`.
-    pub(super) fn advice(
-        &self,
-        bytes: u64,
-        least: u64,
-        batch: &dyn Batch,
-        largest: Option<EqualRows>,
-    ) -> Result<String> {
-        let mut ways = vec![format!("in a budget of {0} (--memory {0})", at_least(least))];
-        let open = self.choices.opened();
-        if self.least((&open, self.depth), batch, largest).is_some_and(|least| least <= bytes) {
+    /// For budgets of which the largest would have to be `least`.
+    pub(super) fn advice(&self, least: u64, batch: &dyn Batch, largest: Option<EqualRows>) -> Result<String> {
+        let scaled = |bytes: u64| (u128::from(bytes) * u128::from(least)).div_ceil(self.most().max(1).into()) as u64;
+        let mut amounts: Vec<_> =
+            self.choices.budgets(self.depth)?.into_iter().map(|bytes| at_least(scaled(bytes))).collect();
+        amounts.truncate(if amounts.iter().all(|amount| *amount == amounts[0]) { 1 } else { amounts.len() });
+        let mut ways = vec![format!("in a budget of {0} (--memory {0})", amounts.join(","))];
+        let open = self.with(self.choices.opened(), self.depth);
+        if open.fits(batch, largest) {
             ways.push("with the schedule, partition, microbatches and recomputation left open".into());
         } else {
-            ways.extend(self.other_jobs(bytes, true, batch, largest));
+            ways.extend(open.other_jobs(
+                self.choices.memory.len() == 1 || self.choices.is_memory_found,
+                batch,
+                largest,
+            ));
         }
         Ok(format!("It would fit {}", ways.join(", or ")))
     }
@@ -86,36 +81,40 @@ impl Sizing<'_> {
     ) -> String {
         // CUDA and NCCL, or the system, need some too.
         let bytes = bytes / 10 * 9;
-        let open = Choices { memory: Some(bytes), ..self.choices.opened() };
-        let Ok((outcome, loads)) = self.search((&open, self.depth), batch, largest, false) else {
+        let open = self.with(Choices { memory: vec![bytes], ..self.choices.opened() }, self.depth);
+        let Ok((outcome, loads, _)) = open.search(batch, largest, Effort::Full) else {
             return String::new();
         };
-        let (layout, microbatches) = (&outcome.best.layout, loads[outcome.best.load].sizes.len());
+        let (layout, load) = (&outcome.best.layout, &loads[outcome.best.load]);
         if outcome.best.peak <= bytes {
             let budget = at_least(bytes);
             return format!(
                 "It would fit under a memory budget of {budget} (--memory {budget}): {layout}, {}",
-                describe(layout, microbatches)
+                describe(layout, load)
             );
         }
         let mut ways = vec![format!("with {} for each rank and that as its budget", at_least(outcome.best.peak))];
-        ways.extend(self.other_jobs(bytes, ranks_add_memory, batch, largest));
+        ways.extend(open.other_jobs(ranks_add_memory, batch, largest));
         format!("It would fit {}", ways.join(", or "))
     }
 
-    /// The least depth, and shorter rows, that fit `bytes`, with all else left open.
-    fn other_jobs(&self, bytes: u64, may_deepen: bool, batch: &dyn Batch, largest: Option<EqualRows>) -> Vec<String> {
-        let (open, layers) = (self.choices.opened(), self.model.layer_count());
+    /// The least depth, and shorter rows, that fit its budget. All else must be left open.
+    fn other_jobs(&self, may_deepen: bool, batch: &dyn Batch, largest: Option<EqualRows>) -> Vec<String> {
+        let (open, layers) = (&self.choices, self.model.layer_count());
         let quick = Choices { schedule: Some(ScheduleKind::OneFOneB), ..open.clone() };
         let fits = |choices: &Choices, depth, batch: &dyn Batch, largest| {
-            self.least((choices, depth), batch, largest).is_some_and(|least| least <= bytes)
+            let mut choices = choices.clone();
+            if depth != self.depth {
+                (choices.memory, choices.speeds) = (Vec::from_iter(choices.memory.iter().copied().min()), Vec::new());
+            }
+            self.with(choices, depth).fits(batch, largest)
         };
         let mut ways = Vec::new();
         if may_deepen && self.depth < layers {
             let deeper = least_that(self.depth + 1, layers, |depth| fits(&quick, depth, batch, largest));
             // Another schedule may take a little less.
             let one_fewer =
-                |&depth: &usize| Some(depth - 1).filter(|&n| n > self.depth && fits(&open, n, batch, largest));
+                |&depth: &usize| Some(depth - 1).filter(|&n| n > self.depth && fits(open, n, batch, largest));
             let least = std::iter::successors(deeper, one_fewer).last();
             ways.extend(least.map(|depth| format!("on a pipeline of {depth} ranks (--ranks {depth})")));
         }

@@ -37,7 +37,7 @@ pub(crate) struct Capacity {
 
 impl Capacity {
     pub fn gather(comm: &Communicator) -> Result<Self> {
-        let gpu = comm.gpu_memory()?.map(|(identity, bytes)| vec![Pool { kind: "GPU".into(), identity, bytes }]);
+        let gpu = comm.gpu()?.map(|gpu| vec![Pool { kind: "GPU".into(), identity: gpu.uuid, bytes: gpu.total_bytes }]);
         let mut pools: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (rank, own) in
             gather::<Vec<Pool>>(comm, &gpu.or_else(host_pools).unwrap_or_default())?.into_iter().enumerate()
@@ -53,10 +53,15 @@ impl Capacity {
         own.map(|(pool, _)| pool.bytes).min().unwrap_or(u64::MAX)
     }
 
+    /// The same for the rank that could get least.
+    pub fn smallest(&self) -> u64 {
+        self.pools.keys().map(|pool| pool.bytes).min().unwrap_or(u64::MAX)
+    }
+
     /// Refuses a layout whose weights alone do not fit. All ranks call this together.
     pub fn check_weights(&self, sizing: &Sizing, layout: &Layout) -> Result<()> {
         let of_rank = |rank: usize| {
-            let layers: Vec<_> = layout.placement().stages_of(Rank(rank)).map(|stage| layout.layers(stage)).collect();
+            let layers: Vec<_> = layout.placement().stages_of(Rank(rank)).map(|stage| layout.parts_of(stage)).collect();
             let is_own = |layer: &usize| layers.iter().any(|range| range.contains(layer));
             let own = sizing.memory.tensors.iter().filter(|tensors| tensors.layers.iter().any(is_own));
             own.map(|tensors| tensors.weights).sum::<f64>() as u64
@@ -87,18 +92,23 @@ impl Capacity {
     ) -> Result<()> {
         on_first_rank(comm, || {
             let (batch, mut layout) = (batches.0, layout.clone());
-            let split = Sizing::splitter(&sizing.choices, sizing.depth).split(sizing.model, batch, 0)?;
+            let split = sizing.splitter().split(sizing.model, batch, 0)?;
             if split.sizes.is_empty() {
                 return Ok(());
             }
             layout.note_batch(&split.sizes);
-            let (load, plan) = (sizing.load(&split, &Lengths::of(sizing.model, batch)?), layout.plan(&split.sizes)?);
-            self.check_forecast(sizing, &sizing.forecast(&layout, &plan, &load), batches)
+            let load = sizing.load(&split, &Lengths::of(sizing.model, batch)?);
+            self.check_forecast(sizing, &sizing.forecast(&layout, &load.plan(&layout)?, &load), batches)
         })
     }
 
     pub fn check_forecast(&self, sizing: &Sizing, forecast: &Forecast, batches: Batches) -> Result<()> {
-        self.check_peaks(sizing, &forecast.peaks(), &format!("In this layout, {}", fullest(&forecast.ranks)), batches)
+        self.check_peaks(
+            sizing,
+            &forecast.peaks(),
+            &format!("In this layout, {}", fullest(&forecast.ranks, &[])),
+            batches,
+        )
     }
 
     /// `peaks` are those of one replica's ranks.

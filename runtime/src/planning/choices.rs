@@ -1,13 +1,17 @@
 //! The settings that decide a layout and its memory.
 
-use candle_core::DType;
+use candle_core::{DType, Device};
 use girandole_kernels::Backend;
-use girandole_schedules::{Microbatches, Partition, Planner, ScheduleKind};
+use girandole_schedules::{MaxSlice, Microbatches, Partition, Parts, Planner, ScheduleKind};
 
-use crate::batching::Splitter;
+use super::Outline;
+use crate::batching::{Grain, Splitter};
+use crate::error::{Error, Result};
+use crate::model::Model;
 use crate::model::operation::Target;
 use crate::optimizer::OptimizerKind;
 use crate::parallel::Mesh;
+use crate::parameters::Source;
 
 /// The settings of a [`PipelineBuilder`](crate::PipelineBuilder) that decide a layout and its memory, each under the name
 /// of its method there. What is `None` is open: a budget chooses it, and otherwise it has its default.
@@ -24,6 +28,8 @@ pub struct Choices {
     pub partition: Option<Partition>,
     /// How a replica's share of a batch is cut.
     pub microbatches: Microbatches,
+    /// The most tokens of one row in a microbatch.
+    pub max_slice: MaxSlice,
     /// The layers that keep only their input.
     pub recompute_layers: Option<Vec<usize>>,
     /// Data-parallel copies of the pipeline.
@@ -34,11 +40,23 @@ pub struct Choices {
     pub force_composed: bool,
     /// Whether replicas divide the optimizer (ZeRO-1).
     pub share_optimizer: bool,
-    /// The most bytes that one rank's tensors may take.
-    pub memory: Option<u64>,
+    /// The most bytes that each rank's tensors may take. One value is for all ranks, and none is no budget.
+    pub memory: Vec<u64>,
+    /// Each rank's relative speed, in the same way.
+    pub speeds: Vec<f64>,
+    /// Whether GPUs tell those two where they are not given.
+    pub fit_devices: bool,
+    /// Whether the planner chooses `replicas`, and so the depth.
+    pub choose_replicas: bool,
+    /// Whether `memory` is what the GPUs have free. It then counts only if the layout without it would not fit.
+    pub(crate) is_memory_found: bool,
     pub(crate) optimizer: OptimizerKind,
     /// What `Auto` fills a microbatch up to in a pipeline of one rank. Planning sets it for a GPU.
     pub(crate) microbatch_tokens: Option<usize>,
+    /// Planning sets it if the model takes slices.
+    pub(crate) least_slice: Option<usize>,
+    /// What the planner chose in place of the default.
+    pub(crate) grain: Option<Grain>,
 }
 
 impl Default for Choices {
@@ -55,8 +73,15 @@ impl Default for Choices {
             force_composed: false,
             share_optimizer: true,
             optimizer: OptimizerKind::Fused,
-            memory: None,
+            max_slice: MaxSlice::Auto,
+            memory: Vec::new(),
+            speeds: Vec::new(),
+            fit_devices: false,
+            choose_replicas: false,
+            is_memory_found: false,
             microbatch_tokens: None,
+            least_slice: None,
+            grain: None,
         }
     }
 }
@@ -64,19 +89,52 @@ impl Default for Choices {
 impl Choices {
     /// The schedule that a planner is given.
     pub fn schedule(&self) -> ScheduleKind {
-        self.schedule.clone().or(self.memory.map(|_| ScheduleKind::Auto)).unwrap_or_default()
+        self.schedule.clone().or(self.has_budget().then_some(ScheduleKind::Auto)).unwrap_or_default()
     }
 
-    /// For a pipeline of `depth` ranks, and a model of `layers`.
-    pub fn planner(&self, depth: usize, layers: usize) -> Planner {
-        let partition = self.partition.clone().or(self.memory.map(|_| Partition::Auto)).unwrap_or_default();
-        let planner = Planner::new(self.schedule(), depth, layers).chunks(self.chunks).max_held(self.max_held);
-        planner.partition(partition).recompute(self.recompute_layers.iter().flatten().copied())
+    /// For a pipeline of `depth` ranks.
+    pub fn planner(&self, model: &dyn Model, depth: usize) -> Planner {
+        let source = Source::fresh(model, 0, self.dtype, &Device::Cpu);
+        self.planner_of(&Outline::of(source, self.target(false), None, false).parts, depth)
+    }
+
+    pub(crate) fn planner_of(&self, parts: &Parts, depth: usize) -> Planner {
+        let partition = self.partition.clone().or(self.has_budget().then_some(Partition::Auto)).unwrap_or_default();
+        let planner =
+            Planner::of_parts(self.schedule(), depth, parts.clone()).chunks(self.chunks).max_held(self.max_held);
+        let planner = planner.partition(partition).speeds(self.of_ranks(&self.speeds, depth, f64::min));
+        planner.recompute(self.recompute_layers.iter().flatten().copied())
+    }
+
+    pub(crate) fn has_budget(&self) -> bool {
+        !self.memory.is_empty()
+    }
+
+    /// The budget of each rank of a replica, if there is any.
+    pub fn budgets(&self, depth: usize) -> Result<Vec<u64>> {
+        let budgets = self.of_ranks(&self.memory, depth, u64::min);
+        if self.has_budget() && budgets.len() != depth {
+            return Err(Error::Invalid(format!("there are {} budgets for {depth} ranks", budgets.len())));
+        }
+        Ok(budgets)
+    }
+
+    /// A value for each rank of a replica, from one for all, or from the least of each replica's own.
+    fn of_ranks<T: Copy>(&self, values: &[T], depth: usize, least: fn(T, T) -> T) -> Vec<T> {
+        match values.len() {
+            1 => values.repeat(depth),
+            count if count == depth * self.replicas => {
+                (0..depth).filter_map(|rank| values[rank..].iter().copied().step_by(depth).reduce(least)).collect()
+            }
+            _ => values.to_vec(),
+        }
     }
 
     pub(crate) fn splitter(&self, mesh: Mesh) -> Splitter {
-        Splitter::new(self.microbatches.clone(), &self.schedule(), self.max_held.is_some(), mesh)
-            .filling(self.microbatch_tokens)
+        let splitter = Splitter::new(self.microbatches.clone(), &self.schedule(), self.max_held.is_some(), mesh);
+        let splitter = splitter.filling(self.microbatch_tokens.filter(|_| !self.has_budget()));
+        let splitter = splitter.slicing(self.max_slice, self.least_slice);
+        self.grain.map_or(splitter.clone(), |grain| splitter.at_least(grain))
     }
 
     pub(crate) fn is_sharded(&self) -> bool {
@@ -99,7 +157,8 @@ impl Choices {
 
     /// The same, with all left open that a budget can choose.
     pub(super) fn opened(&self) -> Self {
-        let Self { replicas, dtype, force_composed, share_optimizer, optimizer, memory, .. } = *self;
-        Self { replicas, dtype, force_composed, share_optimizer, optimizer, memory, ..Self::default() }
+        let (microbatches, max_slice) = (Microbatches::Auto, MaxSlice::Auto);
+        let unplanned = Self { schedule: None, chunks: None, max_held: None, partition: None, ..self.clone() };
+        Self { microbatches, max_slice, recompute_layers: None, grain: None, ..unplanned }
     }
 }

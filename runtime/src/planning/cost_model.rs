@@ -11,9 +11,9 @@ pub(crate) trait CostModel {
     /// Each of the model's tensors, once.
     fn tensors(&self) -> &[TensorUse];
 
-    /// Each layer's memory for one microbatch.
-    fn memory(&self, size: MicrobatchSize) -> Vec<LayerMemory>;
+    /// Each part's memory for one microbatch, and its time in any one unit.
+    fn costs(&self, size: MicrobatchSize) -> (Vec<LayerMemory>, Profile);
 
-    /// Each layer's time for one microbatch, in any one unit.
-    fn profile(&self, size: MicrobatchSize) -> Profile;
+    /// The time in which a link moves a byte, in that unit.
+    fn byte_time(&self) -> f64;
 }

@@ -38,17 +38,16 @@ pub(crate) struct Measured {
 pub(crate) struct Times {
     /// Each layer's forward pass, input gradient and weight gradient, and its forward pass that no backward follows.
     pub layers: Vec<[f64; 4]>,
+    /// A transfer's latency, and what each of its bytes adds.
     pub hop: f64,
+    #[serde(default)]
+    pub byte: f64,
 }
 
 impl Times {
-    pub fn profile(&self) -> Profile {
-        self.scaled(1.0)
-    }
-
     fn scaled(&self, factor: f64) -> Profile {
         let layers: Vec<_> = self.layers.iter().map(|times| times.map(|time| time * factor)).collect();
-        let profile = Profile::new(layers.iter().map(|&[f, i, w, _]| Cost::new(f, i, w)).collect(), self.hop * factor);
+        let profile = Profile::new(layers.iter().map(|&[f, i, w, _]| Cost::new(f, i, w)).collect(), self.hop);
         profile.bare_last_forward(layers.last().map_or(0.0, |last| last[3]))
     }
 }
@@ -62,9 +61,14 @@ pub(crate) struct MeasuredLayer {
 }
 
 impl Measured {
+    /// Of the microbatch that was measured.
+    pub fn profile(&self) -> Profile {
+        self.costs(MicrobatchSize { tokens: self.tokens, ..MicrobatchSize::default() }).1
+    }
+
     /// A model of which only the tensors are known.
     pub fn without_activations(tensors: Vec<TensorUse>, layers: usize) -> Self {
-        let times = Times { layers: vec![[1.0; 4]; layers], hop: 0.0 };
+        let times = Times { layers: vec![[1.0; 4]; layers], hop: 0.0, byte: 0.0 };
         Self { tensors, layers: vec![MeasuredLayer::default(); layers], tokens: 1.0, times }
     }
 
@@ -86,7 +90,7 @@ impl CostModel for Measured {
         &self.tensors
     }
 
-    fn memory(&self, size: MicrobatchSize) -> Vec<LayerMemory> {
+    fn costs(&self, size: MicrobatchSize) -> (Vec<LayerMemory>, Profile) {
         let scale = size.tokens / self.tokens;
         let scaled = |MeasuredLayer { memory, largest_weight }: &MeasuredLayer| {
             // candle adds a new gradient to zeros, and the runtime adds that to its sum.
@@ -104,11 +108,14 @@ impl CostModel for Measured {
                 ..*memory
             }
         };
-        self.layers.iter().map(scaled).collect()
+        let layers: Vec<_> = self.layers.iter().map(scaled).collect();
+        let profile = self.times.scaled(FIXED_TIME + (1.0 - FIXED_TIME) * scale);
+        let profile = profile.transfers(layers.iter().map(|layer| layer.output * self.times.byte));
+        (layers, profile)
     }
 
-    fn profile(&self, size: MicrobatchSize) -> Profile {
-        self.times.scaled(FIXED_TIME + (1.0 - FIXED_TIME) * size.tokens / self.tokens)
+    fn byte_time(&self) -> f64 {
+        self.times.byte
     }
 }
 
@@ -128,7 +135,8 @@ impl MeasuredLayer {
         // Sources come before their views in this order, and variables are the weights and the input.
         let mut storages = HashMap::new();
         let mut weights = HashMap::new();
-        for node in pass.roots().flat_map(|root| root.sorted_nodes().into_iter().rev().chain([root])) {
+        let roots = pass.roots();
+        for node in roots.iter().flat_map(|root| root.sorted_nodes().into_iter().rev().chain([root])) {
             storages.entry(address(node)).or_insert(if node.is_variable() { 0.0 } else { bytes(node) });
             weights.extend(parameters.gradient(node.id()).map(|_| (node.id(), bytes(node))));
         }

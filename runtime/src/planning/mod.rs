@@ -4,15 +4,21 @@ mod advice;
 mod capacity;
 mod choices;
 mod cost_model;
+mod devices;
 mod fitter;
 mod forecast;
 mod measured;
+mod outline;
+mod preview;
 mod profile;
+mod search;
 mod sizing;
 mod stated;
 
+use std::rc::Rc;
+
 use girandole_comm::Communicator;
-use girandole_schedules::Layout;
+use girandole_schedules::{Layout, Parts};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -20,38 +26,41 @@ pub(crate) use self::capacity::Capacity;
 pub use self::choices::Choices;
 use self::cost_model::CostModel;
 pub(crate) use self::fitter::BatchFitter;
-use self::forecast::Chosen;
-pub use self::forecast::{Forecast, Preview, least_memory, preview};
+pub use self::forecast::Forecast;
 use self::measured::Measured;
+use self::outline::Outline;
+pub use self::preview::{Preview, fits_budget, preview};
+use self::search::Chosen;
 pub(crate) use self::sizing::{EqualRows, Sizing};
 use self::stated::Stated;
-use crate::batching::BatchSplit;
+use crate::batching::{BatchSplit, Grain};
 use crate::error::{Error, Result};
 use crate::gather::gather;
 use crate::model::Batch;
-use crate::model::operation::Target;
 use crate::parallel::Mesh;
-use crate::parameters::Source;
-use crate::parameters::TensorUse;
+use crate::parameters::{Source, TensorUse};
 
 /// One rank's side of the planning. All ranks call its methods together.
 pub(crate) struct Planning<'a, 'm> {
     pub comm: &'a Communicator,
+    /// Before the planner has chosen any replicas.
     pub mesh: Mesh,
+    /// Planning fills in what it finds and chooses.
     pub choices: &'a mut Choices,
     pub source: Source<'a, 'm>,
     pub sample: Option<&'a dyn Batch>,
     pub largest: Option<EqualRows>,
+    pub capacity: Capacity,
+    /// What checkpoints must hold for a resumed run to choose alike.
+    pub notes: Vec<(String, String)>,
 }
 
 /// What planning gives.
 pub(crate) struct Planned<'m> {
     pub layout: Layout,
-    /// Both are there under a budget.
+    /// It is there if the planner searched by stated costs or within a budget.
     pub forecast: Option<Forecast>,
     pub fitter: Option<BatchFitter<'m>>,
-    /// What checkpoints must hold for a resumed run to choose alike.
-    pub note: Option<(String, String)>,
     /// Whether training has been compared with the devices' memory.
     pub is_checked: bool,
     /// For that comparison, if the layers state their costs.
@@ -77,97 +86,121 @@ fn needs_sample(purpose: &str) -> Error {
 }
 
 impl<'m> Planning<'_, 'm> {
-    pub fn plan(&mut self, capacity: &Capacity) -> Result<Planned<'m>> {
-        let (model, depth) = (self.source.model, self.mesh.depth);
-        // Every rank builds every layer for this, so it is done only where the microbatches' size is of interest.
-        let is_wanted = self.choices.memory.is_some() || self.largest.is_some() || model.unpadded_row_cost(1).is_some();
-        let stated = is_wanted.then(|| Stated::of(self.source, self.target(), self.sample)).flatten();
-        let mut sizing = stated.map(|stated| self.sizing(Box::new(stated)));
-        if let Some(sizing) = &mut sizing {
-            let smallest = (0..self.comm.world_size()).map(|rank| capacity.of_rank(rank)).fold(u64::MAX, u64::min);
-            self.choices.microbatch_tokens = sizing.microbatch_tokens(smallest);
-            sizing.choices = self.choices.clone();
-        }
-        let planner = self.choices.planner(depth, model.layer_count());
-        // Every replica plans for the first one's share, which is the largest.
-        let split = |sample| Sizing::splitter(self.choices, depth).split(model, sample, 0);
-        let typical = self.sample.map(split).transpose()?.filter(|split| !split.sizes.is_empty());
-        let batch = self.sample.filter(|_| typical.is_some()).or(self.largest.as_ref().map(|rows| rows as _));
-        if let Some(bytes) = self.choices.memory {
-            return self.plan_within(bytes, typical, batch, sizing, capacity);
-        }
-        let training = sizing.as_ref().zip(batch.map(|batch| (batch, self.largest))).filter(|_| self.largest.is_some());
+    /// Also tells whether the model's layers take slices.
+    pub fn plan(&mut self) -> Result<(Planned<'m>, bool)> {
+        self.notes.extend(devices::fit(self.comm, self.choices, self.source.checkpoint)?);
+        let (is_wanted, target) =
+            (self.choices.has_budget() || self.largest.is_some(), self.choices.target(self.source.device.is_cuda()));
+        let Outline { parts, takes_slices, least_slice, stated } =
+            Outline::of(self.source, target, self.sample, is_wanted);
+        self.choices.least_slice = least_slice;
+        let stated =
+            stated.map(|stated| self.sizing(&parts, Rc::new(stated)).with(self.choices.clone(), self.mesh.depth));
+        self.choices.microbatch_tokens = stated.as_ref().and_then(|sizing| sizing.choices.microbatch_tokens);
+        let sample = self.sample.filter(|batch| batch.rows() > 0);
+        let largest = self.largest;
+        let batch = sample.or(largest.as_ref().map(|rows| rows as _));
+
+        // A loss of the model's own states nothing, so it is better measured.
+        let counted = stated.clone().filter(|_| self.source.model.last_layer_has_loss() || sample.is_none());
+        let planned = match (counted.filter(Sizing::searches), batch) {
+            (Some(sizing), Some(batch)) => self.search(sizing, batch),
+            _ if self.choices.has_budget() => {
+                // What a layer keeps of a sliced row is not measured.
+                self.choices.least_slice = None;
+                let (mut measured, _) = self.measure(&parts, "a memory budget")?;
+                self.notes.push(measured.keep_times(self.source));
+                self.choices.choose_replicas = false;
+                self.search(self.sizing(&parts, Rc::new(measured)), sample.expect("it was measured"))
+            }
+            _ => self.without_search(&parts, stated, batch),
+        }?;
+        Ok((planned, takes_slices))
+    }
+
+    /// The given layout, or one from measured times.
+    fn without_search(
+        &self,
+        parts: &Parts,
+        stated: Option<Sizing<'m>>,
+        batch: Option<&dyn Batch>,
+    ) -> Result<Planned<'m>> {
+        let (planner, capacity) = (self.choices.planner_of(parts, self.mesh.depth), &self.capacity);
+        let training = stated.as_ref().zip(batch.map(|batch| (batch, self.largest))).filter(|_| self.largest.is_some());
         let layout = if planner.needs_profile() {
             training.map_or(Ok(()), |(sizing, batches)| capacity.check_any_layout(self.comm, sizing, batches))?;
-            let (measured, sizes) = self.measure(typical, "an Auto schedule or partition")?;
-            let search = || Ok(planner.layout(Some(&measured.times.profile()), &sizes)?.hand_over());
+            let (measured, sizes) = self.measure(parts, "an Auto schedule or partition")?;
+            let search = || Ok(planner.layout(Some(&measured.profile()), &sizes)?.hand_over());
             planner.take_over(&on_first_rank(self.comm, search)?)?
         } else {
             // The costs order the transfers. Under NCCL, one that comes later than planned holds up those after it.
-            let profile = sizing.as_ref().map(|sizing| sizing.profile_of_row(self.largest.map(|rows| rows.length)));
+            let profile = stated.as_ref().map(|sizing| sizing.profile_of_row(self.largest.map(|rows| rows.length)));
             let mut layout = planner.layout(profile.as_ref(), &[])?;
-            layout.note_batch(&typical.map_or_else(|| self.choices.microbatches.cover(0), |split| Ok(split.sizes))?);
+            layout.note_batch(
+                &self.typical()?.map_or_else(|| self.choices.microbatches.cover(0), |split| Ok(split.sizes))?,
+            );
             layout
         };
-        match (training, &sizing) {
+        match (training, &stated) {
             (Some((sizing, batches)), _) => capacity.check_training(self.comm, sizing, batches, &layout)?,
             (None, Some(sizing)) => capacity.check_weights(sizing, &layout)?,
             (None, None) => {}
         }
         let is_checked = training.is_some();
-        Ok(Planned { layout, forecast: None, fitter: None, note: None, is_checked, stated: sizing })
+        Ok(Planned { layout, forecast: None, fitter: None, is_checked, stated })
+    }
+
+    /// The sample's microbatches, with whole rows. Every replica plans for the first one's share, which is the largest.
+    fn typical(&self) -> Result<Option<BatchSplit>> {
+        let splitter = self.choices.splitter(Mesh::first(self.mesh.depth, self.mesh.replicas)).whole_rows();
+        let split = self.sample.map(|sample| splitter.split(self.source.model, sample, 0)).transpose()?;
+        Ok(split.filter(|split| !split.sizes.is_empty()))
     }
 
     /// Also returns the sizes of the typical microbatches.
-    fn measure(&self, typical: Option<BatchSplit>, purpose: &str) -> Result<(Measured, Vec<usize>)> {
-        let (sample, typical) = self.sample.zip(typical).ok_or_else(|| needs_sample(purpose))?;
+    fn measure(&self, parts: &Parts, purpose: &str) -> Result<(Measured, Vec<usize>)> {
+        let (sample, typical) = self.sample.zip(self.typical()?).ok_or_else(|| needs_sample(purpose))?;
         self.comm.agree("plan", &format!("microbatches {:?}", typical.sizes))?;
-        let rows = typical.of_mean_size(self.source.model, sample);
-        Ok((profile::measure(self.comm, self.mesh, self.source, sample, &rows)?, typical.sizes))
+        let (rows, speeds) = (typical.of_mean_size(self.source.model, sample), &self.choices.speeds);
+        let own = (self.mesh, speeds.get(self.comm.rank() % speeds.len().max(1)).copied().unwrap_or(1.0));
+        Ok((profile::measure(self.comm, own, (self.source, parts), sample, &rows)?, typical.sizes))
     }
 
-    fn plan_within(
-        &self,
-        bytes: u64,
-        typical: Option<BatchSplit>,
-        batch: Option<&dyn Batch>,
-        stated: Option<Sizing<'m>>,
-        capacity: &Capacity,
-    ) -> Result<Planned<'m>> {
-        let model = self.source.model;
-        let batch = batch.ok_or_else(|| needs_sample("a memory budget"))?;
-        // A loss of the model's own states nothing, so it is better measured.
-        let (sizing, note) = match stated.filter(|_| model.last_layer_has_loss() || typical.is_none()) {
-            Some(stated) => (stated, None),
-            None => {
-                let mut measured = self.measure(typical, "a memory budget")?.0;
-                let note = measured.keep_times(self.source);
-                (self.sizing(Box::new(measured)), Some(note))
+    fn search(&mut self, sizing: Sizing<'m>, batch: &dyn Batch) -> Result<Planned<'m>> {
+        let (batches, capacity, has_budget) = ((batch, self.largest), &self.capacity, self.choices.has_budget());
+        let is_checked = has_budget || self.largest.is_some();
+        if is_checked && !has_budget {
+            capacity.check_any_layout(self.comm, &sizing, batches)?;
+        }
+        let (layout, forecast, grain): (String, Forecast, Grain) = on_first_rank(self.comm, || {
+            let Chosen { layout, forecast, grain, .. } = sizing.choose(batch, self.largest)?;
+            if is_checked {
+                capacity.check_forecast(&sizing.divided(forecast.replicas), &forecast, batches)?;
             }
-        };
-        let (layout, forecast): (String, Forecast) = on_first_rank(self.comm, || {
-            let Chosen { layout, forecast, .. } = sizing.choose(bytes, batch, self.largest)?;
-            capacity.check_forecast(&sizing, &forecast, (batch, self.largest))?;
-            Ok((layout.hand_over(), forecast))
+            Ok((layout.hand_over(), forecast, grain))
         })?;
-        let layout = self.choices.planner(sizing.depth, model.layer_count()).take_over(&layout)?;
-        let fitter = BatchFitter::new(sizing, bytes, forecast.microbatches, batch)?;
-        Ok(Planned { layout, forecast: Some(forecast), fitter: Some(fitter), note, is_checked: true, stated: None })
+        let mut sizing = sizing.divided(forecast.replicas);
+        let (layout, splitter) = (sizing.planner().take_over(&layout)?, sizing.splitter());
+        let by_default = splitter.grain(splitter.share(sizing.model, batch)?[1]);
+        sizing.choices.grain = (grain != by_default && !has_budget).then_some(grain);
+        if !is_checked {
+            capacity.check_weights(&sizing, &layout)?;
+        }
+        *self.choices = sizing.choices.clone();
+        let fitter = has_budget.then(|| BatchFitter::new(sizing.clone(), grain, batch)).transpose()?;
+        Ok(Planned { layout, forecast: Some(forecast), fitter, is_checked, stated: Some(sizing) })
     }
 
-    fn target(&self) -> Target {
-        self.choices.target(self.source.device.is_cuda())
-    }
-
-    fn sizing(&self, costs: Box<dyn CostModel + 'm>) -> Sizing<'m> {
-        Sizing::new(self.source.model, costs, self.choices.clone(), self.mesh.depth, self.target())
+    fn sizing(&self, parts: &Parts, costs: Rc<dyn CostModel + 'm>) -> Sizing<'m> {
+        let devices = (self.choices.target(self.source.device.is_cuda()), self.capacity.smallest());
+        Sizing::new((self.source.model, parts.clone()), costs, (self.choices.clone(), self.mesh.depth), devices)
     }
 
     /// What is left to check on the first batch. A model that states no costs is judged by its `tensors` alone.
-    pub fn size_check(&self, stated: Option<Sizing<'m>>, tensors: Vec<TensorUse>, capacity: Capacity) -> SizeCheck<'m> {
-        let (has_activations, layers) = (stated.is_some(), self.source.model.layer_count());
-        let sizing = stated.unwrap_or_else(|| self.sizing(Box::new(Measured::without_activations(tensors, layers))));
-        SizeCheck { capacity, sizing, has_activations }
+    pub fn size_check(self, stated: Option<Sizing<'m>>, (parts, tensors): (&Parts, Vec<TensorUse>)) -> SizeCheck<'m> {
+        let (has_activations, unknown) = (stated.is_some(), Measured::without_activations(tensors, parts.count()));
+        let sizing = stated.unwrap_or_else(|| self.sizing(parts, Rc::new(unknown)));
+        SizeCheck { capacity: self.capacity, sizing, has_activations }
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use girandole_comm::Communicator;
-use girandole_schedules::Rank;
+use girandole_schedules::{Parts, Rank};
 use serde::{Deserialize, Serialize};
 
 use super::measured::{Measured, MeasuredLayer, Times, address, bytes};
@@ -26,11 +26,12 @@ const TAG: u64 = 1 << 62;
 /// Each rank times an equal share of the layers on one microbatch, and hands the activations on.
 ///
 /// A layer is built for the purpose and dropped before the next, so no rank holds more than one, and the weights and
-/// buffers that will be trained are never touched. Every rank returns the first replica's figures.
+/// buffers that will be trained are never touched. Every rank returns the first replica's figures, as they would
+/// be at a speed of 1 if its own is `speed`.
 pub(crate) fn measure(
     comm: &Communicator,
-    mesh: Mesh,
-    source: Source,
+    (mesh, speed): (Mesh, f64),
+    (source, parts): (Source, &Parts),
     batch: &dyn Batch,
     rows: &MicrobatchRows,
 ) -> Result<Measured> {
@@ -38,40 +39,49 @@ pub(crate) fn measure(
     let links: Vec<_> = ranks.filter(|rank| rank % mesh.depth > 0).flat_map(|r| [(r - 1, r), (r, r - 1)]).collect();
     comm.connect(&links, &[])?;
 
-    let (rank, layer_count) = (mesh.rank.0, source.model.layer_count());
-    let (mut input, mut hop) = (Boundary::constant(&rows.inputs(batch)?), 0.0);
+    let (rank, layer_count) = (mesh.rank.0, parts.count());
+    let (mut input, mut round_trips) = (Boundary::constant(&rows.inputs(batch)?), [0.0; 2]);
     if let Some(previous) = rank.checked_sub(1).map(|previous| mesh.peer(Rank(previous))) {
-        for _ in 0..RUNS {
+        for _ in 0..2 * RUNS {
             input = comm.irecv(previous, TAG)?.describe("the activations of the profile".into()).wait()?.into();
             comm.isend(previous, TAG, input.clone().into())?.wait()?;
         }
     }
     let mut layers = Vec::new();
     for layer in share(layer_count, mesh.depth, rank) {
-        comm.set_activity(format!("the profile of layer {layer}"));
+        comm.set_activity(format!("the profile of layer {}", parts.layer_of(layer)));
         let labels = (layer + 1 == layer_count).then(|| rows.labels(batch)).transpose()?;
         let of_inputs = (layer == 0).then(|| added_bytes(comm, || rows.inputs(batch))).transpose()?;
         let of_labels = labels.as_ref().map(|_| added_bytes(comm, || rows.labels(batch))).transpose()?;
         let of_batch = of_inputs.into_iter().chain(of_labels).sum();
         let blame = |error| comm.abort(&format!("in the profile: {}", explain(&error, Allocating::Activations)));
-        layers.push(measure_layer(comm, source, layer, &mut input, (labels.as_ref(), of_batch), rows).map_err(blame)?);
+        let own = measure_layer(comm, (source, parts), layer, &mut input, (labels.as_ref(), of_batch), rows)
+            .map_err(blame)?;
+        layers.push(Layer { seconds: own.seconds.map(|time| time * speed), ..own });
     }
     if rank + 1 < mesh.depth {
         let next = mesh.peer(Rank(rank + 1));
-        hop = f64::INFINITY;
-        for _ in 0..RUNS {
-            let start = comm.mark()?;
-            comm.isend(next, TAG, input.clone().into())?.wait()?;
-            comm.irecv(next, TAG)?.wait()?;
-            let end = comm.mark()?;
-            comm.synchronize()?;
-            hop = hop.min(end.seconds_since(&start)? / 2.0);
+        let tiny = Boundary::constant(&[Tensor::zeros(1, DType::F32, comm.device())?]);
+        for (message, fastest) in [&tiny, &input].into_iter().zip(&mut round_trips) {
+            *fastest = f64::INFINITY;
+            for _ in 0..RUNS {
+                let start = comm.mark()?;
+                comm.isend(next, TAG, message.clone().into())?.wait()?;
+                comm.irecv(next, TAG)?.wait()?;
+                let end = comm.mark()?;
+                comm.synchronize()?;
+                *fastest = fastest.min(end.seconds_since(&start)?);
+            }
         }
     }
 
-    let all: Vec<(Vec<Layer>, f64)> = gather(comm, &(layers, hop))?;
-    let first = &all[..mesh.depth];
-    let hop = first.iter().map(|&(_, hop)| hop).fold(0.0, f64::max);
+    let sent = input.tensors.iter().map(bytes).sum::<f64>().max(1.0);
+    let own = [round_trips[0] / 2.0, (round_trips[1] - round_trips[0]).max(0.0) / 2.0, sent];
+    let all: Vec<(Vec<Layer>, [f64; 3])> = gather(comm, &(layers, own))?;
+    let (first, links) = (&all[..mesh.depth], all[..mesh.depth - 1].iter().map(|(_, link)| link));
+    // The largest transfer tells the time of a byte best.
+    let byte = links.clone().max_by(|a, b| a[2].total_cmp(&b[2])).map_or(0.0, |[_, time, sent]| time / sent);
+    let hop = [links.map(|link| link[0]).fold(0.0, f64::max), byte];
     let tokens = Lengths::of(source.model, batch)?.size(rows).tokens.max(1.0);
     Ok(combine(&first.iter().flat_map(|(layers, _)| layers).collect::<Vec<_>>(), hop, tokens))
 }
@@ -85,8 +95,8 @@ struct Layer {
     tensors: BTreeMap<String, TensorUse>,
 }
 
-fn combine(layers: &[&Layer], hop: f64, tokens: f64) -> Measured {
-    let times = Times { layers: layers.iter().map(|layer| layer.seconds).collect(), hop };
+fn combine(layers: &[&Layer], [hop, byte]: [f64; 2], tokens: f64) -> Measured {
+    let times = Times { layers: layers.iter().map(|layer| layer.seconds).collect(), hop, byte };
     let mut tensors: BTreeMap<_, TensorUse> = BTreeMap::new();
     for (name, usage) in layers.iter().flat_map(|layer| &layer.tensors) {
         tensors.entry(name).and_modify(|tied| tied.layers.extend(&usage.layers)).or_insert(usage.clone());
@@ -105,13 +115,13 @@ fn added_bytes(comm: &Communicator, take: impl Fn() -> candle_core::Result<Activ
 /// Replaces `input` by the output.
 fn measure_layer(
     comm: &Communicator,
-    source: Source,
+    (source, parts): (Source, &Parts),
     layer: usize,
     input: &mut Boundary,
     (labels, of_batch): (Option<&Activations>, f64),
     rows: &MicrobatchRows,
 ) -> Result<Layer> {
-    let local_layers = LocalLayers::build(source.model, layer..layer + 1, source)?;
+    let local_layers = LocalLayers::build(parts, layer..layer + 1, source)?;
     let (settings, saved) = (PassSettings::training(source.seed, 0), || local_layers.saved_bytes.now() as f64);
     let forward =
         |settings| local_layers.forward(layer..layer + 1, PassInput { boundary: input, labels, rows }, settings);

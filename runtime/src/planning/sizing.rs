@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::rc::Rc;
 
 use candle_core::bail;
-use girandole_schedules::Profile;
 use girandole_schedules::memory::{LayerMemory, Load, ModelMemory, TensorMemory};
+use girandole_schedules::{Parts, Planner, Profile};
 
 use super::{Choices, CostModel};
 use crate::batching::{BatchSplit, Splitter};
@@ -22,6 +23,9 @@ const CPU_SUM_BYTES: f64 = (3 << 20) as f64;
 /// On a GPU, each microbatch costs the host its launches and the device a pass over the weights. With the first of these
 /// counts of tokens, both are small beside its products.
 const GPU_MICROBATCH_TOKENS: [usize; 3] = [4096, 2048, 1024];
+
+/// Updating a weight takes about as long as a link takes for this many bytes, on the CPU and on a GPU.
+const UPDATE_BYTES: [f64; 2] = [7.0, 0.6];
 
 /// A batch that has only a size.
 #[derive(Clone, Copy, Debug)]
@@ -71,59 +75,75 @@ impl Lengths {
     }
 
     pub fn size(&self, rows: &MicrobatchRows) -> MicrobatchSize {
-        MicrobatchSize::of(rows.rows().map(|row| self.rows[row]), self.is_padded)
+        let lengths = rows.spans().iter().zip(rows.rows()).map(|(span, row)| span.length.unwrap_or(self.rows[row]));
+        MicrobatchSize::of(lengths, self.is_padded).with_slice(rows.slice())
     }
 }
 
 /// A model under given settings.
+#[derive(Clone)]
 pub(crate) struct Sizing<'m> {
     pub model: &'m dyn Model,
-    costs: Box<dyn CostModel + 'm>,
+    pub parts: Parts,
+    costs: Rc<dyn CostModel + 'm>,
     pub choices: Choices,
     pub depth: usize,
     target: Target,
+    /// The memory of the smallest device.
+    capacity: u64,
     pub memory: ModelMemory,
 }
 
 impl<'m> Sizing<'m> {
     pub fn new(
-        model: &'m dyn Model,
-        costs: Box<dyn CostModel + 'm>,
-        choices: Choices,
-        depth: usize,
-        target: Target,
+        (model, parts): (&'m dyn Model, Parts),
+        costs: Rc<dyn CostModel + 'm>,
+        (choices, depth): (Choices, usize),
+        (target, capacity): (Target, u64),
     ) -> Self {
         let mut groups: BTreeMap<Vec<usize>, TensorMemory> = BTreeMap::new();
         for tensor in costs.tensors() {
             let layers = tensor.layers.clone();
             let group = groups.entry(layers.clone()).or_insert(TensorMemory { layers, ..TensorMemory::default() });
-            add_tensor(group, tensor, &choices, target);
+            add_tensor(group, tensor, &choices, (target, costs.byte_time()));
         }
         let memory = ModelMemory { tensors: groups.into_values().collect() };
-        Self { model, costs, choices, depth, target, memory }
+        Self { model, parts, costs, choices, depth, target, capacity, memory }
     }
 
-    /// How the first replica cuts batches in a pipeline of this depth.
-    pub fn splitter(choices: &Choices, depth: usize) -> Splitter {
-        choices.splitter(Mesh::first(depth, choices.replicas))
+    /// The same model under other settings.
+    pub fn with(&self, choices: Choices, depth: usize) -> Self {
+        let (model, devices) = ((self.model, self.parts.clone()), (self.target, self.capacity));
+        let mut other = Self::new(model, self.costs.clone(), (choices, depth), devices);
+        other.choices.microbatch_tokens = other.microbatch_tokens();
+        other
     }
 
-    /// For [`Choices::microbatch_tokens`], on GPUs of this size. A microbatch may take half of what the weights and their
-    /// state leave.
-    pub fn microbatch_tokens(&self, capacity: u64) -> Option<usize> {
+    pub fn planner(&self) -> Planner {
+        self.choices.planner_of(&self.parts, self.depth)
+    }
+
+    /// How the first replica cuts batches.
+    pub fn splitter(&self) -> Splitter {
+        self.choices.splitter(Mesh::first(self.depth, self.choices.replicas))
+    }
+
+    /// For [`Choices::microbatch_tokens`]. A microbatch may take half of what the weights and their state leave.
+    fn microbatch_tokens(&self) -> Option<usize> {
         let fixed: f64 = self.memory.tensors.iter().map(|own| own.weights + own.gradients + own.optimizer).sum();
         let fits = |&tokens: &usize| {
-            let layers = self.costs.memory(MicrobatchSize::of([tokens].into_iter(), false));
+            let mut layers = self.costs.costs(MicrobatchSize::of([tokens].into_iter(), false)).0;
+            layers.drain(self.parts.shares().start..self.parts.shares().start.max(layers.len() - 1));
             let workspace = |layer: &LayerMemory| layer.forward_workspace.max(layer.split_workspace);
             let saved: f64 = layers.iter().map(|layer| layer.graph + layer.saved).sum();
-            fixed + 2.0 * (saved + layers.iter().map(workspace).fold(0.0, f64::max)) <= capacity as f64
+            fixed + 2.0 * (saved + layers.iter().map(workspace).fold(0.0, f64::max)) <= self.capacity as f64
         };
-        GPU_MICROBATCH_TOKENS.into_iter().find(fits).filter(|_| self.target.is_gpu && self.choices.memory.is_none())
+        GPU_MICROBATCH_TOKENS.into_iter().filter(|_| self.target.is_gpu).find(fits)
     }
 
     /// The costs of a microbatch of one row, of this length or of a common one.
     pub fn profile_of_row(&self, length: Option<usize>) -> Profile {
-        self.costs.profile(MicrobatchSize::of([length.unwrap_or(2048)].into_iter(), false))
+        self.costs.costs(MicrobatchSize::of([length.unwrap_or(2048)].into_iter(), false)).1
     }
 
     /// `split` has at least one microbatch.
@@ -137,12 +157,11 @@ impl<'m> Sizing<'m> {
             })
         };
         let shape_of = sizes.iter().map(&mut index_of).collect();
-        let mean = MicrobatchSize::mean(&sizes);
         Load {
             sizes: split.sizes.clone(),
-            work: sizes.iter().map(|size| (1000.0 * size.tokens / mean.tokens.max(1.0)) as usize + 1).collect(),
-            profile: self.costs.profile(mean),
-            shapes: distinct.into_iter().map(|size| self.costs.memory(size)).collect(),
+            slices: split.slices(),
+            profile: self.costs.costs(MicrobatchSize::mean(&sizes)).1,
+            shapes: distinct.into_iter().map(|size| self.costs.costs(size)).collect(),
             shape_of,
             has_gradients: false,
         }
@@ -150,7 +169,7 @@ impl<'m> Sizing<'m> {
 }
 
 /// An optimizer of the user's own is taken to keep two numbers for a weight, as AdamW does.
-fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, target: Target) {
+fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, (target, byte_time): (Target, f64)) {
     let (elements, is_bf16) = (tensor.elements as f64, tensor.element_bytes < 4);
     group.weights += elements * tensor.element_bytes as f64;
     if !tensor.is_optimized {
@@ -162,6 +181,12 @@ fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, t
     let state = wide * own * if has_master { 3.0 } else { 2.0 };
     group.gradients += elements * wide;
     group.optimizer += state;
+
+    // The gradient goes round the replicas, and then the weight or, with no shards, the gradient's sum.
+    let back = if choices.is_sharded() { tensor.element_bytes as f64 } else { wide };
+    let exchanged = elements * (wide + back) * (1.0 - 1.0 / choices.replicas as f64);
+    group.update_time += byte_time * (exchanged + own * UPDATE_BYTES[usize::from(target.is_gpu)]);
+    group.tied_time += byte_time * elements * wide;
 
     group.tied_workspace = if target.is_gpu { 0.0 } else { CPU_SUM_BYTES.min(3.0 * group.gradients) };
     let summing = if choices.replicas > 1 { group.tied_workspace } else { 0.0 };

@@ -1,16 +1,15 @@
-//! The costs that a model's layers state, when they are built with no weights.
+//! The costs that a model's layers state.
 
 use std::collections::HashSet;
 
 use candle_core::TensorId;
-use girandole_schedules::Profile;
 use girandole_schedules::memory::LayerMemory;
+use girandole_schedules::{Parts, Profile};
 
 use super::CostModel;
-use crate::error::catching;
 use crate::model::operation::{LayerCost, MicrobatchSize, Sizes, Target};
 use crate::model::{Batch, Layer, LossKind, Model};
-use crate::parameters::{Source, TensorSpecs, TensorUse};
+use crate::parameters::{TensorSpecs, TensorUse};
 
 /// A loss of the model's own states nothing. It is taken to keep this many f32 copies of the last layer's output, and its
 /// backward pass to make this many more, as a squared error does.
@@ -26,29 +25,36 @@ pub(crate) struct Stated<'m> {
     width: usize,
     /// How many of a size's elements are one token.
     elements_per_token: f64,
+    /// Whether the last layer is in shares.
+    is_shared: bool,
 }
 
 impl<'m> Stated<'m> {
-    /// `None` unless every layer can be built so, and states its cost. A `sample` tells the form of the input.
-    pub fn of(source: Source<'_, 'm>, target: Target, sample: Option<&dyn Batch>) -> Option<Self> {
-        let (model, mut specs) = (source.model, TensorSpecs::default());
+    /// `None` unless every layer states its cost. There is one for each part, and `specs` are their tensors.
+    pub fn of(
+        model: &'m dyn Model,
+        (layers, specs): (Vec<Box<dyn Layer>>, TensorSpecs),
+        target: Target,
+        sample: Option<&dyn Batch>,
+        is_shared: bool,
+    ) -> Option<Self> {
         let sample = sample.filter(|batch| batch.rows() > 0);
         let input = sample.and_then(|batch| batch.inputs(0..1).ok()?.first().cloned());
         let width = input.filter(|input| input.dtype().is_float()).and_then(|input| input.dims().last().copied());
         let in_elements = width.filter(|_| sample.is_some_and(|batch| batch.row_length(0).is_none()));
         let (width, elements_per_token) = (width.unwrap_or(0), in_elements.unwrap_or(1).max(1) as f64);
-        let (layers, tensors, trained) = Default::default();
-        let mut stated = Self { model, layers, tensors, trained, target, width, elements_per_token };
+        let (last, (tensors, trained)) = (layers.len() - 1, Default::default());
+        let mut stated = Self { model, layers, tensors, trained, target, width, elements_per_token, is_shared };
 
-        let (one_token, mut width) = (MicrobatchSize::of([1].into_iter(), false), width);
-        for index in 0..model.layer_count() {
-            let has_value = |name: &str| source.has_value(name);
-            let layer =
-                specs.record(index, target.dtype, &has_value, |vb| catching(|| model.build_layer(index, vb))).ok()?;
-            width = layer.layer_cost(width, &stated.sizes(index, one_token))?.width;
-            stated.layers.push(layer);
-        }
-        for (name, spec) in specs.0 {
+        let one_token = MicrobatchSize::of([1].into_iter(), false);
+        let mut layers = stated.layers.iter().enumerate();
+        layers.try_fold(width, |width, (part, layer)| {
+            Some(layer.layer_cost(width, &stated.sizes(part, one_token))?.width)
+        })?;
+        for (name, mut spec) in specs.0 {
+            if is_shared && spec.layers.contains(&last) {
+                spec.layers.extend(last + 1..last + Parts::SHARES);
+            }
             let (tensor, dtype) = (&spec.stand_in, spec.stand_in.dtype());
             let is_optimized = model.role(&name).is_optimized() && dtype.is_float();
             stated.trained.extend(is_optimized.then(|| tensor.id()));
@@ -58,15 +64,10 @@ impl<'m> Stated<'m> {
         Some(stated)
     }
 
-    fn sizes(&self, layer: usize, size: MicrobatchSize) -> Sizes<'_> {
-        let (MicrobatchSize { tokens, squares, longest }, each) = (size, self.elements_per_token);
-        let has_loss = layer + 1 == self.model.layer_count() && self.model.last_layer_has_loss();
+    fn sizes(&self, part: usize, size: MicrobatchSize) -> Sizes<'_> {
+        let has_loss = part + 1 == self.layers.len() && self.model.last_layer_has_loss();
         Sizes {
-            microbatch: MicrobatchSize {
-                tokens: tokens / each,
-                squares: squares / each / each,
-                longest: longest / each,
-            },
+            microbatch: size.scaled(self.elements_per_token.recip()),
             target: self.target,
             has_loss,
             is_plain_sum: has_loss && self.model.loss_kind() == LossKind::PlainSum,
@@ -74,7 +75,7 @@ impl<'m> Stated<'m> {
         }
     }
 
-    fn costs(&self, size: MicrobatchSize) -> Vec<LayerCost> {
+    fn of_parts(&self, size: MicrobatchSize) -> Vec<LayerCost> {
         let next = |width: &mut usize, (index, layer): (usize, &dyn Layer)| {
             let cost = layer.layer_cost(*width, &self.sizes(index, size)).unwrap_or_default();
             *width = cost.width;
@@ -89,8 +90,9 @@ impl CostModel for Stated<'_> {
         &self.tensors
     }
 
-    fn memory(&self, size: MicrobatchSize) -> Vec<LayerMemory> {
-        let mut layers: Vec<_> = self.costs(size).into_iter().map(|cost| cost.memory).collect();
+    fn costs(&self, size: MicrobatchSize) -> (Vec<LayerMemory>, Profile) {
+        let costs = self.of_parts(size);
+        let mut layers: Vec<_> = costs.iter().map(|cost| cost.memory).collect();
         if let Some(last) = layers.last_mut().filter(|_| !self.model.last_layer_has_loss()) {
             let widening = (4.0 / self.target.dtype.size_in_bytes() as f64).max(1.0);
             let [kept, made] = LOSS_COPIES.map(|copies| copies * widening * last.output);
@@ -98,19 +100,25 @@ impl CostModel for Stated<'_> {
             last.backward_workspace = last.backward_workspace.max(made);
             last.split_workspace = last.split_workspace.max(made);
         }
-        layers
+        let (last, transfers) = (costs.len() - 1, layers.iter().map(|layer| self.target.transfer_time(layer.output)));
+        let profile =
+            Profile::new(costs.iter().map(|cost| cost.time).collect(), self.target.latency()).transfers(transfers);
+        let profile = costs[last].bare_forward.into_iter().fold(profile, Profile::bare_last_forward);
+        if !self.is_shared {
+            return (layers, profile);
+        }
+        let input = costs[last - 1];
+        let of_shares = |count: usize| {
+            let portion = count as f64 / Parts::SHARES as f64;
+            let cost =
+                self.layers[last].layer_cost(input.width, &self.sizes(last, size.scaled(portion))).unwrap_or_default();
+            LayerCost { memory: LayerMemory { output: (1.0 - portion) * input.memory.output, ..cost.memory }, ..cost }
+        };
+        layers.splice(last.., (1..=Parts::SHARES).map(|count| of_shares(count).memory));
+        (layers, profile.sharing_last(of_shares(0).time.forward))
     }
 
-    fn profile(&self, size: MicrobatchSize) -> Profile {
-        let costs = self.costs(size);
-        // A link moves a byte in about the time of this many operations.
-        let per_byte = if self.target.is_gpu { 5000.0 } else { 20.0 };
-        let crossing = &costs[..costs.len().saturating_sub(1)];
-        let bytes = crossing.iter().map(|cost| cost.memory.output).sum::<f64>() / crossing.len().max(1) as f64;
-        let profile = Profile::new(costs.iter().map(|cost| cost.time).collect(), 1e-9 * per_byte * bytes);
-        match costs.last().and_then(|last| last.bare_forward) {
-            Some(time) => profile.bare_last_forward(time),
-            None => profile,
-        }
+    fn byte_time(&self) -> f64 {
+        self.target.transfer_time(1.0)
     }
 }

@@ -68,7 +68,7 @@ impl Timer {
         for Pending { work, batch, start, end } in self.pending.drain(..) {
             let (start, seconds) = (start.seconds_since(&self.origin)?, end.seconds_since(&start)?);
             self.busy += if matches!(work, Work::Reduction(_)) { 0.0 } else { seconds };
-            if let Work::Action(action) = work {
+            if let Work::Action(action, _) = work {
                 actions.push(TimedAction { action, start, seconds });
             }
             if let Some(trace) = &mut trace {

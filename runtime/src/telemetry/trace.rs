@@ -6,7 +6,8 @@ use girandole_schedules::{Action, ActionKind, Microbatch, Rank, StageId, Timelin
 use serde::{Deserialize, Serialize};
 
 pub(crate) enum Work {
-    Action(Action),
+    /// With words for any slice that its microbatch has.
+    Action(Action, Option<String>),
     Optimizer,
     /// Of these stages' gradients. It runs beside the other work.
     Reduction(Vec<StageId>),
@@ -28,7 +29,7 @@ pub(crate) struct TracedSpan {
 #[derive(Serialize, Deserialize)]
 enum TracedWork {
     /// Its place in `KINDS`, its stage and its microbatch.
-    Action([usize; 3]),
+    Action([usize; 3], Option<String>),
     Optimizer,
     Reduction(Vec<usize>),
 }
@@ -36,8 +37,8 @@ enum TracedWork {
 impl TracedSpan {
     pub fn new(work: Work, batch: u64, start: f64, end: f64) -> Self {
         let work = match work {
-            Work::Action(Action { kind, stage, microbatch }) => {
-                TracedWork::Action([kind as usize, stage.0, microbatch.0])
+            Work::Action(Action { kind, stage, microbatch }, slice) => {
+                TracedWork::Action([kind as usize, stage.0, microbatch.0], slice)
             }
             Work::Optimizer => TracedWork::Optimizer,
             Work::Reduction(stages) => TracedWork::Reduction(stages.iter().map(|stage| stage.0).collect()),
@@ -74,8 +75,10 @@ struct TimedPass<'a> {
 pub(crate) fn timeline(ranks: &[Vec<TracedSpan>], depth: usize) -> Timeline {
     let (mut timeline, mut passes) = (Timeline::new(ranks.len()), Vec::new());
     for (rank, span) in ranks.iter().enumerate().flat_map(|(rank, spans)| spans.iter().map(move |span| (rank, span))) {
-        let action = match &span.work {
-            &TracedWork::Action([kind, stage, index]) => Action::new(KINDS[kind], StageId(stage), Microbatch(index)),
+        let (action, slice) = match &span.work {
+            TracedWork::Action([kind, stage, index], slice) => {
+                (Action::new(KINDS[*kind], StageId(*stage), Microbatch(*index)), slice.clone())
+            }
             TracedWork::Optimizer => {
                 timeline.add_span(Rank(rank), "optimizer", span.start, span.end);
                 continue;
@@ -86,7 +89,7 @@ pub(crate) fn timeline(ranks: &[Vec<TracedSpan>], depth: usize) -> Timeline {
                 continue;
             }
         };
-        timeline.add_action(Rank(rank), action, span.start, span.end);
+        timeline.add_slice(Rank(rank), (action, slice), span.start, span.end);
         if action.kind != ActionKind::WeightGrad {
             let (forward, microbatch) = (action.kind == ActionKind::Forward, action.microbatch);
             let id = PassId { batch: span.batch, replica: rank / depth, microbatch, forward, stage: action.stage.0 };

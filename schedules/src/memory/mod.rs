@@ -2,6 +2,7 @@
 //!
 //! Bytes are `f64`, so that no model's products of sizes overflow.
 
+mod candidate;
 mod picture;
 mod rank;
 mod search;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::picture::Usage;
 use self::rank::RankModel;
 pub use self::search::{Budget, Fit, SearchResult};
-use crate::{Layout, Plan, Profile, Rank, Schedule};
+use crate::{Costs, Layout, Plan, Profile, Rank, Schedule, Slices};
 
 /// What one rank holds at its peak, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,7 +48,9 @@ impl RankMemory {
     }
 }
 
-/// What one layer takes for one microbatch. No figure includes the layer's input.
+/// What one layer, or one part of it, takes for one microbatch. No figure includes its input.
+///
+/// The n-th [share](crate::Parts::shares) has the figures of n shares together, but its own `output`.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct LayerMemory {
     /// What the next layer gets.
@@ -72,6 +75,10 @@ pub struct LayerMemory {
     pub scratch: f64,
     /// What it keeps between microbatches, if all the layers of a rank share that.
     pub shared_table: f64,
+    /// For a slice, what it keeps of the row from its first slice's forward pass to that slice's backward pass.
+    pub row_state: f64,
+    /// What it adds to that from the last slice's backward pass on.
+    pub row_gradients: f64,
     /// Whether it takes its weight gradients in the forward pass.
     pub has_early_gradients: bool,
     /// Whether it is one node of the graph with a neighbour of this kind. The output between two such layers is freed by
@@ -82,7 +89,7 @@ pub struct LayerMemory {
 /// Tensors that the same layers use.
 #[derive(Clone, Debug, Default)]
 pub struct TensorMemory {
-    /// They ascend.
+    /// The parts that use them, in ascending order.
     pub layers: Vec<usize>,
     /// As in [`RankMemory`].
     pub weights: f64,
@@ -94,6 +101,10 @@ pub struct TensorMemory {
     pub workspace: f64,
     /// What summing their gradients needs if some of their layers are on another rank.
     pub tied_workspace: f64,
+    /// The time that a rank spends on them after its last action, to update them and to exchange them with replicas.
+    pub update_time: f64,
+    /// What that grows by if some of their layers are on another rank.
+    pub tied_time: f64,
 }
 
 /// What a model takes whatever the batch.
@@ -108,12 +119,12 @@ pub struct ModelMemory {
 pub struct Load {
     /// What plans take the microbatches' sizes to be.
     pub sizes: Vec<usize>,
-    /// Numbers in proportion to their times.
-    pub work: Vec<usize>,
+    /// Those of them that hold slices of rows.
+    pub slices: Slices,
     /// The costs of the mean one.
     pub profile: Profile,
-    /// Each layer's memory, for each different microbatch.
-    pub shapes: Vec<Vec<LayerMemory>>,
+    /// Each part's memory and time, for each different microbatch.
+    pub shapes: Vec<(Vec<LayerMemory>, Profile)>,
     /// The index of each microbatch in `shapes`.
     pub shape_of: Vec<usize>,
     /// Whether earlier microbatches of the step have left their gradients.
@@ -123,46 +134,52 @@ pub struct Load {
 impl ModelMemory {
     /// Each rank's peak, with the layout's recomputed layers.
     pub fn peaks(&self, layout: &Layout, schedule: &Schedule, load: &Load) -> Vec<RankMemory> {
-        let peak = |rank| RankModel::new(self, schedule, &layout.cuts, load, rank).peak(&layout.recomputed);
+        let peak = |rank| RankModel::new(self, schedule, (layout, &layout.cuts), load, rank).peak(&layout.recomputed);
         layout.placement.each_rank().map(peak).collect()
     }
 
     /// Each rank's memory over the time of a step.
     pub fn usage(&self, layout: &Layout, plan: &Plan, load: &Load) -> Usage {
-        let (schedule, costs) = (plan.schedule(), load.costs(&layout.cuts, &layout.recomputed));
         let levels = |rank: Rank| {
             let mut levels = Vec::new();
-            let model = RankModel::new(self, schedule, &layout.cuts, load, rank);
+            let model = RankModel::new(self, plan.schedule(), (layout, &layout.cuts), load, rank);
             model.walk(&layout.recomputed, |during, after| levels.push([during.in_bytes(), after.in_bytes()]));
             levels
         };
-        Usage::new(&schedule.timeline(&costs), layout.placement.each_rank().map(levels))
+        Usage::new(&plan.simulate(), layout.placement.each_rank().map(levels))
     }
 
-    /// The fewest layers to recompute so that every rank fits `budget`, and the step's time with them. If the
-    /// layout's own must stay, `is_open` is false. The error is the least budget that would do.
+    /// The fewest parts to recompute so that each rank fits its budget, and the step's time with them. If the layout's
+    /// own must stay, `is_open` is false. The error is the rank that is furthest over, and the least that it needs.
     pub fn fit(
         &self,
         layout: &Layout,
         schedule: &Schedule,
         load: &Load,
-        budget: u64,
+        budgets: &[u64],
         is_open: bool,
-    ) -> Result<(Vec<bool>, f64), u64> {
+    ) -> Result<(Vec<bool>, f64), (Rank, u64)> {
         let fixed = (!is_open).then_some(&layout.recomputed[..]);
-        let (mut recomputed, mut least) = (vec![false; layout.recomputed.len()], 0);
-        for rank in layout.placement.each_rank() {
-            let choice = RankModel::new(self, schedule, &layout.cuts, load, rank).choose(budget, fixed);
-            choice.recomputed.iter().for_each(|&layer| recomputed[layer] = true);
-            least = least.max(choice.peak);
+        let (mut recomputed, mut over) = (vec![false; layout.recomputed.len()], Vec::new());
+        for (rank, &budget) in layout.placement.each_rank().zip(budgets) {
+            let choice = RankModel::new(self, schedule, (layout, &layout.cuts), load, rank).choose(budget, fixed);
+            choice.recomputed.iter().for_each(|&part| recomputed[part] = true);
+            over.extend((choice.peak > budget).then_some((rank, choice.peak)));
         }
-        let time = schedule.makespan(&load.costs(&layout.cuts, &recomputed));
-        if least <= budget { Ok((recomputed, time)) } else { Err(least) }
+        let time = schedule.makespan(&load.costs(layout, &layout.cuts, &recomputed));
+        over.into_iter().max_by_key(|&(rank, peak)| peak - budgets[rank.0]).map_or(Ok((recomputed, time)), Err)
     }
 }
 
 impl Load {
-    fn costs(&self, cuts: &[usize], recomputed: &[bool]) -> crate::Costs {
-        self.profile.recomputing(recomputed).costs(cuts).sizes(&self.work)
+    /// The layout's plan for it, timed by each microbatch's own costs.
+    pub fn plan(&self, layout: &Layout) -> crate::Result<Plan> {
+        let costs = self.costs(layout, &layout.cuts, &layout.recomputed);
+        Plan::new(layout.schedule(&self.sizes, &self.slices)?, costs, &layout.reductions)
+    }
+
+    fn costs(&self, layout: &Layout, cuts: &[usize], recomputed: &[bool]) -> Costs {
+        let shapes = self.shapes.iter().map(|(_, profile)| profile.times(cuts, recomputed, &layout.speeds));
+        Costs::of_each(shapes.collect(), self.shape_of.clone()).sizes(&self.sizes)
     }
 }

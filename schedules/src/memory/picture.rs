@@ -60,8 +60,8 @@ impl Usage {
     }
 
     /// A band for each rank, whose height is `top` bytes, with the parts of its memory stacked and its entry of `labels`
-    /// above it. A `budget` is a line, with its name.
-    pub fn to_svg(&self, top: u64, budget: Option<(u64, &str)>, labels: &[String], note: &str) -> String {
+    /// above it. Each rank's budget, if it has one, is a line that the legend calls `name`.
+    pub fn to_svg(&self, top: u64, (budgets, name): (&[u64], &str), labels: &[String], note: &str) -> String {
         const ROW: usize = 104;
         const BAND: usize = 80;
         let bottom = 4 + ROW * self.ranks.len();
@@ -80,7 +80,7 @@ impl Usage {
                 }
                 svg += &format!("<path d=\"{outline}V{floor}Z\" fill=\"{colour}\"/>\n");
             }
-            if let Some((bytes, _)) = budget {
+            if let Some(&bytes) = budgets.get(rank) {
                 let y = height_of(bytes as f64) - 1.0;
                 svg += &format!("<rect x=\"{LEFT}\" y=\"{y:.1}\" width=\"{WIDTH}\" height=\"2\" fill=\"{BUDGET}\"/>\n");
             }
@@ -88,7 +88,7 @@ impl Usage {
             svg += &svg_text(LEFT, y - 6, "start", label);
         }
         let parts = STACK.iter().map(|&(part, colour)| (vec![colour], RankMemory::PARTS[part]));
-        let others = [(vec![FREE], "free")].into_iter().chain(budget.map(|(_, name)| (vec![BUDGET], name)));
+        let others = [(vec![FREE], "free")].into_iter().chain(budgets.first().map(|_| (vec![BUDGET], name)));
         svg + &svg_legend(bottom + 8, parts.chain(others)) + &svg_text(LEFT, bottom + 44, "start", note) + "</svg>\n"
     }
 }

@@ -1,11 +1,11 @@
-//! One rank's memory along its row of a schedule, and which of its layers to recompute.
+//! One rank's memory along its row of a schedule, and which of its parts to recompute.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::stage::{ActionMemory, Peak, Stage};
 use super::{LayerMemory, Load, ModelMemory, RankMemory};
-use crate::{Action, ActionKind, Rank, Schedule, StageId};
+use crate::{Action, ActionKind, Layout, Parts, Rank, Schedule, StageId};
 
 /// The share that is added for small tensors, and for the allocator's rounding.
 const UNCOUNTED: f64 = 0.02;
@@ -41,61 +41,75 @@ impl Level {
     }
 }
 
-/// The layers that a rank recomputes, and what comes of that.
+/// The parts that a rank recomputes, and what comes of that.
 pub(super) struct Choice {
     pub recomputed: Vec<usize>,
     pub peak: u64,
     /// Of all its actions in a step.
     pub time: f64,
+    /// What it spends after those.
+    pub update_time: f64,
 }
 
 pub(super) struct RankModel<'a> {
     actions: &'a [Action],
     stages: &'a [StageId],
-    /// The layers of each of those stages.
+    parts: &'a Parts,
+    /// Those of each of its stages.
     chunks: Vec<Range<usize>>,
     load: &'a Load,
     /// What it holds before its first action.
     base: Level,
-    /// See [`Stage::gradients`].
+    /// The bytes of the gradient sums that each part is the first on the rank to add to.
     gradients: Vec<f64>,
     update_workspace: f64,
+    update_time: f64,
+    speed: f64,
 }
 
 impl<'a> RankModel<'a> {
-    pub fn new(model: &ModelMemory, schedule: &'a Schedule, cuts: &[usize], load: &'a Load, rank: Rank) -> Self {
+    pub fn new(
+        model: &ModelMemory,
+        schedule: &'a Schedule,
+        (layout, cuts): (&'a Layout, &[usize]),
+        load: &'a Load,
+        rank: Rank,
+    ) -> Self {
         let placement = schedule.placement();
         let (stages, layer_count) = (placement.chunks_of(rank), cuts[cuts.len() - 1]);
         let chunks: Vec<_> = stages.iter().map(|stage| cuts[stage.0]..cuts[stage.0 + 1]).collect();
         let is_own = |layer: usize| chunks.iter().any(|chunk| chunk.contains(&layer));
 
-        let own = || load.shapes.iter().flat_map(|layers| chunks.iter().flat_map(|chunk| &layers[chunk.clone()]));
+        let own = || load.shapes.iter().flat_map(|(layers, _)| chunks.iter().flat_map(|chunk| &layers[chunk.clone()]));
         let most = |bytes: fn(&LayerMemory) -> f64| own().map(bytes).fold(0.0, f64::max);
         let workspace = most(|layer| layer.scratch) + most(|layer| layer.shared_table);
         let mut base = Level { workspace, ..Level::default() };
         let (mut gradients, mut update_workspace) = (vec![0.0; layer_count], 0f64);
+        let mut update_time = 0.0;
         for tensors in &model.tensors {
             let Some(&last_user) = tensors.layers.iter().rfind(|&&layer| is_own(layer)) else { continue };
             base.weights += tensors.weights;
             base.optimizer += tensors.optimizer;
             *if load.has_gradients { &mut base.gradients } else { &mut gradients[last_user] } += tensors.gradients;
-            let tied = if tensors.layers.iter().all(|&layer| is_own(layer)) { 0.0 } else { tensors.tied_workspace };
-            update_workspace = update_workspace.max(tensors.workspace).max(tied);
+            let tied = f64::from(!tensors.layers.iter().all(|&layer| is_own(layer)));
+            update_workspace = update_workspace.max(tensors.workspace).max(tied * tensors.tied_workspace);
+            update_time += tensors.update_time + tied * tensors.tied_time;
         }
         // The largest tensor that passes between the rank and each of its neighbours.
         let mut crossing = BTreeMap::new();
         for (chunk, stage) in chunks.iter().zip(stages) {
             let ends = [(chunk.start, stage.0.wrapping_sub(1)), (chunk.end, stage.0 + 1)];
             for (cut, beyond) in ends.into_iter().filter(|&(_, beyond)| beyond < placement.stages()) {
-                let mean =
-                    load.shapes.iter().map(|layers| layers[cut - 1].output).sum::<f64>() / load.shapes.len() as f64;
+                let mean = load.shapes.iter().map(|(layers, _)| layers[cut - 1].output).sum::<f64>()
+                    / load.shapes.len() as f64;
                 let largest = crossing.entry(placement.rank_of(StageId(beyond))).or_insert(mean);
                 *largest = mean.max(*largest);
             }
         }
         crossing.remove(&rank);
         base.transfers = 2.0 * crossing.values().sum::<f64>();
-        Self { actions: schedule.actions(rank), stages, chunks, load, base, gradients, update_workspace }
+        let (actions, parts, speed) = (schedule.actions(rank), &layout.parts, layout.speeds[stages[0].0]);
+        Self { actions, stages, parts, chunks, load, base, gradients, update_workspace, update_time, speed }
     }
 
     fn chunk_of(&self, action: &Action) -> usize {
@@ -105,15 +119,28 @@ impl<'a> RankModel<'a> {
     /// Calls `visit` for each action, with the most that is held during it and with what is left after it.
     pub fn walk(&self, recomputed: &[bool], mut visit: impl FnMut(Level, Level)) {
         let of_chunk = |range: &Range<usize>| {
-            let stage = |layers| Stage { range: range.clone(), layers, recomputed, gradients: &self.gradients };
-            self.load.shapes.iter().map(|layers| stage(layers).passes()).collect()
+            let stage = |layers| Stage::new(self.parts, range.clone(), layers, (recomputed, &self.gradients));
+            self.load
+                .shapes
+                .iter()
+                .map(|(layers, _)| stage(layers))
+                .map(|stage| (stage.passes(), stage.row_state()))
+                .collect()
         };
-        let passes: Vec<Vec<[ActionMemory; 4]>> = self.chunks.iter().map(of_chunk).collect();
+        let passes: Vec<Vec<([ActionMemory; 4], [f64; 2])>> = self.chunks.iter().map(of_chunk).collect();
         // For each chunk, the gradient sums that its forward and its backward passes have allocated.
         let (mut level, mut allocated) = (self.base, vec![[0f64; 2]; self.chunks.len()]);
         for action in self.actions {
             let chunk = self.chunk_of(action);
-            let [forward, backward, input_grad, weight_grad] = &passes[chunk][self.load.shape_of[action.microbatch.0]];
+            let ([forward, backward, input_grad, weight_grad], [state, of_state]) =
+                &passes[chunk][self.load.shape_of[action.microbatch.0]];
+            let (run, is_backward) = (self.load.slices.run_of(action.microbatch), action.kind.phase() == 1);
+            let [is_first, is_last] = [run.start, run.end - 1].map(|slice| slice == action.microbatch.0);
+            level.activations += match action.kind {
+                ActionKind::Forward if is_first => *state,
+                _ if is_backward && is_last => *of_state,
+                _ => 0.0,
+            };
             let (pass, held_before) = match action.kind {
                 ActionKind::Forward => (forward, 0.0),
                 ActionKind::Backward => (backward, forward.held),
@@ -126,7 +153,7 @@ impl<'a> RankModel<'a> {
                 if new > 0.0 { Peak { gradients: pass.first.gradients.min(new), ..pass.first } } else { pass.later };
             level.activations -= held_before;
             let during = level.with(peak);
-            level.activations += pass.held;
+            level.activations += pass.held - if is_backward && is_first { state + of_state } else { 0.0 };
             (level.gradients, *allocated) = (level.gradients + new, *allocated + new);
             visit(during, level);
         }
@@ -173,9 +200,10 @@ impl<'a> RankModel<'a> {
     fn with_layers(&self, layers: &[usize]) -> Choice {
         let mut recomputed = vec![false; self.gradients.len()];
         layers.iter().for_each(|&layer| recomputed[layer] = true);
-        let time: f64 = self.layers().map(|layer| self.load.profile.cost(layer, recomputed[layer]).total()).sum();
-        let peak = self.peak(&recomputed).total();
-        Choice { recomputed: layers.to_vec(), peak, time: time * self.load.sizes.len() as f64 }
+        let each: f64 =
+            self.chunks.iter().map(|chunk| self.load.profile.of_stage(chunk.clone(), &recomputed).total()).sum();
+        let (peak, time) = (self.peak(&recomputed).total(), each * self.load.sizes.len() as f64 / self.speed);
+        Choice { recomputed: layers.to_vec(), peak, time, update_time: self.update_time }
     }
 
     /// The layers that recomputation shrinks, by the bytes that it frees for its time. Among equals the earlier is
@@ -189,8 +217,8 @@ impl<'a> RankModel<'a> {
         }
         let mut gains = Vec::new();
         for (chunk, count) in self.chunks.iter().zip(most_held) {
-            for layer in chunk.clone() {
-                let (memory, profile) = (&self.load.shapes[0][layer], &self.load.profile);
+            for layer in chunk.start..chunk.end.min(self.parts.shares().start) {
+                let (memory, profile) = (&self.load.shapes[0].0[layer], &self.load.profile);
                 let bytes =
                     (memory.graph - memory.output + memory.saved.max(memory.saved_for_weights)) * f64::from(count);
                 let time = profile.cost(layer, true).total() - profile.cost(layer, false).total();

@@ -1,54 +1,70 @@
-//! The fastest layout within a budget of memory.
+//! The fastest layout, within any budget of memory.
 //!
-//! A *candidate* is a built-in schedule and a way to cut the batch. For each, a local search moves layers between
-//! stages, and each rank recomputes the fewest layers with which it fits. Effort is counted in tries, never in time, so
+//! A *candidate* is a built-in schedule and a way to cut the batch. For each, a local search moves parts between
+//! stages, and each rank recomputes the fewest parts with which it fits. Effort is counted in tries, never in time, so
 //! the same settings always give the same layout.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::rank::{Choice, RankModel};
+use super::candidate::Candidate;
 use super::{Load, ModelMemory};
-use crate::balance::{Balancer, local_search};
-use crate::search::{Search, fits};
-use crate::{Layout, Partition, Placement, Planner, Rank, Result, Schedule, ScheduleKind};
+use crate::balance::Balancer;
+use crate::{Cost, Layout, Partition, Placement, Planner, Profile, Rank, Result, ScheduleKind};
 
-/// The most layers that one local search adds up, and the most actions that one simulates.
-const LAYER_BUDGET: usize = 500_000;
-const ACTION_BUDGET: usize = 1_000_000;
-/// Past this many actions and ranks' layers in one schedule's candidates, it is not tried with fewer microbatches.
+/// Past this many actions and ranks' parts in one schedule's candidates, it is not tried with further loads.
 const SCHEDULE_BUDGET: usize = 1_000_000;
 /// Layouts whose times are within this ratio count as equally fast, and the one that takes less memory is chosen.
 const EQUAL_TIME: f64 = 1.005;
-/// What moving a few layers may still gain. Candidates further behind the best than this are not tried.
+/// What moving a few parts may still gain. Candidates further behind the best than this are not tried.
 const WITHIN_REACH: f64 = 1.05;
 /// The candidates whose partitions are refined by simulation.
 const FINALISTS: usize = 4;
+/// Over the square of the ranks, about how many candidates' partitions are searched within a budget.
+const SHORTLIST: usize = 8192;
+/// Sharing the last layer is tried if it has more than this part of a rank's work.
+const HEAVY_LAST_LAYER: f64 = 0.5;
 
 /// What a layout has to fit.
 pub struct Budget<'a> {
-    /// For each rank.
-    pub bytes: u64,
+    /// For each rank. With none, the search keeps to schedules that hold no more microbatches than 1F1B.
+    pub bytes: &'a [u64],
     /// The model's tensors.
     pub model: &'a ModelMemory,
-    /// The ways to cut a typical batch, with ever more microbatches. There is at least one.
+    /// The ways to cut a typical batch, in the order in which to try them. There is at least one.
     pub loads: &'a [Load],
-    /// The largest microbatch that cannot be cut. It must fit alone, with any recomputation.
-    pub largest: &'a Load,
-    /// Whether the search chooses the layers to recompute, in place of the planner's.
+    /// The ways to run the largest row alone. One of them must fit, with any recomputation.
+    pub largest: &'a [Load],
+    /// Whether the search chooses the parts to recompute, in place of the planner's.
     pub may_recompute: bool,
+    /// Whether to leave out the last refinements, which take most of the search's time.
+    pub is_rough: bool,
+}
+
+impl Budget<'_> {
+    /// How many of [`loads`](Self::loads) come first because they take least memory.
+    pub const SMALLEST_LOADS: usize = 2;
+
+    /// The largest of the ranks' budgets.
+    pub fn most(&self) -> u64 {
+        self.bytes.iter().copied().max().unwrap_or(u64::MAX)
+    }
+
+    /// A rank's budget beside the largest.
+    pub(super) fn proportion(&self, rank: Rank) -> (u128, u128) {
+        self.bytes.get(rank.0).map_or((1, 1), |&own| (own.max(1).into(), self.most().max(1).into()))
+    }
 }
 
 /// A layout, with one of the ways to cut the batch.
 pub struct Fit {
-    /// It has the recomputed layers.
+    /// It has the recomputed parts.
     pub layout: Layout,
     /// The index of that way in [`Budget::loads`].
     pub load: usize,
-    /// The budget that it needs.
+    /// What it needs [`Budget::most`] to be, if all budgets grow in proportion.
     pub peak: u64,
-    /// The simulated time of a step.
+    /// The simulated time of a step, with the update.
     pub time: f64,
 }
 
@@ -56,44 +72,30 @@ pub struct Fit {
 pub struct SearchResult {
     /// The fastest layout that fits or, if none does, the one that needs the least memory.
     pub best: Fit,
-    /// The fastest with no budget.
+    /// The fastest of the same candidates if memory had no limit.
     pub unlimited: Fit,
     /// How many schedules and counts of microbatches it chose among.
     pub candidates: usize,
 }
-
-struct Candidate<'a> {
-    budget: &'a Budget<'a>,
-    /// Its cuts are the given ones, or those that balance the ranks' times.
-    layout: Layout,
-    load: usize,
-    schedule: Schedule,
-    /// The schedule of [`Budget::largest`].
-    largest: Rc<Schedule>,
-    known: RefCell<HashMap<Question, Rc<Choice>>>,
-}
-
-/// A budget, a rank, and the first and last cut of each of its stages.
-type Question = (u64, Rank, Vec<usize>);
 
 impl Planner {
     /// The fastest layout within a budget. An `Auto` schedule or partition is chosen for it, and all else is kept.
     pub fn within(&self, budget: &Budget) -> Result<SearchResult> {
         let mut candidates: Vec<_> = self.candidates(budget)?.into_iter().map(|c| (c.start(u64::MAX), c)).collect();
         candidates.sort_by(|a, b| a.0.time.total_cmp(&b.0.time));
-        let is_open = self.partition == Partition::Auto;
+        let (is_open, bytes) = (self.partition == Partition::Auto, budget.most());
 
         let mut tried: Vec<(Fit, &Candidate)> = Vec::new();
         let mut fastest = f64::INFINITY;
-        for (unlimited, candidate) in &candidates {
+        for (unlimited, candidate) in self.shortlist(&candidates, bytes) {
             if unlimited.time <= fastest * WITHIN_REACH {
-                let fit = if is_open { candidate.balance() } else { candidate.start(budget.bytes) };
-                fastest = if fit.peak <= budget.bytes { fastest.min(fit.time) } else { fastest };
+                let fit = if is_open { candidate.balance() } else { candidate.start(bytes) };
+                fastest = if fit.peak <= bytes { fastest.min(fit.time) } else { fastest };
                 tried.push((fit, candidate));
             }
         }
         let best = if fastest.is_finite() {
-            tried.retain(|(fit, _)| fit.peak <= budget.bytes);
+            tried.retain(|(fit, _)| fit.peak <= bytes);
             self.finish(tried, budget)?
         } else {
             tried.into_iter().map(|(fit, _)| fit).min_by_key(|fit| fit.peak).expect("there is a candidate")
@@ -107,43 +109,97 @@ impl Planner {
         })
     }
 
+    /// The candidates whose partitions are worth a search, in their order. A deep pipeline has time only for those that
+    /// start out fastest within the budget, and for those that start out smallest, which are the same under any budget.
+    fn shortlist<'c, 'a>(&self, all: &'c [(Fit, Candidate<'a>)], bytes: u64) -> Vec<&'c (Fit, Candidate<'a>)> {
+        let count = (SHORTLIST / (self.ranks * self.ranks)).max(FINALISTS);
+        if all.len() <= count || bytes == u64::MAX {
+            return all.iter().collect();
+        }
+        let (mut fastest, mut smallest) = (Vec::from_iter(0..all.len()), Vec::from_iter(0..all.len()));
+        fastest.sort_by_cached_key(|&index| {
+            let Fit { time, peak, .. } = all[index].1.start(bytes);
+            (time * (peak as f64 / bytes.max(1) as f64).max(1.0)).to_bits()
+        });
+        smallest.retain(|&index| all[index].1.load < Budget::SMALLEST_LOADS);
+        smallest.sort_by_cached_key(|&index| all[index].1.start(0).peak);
+        let chosen = Vec::from_iter(fastest.iter().take(count).chain(smallest.iter().take(count / 2)));
+        (0..all.len()).filter(|index| chosen.contains(&index)).map(|index| &all[index]).collect()
+    }
+
+    fn kinds(&self, budget: &Budget) -> Vec<ScheduleKind> {
+        let is_single = self.ranks == 1 && self.chunks.or(self.partition.stages()).is_none_or(|stages| stages == 1);
+        let mut kinds = match self.kind {
+            ScheduleKind::Auto if is_single => vec![ScheduleKind::OneFOneB],
+            ScheduleKind::Auto if budget.bytes.is_empty() => ScheduleKind::LEAN.to_vec(),
+            ScheduleKind::Auto => ScheduleKind::BUILT_IN.to_vec(),
+            _ => return vec![self.kind.clone()],
+        };
+        // It may be that only `Auto` keeps a cap on held microbatches.
+        kinds.extend(self.max_held.map(|_| ScheduleKind::Auto));
+        kinds
+    }
+
+    /// The cuts to start from: the given ones, or balanced ones with the last layer whole and, if it is heavy, shared.
+    fn starts(&self, placement: &Placement, profile: &Profile) -> Result<Vec<Vec<usize>>> {
+        if self.partition != Partition::Auto {
+            return Ok(vec![self.given_cuts(placement)?]);
+        }
+        let (parts, speeds) = (self.parts_on(placement), self.speeds_on(placement));
+        let (costs, unshared) = (profile.part_costs(&self.recomputed(&parts)), parts.unshared_count());
+        let last = Cost::sum(&costs[unshared - 1..]);
+        let whole = Balancer::solve(&[&costs[..unshared - 1], &[last]].concat(), placement, &speeds).cuts();
+        let mut starts = vec![[&whole[..placement.stages()], &[parts.count()]].concat()];
+        if unshared < parts.count() && last.total() * self.ranks as f64 > HEAVY_LAST_LAYER * Cost::sum(&costs).total() {
+            starts.push(Balancer::solve(&costs, placement, &speeds).cuts());
+        }
+        starts.dedup();
+        Ok(starts)
+    }
+
     /// At least one, or else the reason why the last was refused.
     fn candidates<'a>(&self, budget: &'a Budget) -> Result<Vec<Candidate<'a>>> {
         self.check()?;
-        let is_open = self.kind == ScheduleKind::Auto;
-        let mut kinds = if is_open { ScheduleKind::BUILT_IN.to_vec() } else { Vec::new() };
-        // It may be that only `Auto` keeps a cap on held microbatches.
-        kinds.extend((!is_open || self.max_held.is_some()).then(|| self.kind.clone()));
-        let planners = kinds.into_iter().flat_map(|kind| {
+        let planners = self.kinds(budget).into_iter().flat_map(|kind| {
             let mut planner = self.clone();
             planner.kind = kind;
             planner.placements().unwrap_or_default().into_iter().map(move |placement| (planner.clone(), placement))
         });
         let (mut candidates, mut refusal) = (Vec::new(), None);
-        let mut balanced: Vec<(Placement, Vec<usize>)> = Vec::new();
+        let mut known: Vec<(Placement, Vec<Vec<usize>>)> = Vec::new();
         for (planner, placement) in planners {
-            if self.partition == Partition::Auto && !balanced.iter().any(|(known, _)| *known == placement) {
-                let profile = budget.loads[budget.loads.len() - 1].profile.recomputing(&self.recomputed());
-                balanced.push((placement.clone(), Balancer::solve(&profile.layers, &placement).cuts()));
+            if !known.iter().any(|(other, _)| *other == placement) {
+                known.push((placement.clone(), self.starts(&placement, &budget.loads[0].profile)?));
             }
-            let cuts = balanced.iter().find(|(known, _)| *known == placement).map(|(_, cuts)| cuts.clone());
-            let cuts = cuts.unwrap_or_else(|| planner.given_cuts(&placement));
-            let layout =
-                |load: &Load| planner.with_cuts(placement.clone(), cuts.clone(), Some(&load.profile), &load.sizes);
-            let schedule = |load: &Load| layout(load).schedule(&load.sizes);
-            let mut note = |error| refusal = Some(error);
-            let Ok(largest) = schedule(budget.largest).map(Rc::new).map_err(&mut note) else { continue };
+            let (_, starts) = known.iter().find(|(other, _)| *other == placement).expect("it has just been added");
+            let layout = |cuts: &[usize], load: &Load| {
+                planner.with_cuts(placement.clone(), cuts.to_vec(), Some(&load.profile), &load.sizes)
+            };
+            let mut schedule = |load: &Load| {
+                layout(&starts[0], load).schedule(&load.sizes, &load.slices).map_err(|error| refusal = Some(error)).ok()
+            };
+            let largest: Rc<[_]> = budget.largest.iter().filter_map(|load| Some((load, schedule(load)?))).collect();
             let mut effort = 0;
-            for (index, load) in budget.loads.iter().enumerate().rev() {
-                if effort > SCHEDULE_BUDGET {
+            for (index, load) in budget.loads.iter().enumerate() {
+                if largest.is_empty() || effort > SCHEDULE_BUDGET {
                     break;
                 }
-                let Ok(schedule) = schedule(load).map_err(&mut note) else { continue };
-                effort += schedule.order().len() + self.ranks * cuts[cuts.len() - 1];
-                let typical = (planner.kind == ScheduleKind::Auto).then(|| (load.sizes.clone(), schedule.clone()));
-                let (layout, largest, known) =
-                    (Layout { typical, ..layout(load) }, largest.clone(), RefCell::default());
-                candidates.push(Candidate { budget, layout, load: index, schedule, largest, known });
+                let Some(schedule) = schedule(load).map(Rc::new) else { continue };
+                for cuts in starts {
+                    effort += schedule.order().len() + self.ranks * cuts[cuts.len() - 1];
+                    let typical =
+                        (planner.kind == ScheduleKind::Auto).then(|| (load.sizes.clone(), (*schedule).clone()));
+                    let (layout, schedule, largest) =
+                        (Layout { typical, ..layout(cuts, load) }, schedule.clone(), largest.clone());
+                    candidates.push(Candidate {
+                        budget,
+                        layout,
+                        load: index,
+                        schedule,
+                        largest,
+                        known: RefCell::default(),
+                    });
+                }
             }
         }
         refusal.filter(|_| candidates.is_empty()).map_or(Ok(candidates), Err)
@@ -152,7 +208,7 @@ impl Planner {
     /// Refines the fastest of the layouts that fit, and takes the best.
     fn finish(&self, mut fitting: Vec<(Fit, &Candidate)>, budget: &Budget) -> Result<Fit> {
         fitting.sort_by(|a, b| a.0.time.total_cmp(&b.0.time));
-        if self.partition == Partition::Auto {
+        if self.partition == Partition::Auto && !budget.is_rough {
             for (fit, candidate) in fitting.iter_mut().take(FINALISTS) {
                 *fit = candidate.refine(fit.layout.cuts.clone());
             }
@@ -160,99 +216,14 @@ impl Planner {
         let fastest = fitting.iter().map(|(fit, _)| fit.time).fold(f64::INFINITY, f64::min);
         fitting.retain(|(fit, _)| fit.time <= fastest * EQUAL_TIME);
         let (best, candidate) = fitting.into_iter().min_by_key(|(fit, _)| fit.peak).expect("the fastest is left");
-        if self.kind != ScheduleKind::Auto || best.layout.kind == ScheduleKind::Auto {
+        if self.kind != ScheduleKind::Auto
+            || best.layout.kind == ScheduleKind::Auto
+            || budget.is_rough
+            || self.ranks == 1
+        {
             return Ok(best);
         }
         let reordered = candidate.reorder(&best)?;
-        Ok(if reordered.peak <= budget.bytes && reordered.time * EQUAL_TIME < best.time { reordered } else { best })
+        Ok(if reordered.peak <= budget.most() && reordered.time * EQUAL_TIME < best.time { reordered } else { best })
     }
-}
-
-impl Candidate<'_> {
-    fn choice(&self, bytes: u64, cuts: &[usize], rank: Rank) -> Rc<Choice> {
-        let ends = self.layout.placement.stages_of(rank).flat_map(|stage| [cuts[stage.0], cuts[stage.0 + 1]]);
-        let choose = || {
-            let Budget { model, loads, may_recompute, .. } = *self.budget;
-            let fixed = (!may_recompute).then_some(&self.layout.recomputed[..]);
-            let choose = |schedule, load| RankModel::new(model, schedule, cuts, load, rank).choose(bytes, fixed);
-            let mut choice = choose(&self.schedule, &loads[self.load]);
-            choice.peak = choice.peak.max(choose(&self.largest, self.budget.largest).peak);
-            Rc::new(choice)
-        };
-        self.known.borrow_mut().entry((bytes, rank, ends.collect())).or_insert_with(choose).clone()
-    }
-
-    fn choices(&self, bytes: u64, cuts: &[usize]) -> impl Iterator<Item = Rc<Choice>> {
-        self.layout.placement.each_rank().map(move |rank| self.choice(bytes, cuts, rank))
-    }
-
-    fn fit(&self, bytes: u64, cuts: Vec<usize>) -> Fit {
-        let (mut recomputed, mut peak) = (vec![false; self.layout.recomputed.len()], 0);
-        for choice in self.choices(bytes, &cuts) {
-            choice.recomputed.iter().for_each(|&layer| recomputed[layer] = true);
-            peak = peak.max(choice.peak);
-        }
-        let load = &self.budget.loads[self.load];
-        let time = self.schedule.makespan(&load.costs(&cuts, &recomputed));
-        let costs = load.profile.recomputing(&recomputed).costs(&cuts).sizes(&load.sizes);
-        Fit { layout: Layout { cuts, costs, recomputed, ..self.layout.clone() }, load: self.load, peak, time }
-    }
-
-    /// How many moves of layers one local search may try.
-    fn tries(&self) -> usize {
-        LAYER_BUDGET / (self.layout.recomputed.len() * self.budget.loads[self.load].shapes.len().isqrt())
-    }
-
-    fn start(&self, bytes: u64) -> Fit {
-        self.fit(bytes, self.layout.cuts.clone())
-    }
-
-    /// The partition that fits and gives the busiest rank least to do, or else the one that takes the least memory.
-    /// That one does not depend on the budget, so the least that a refusal names is sure to do.
-    fn balance(&self) -> Fit {
-        let (bytes, tries) = (self.budget.bytes, self.tries());
-        let is_within = |cuts: &[usize]| self.choices(bytes, cuts).all(|choice| choice.peak <= bytes);
-        let mut cuts = self.layout.cuts.clone();
-        if !is_within(&cuts) {
-            cuts = local_search(cuts, tries, |cuts| descending(self.choices(0, cuts).map(|c| c.peak as f64))).cuts;
-        }
-        if is_within(&cuts) {
-            let score = |cuts: &[usize]| (!is_within(cuts), descending(self.choices(bytes, cuts).map(|c| c.time)));
-            cuts = local_search(cuts, tries, score).cuts;
-        }
-        self.fit(bytes, cuts)
-    }
-
-    /// Moves layers while that shortens the simulated step.
-    fn refine(&self, cuts: Vec<usize>) -> Fit {
-        let bytes = self.budget.bytes;
-        let score = |cuts: &[usize]| {
-            let Fit { peak, time, .. } = self.fit(bytes, cuts.to_vec());
-            (peak > bytes, time)
-        };
-        self.fit(
-            bytes,
-            local_search(cuts, self.tries().min(ACTION_BUDGET / self.schedule.order().len().max(1)), score).cuts,
-        )
-    }
-
-    /// The same partition under the `auto` schedule, holding no more microbatches. Other batches keep the built-in one.
-    fn reorder(&self, fit: &Fit) -> Result<Fit> {
-        let (Layout { placement, costs, cuts, .. }, sizes) = (&fit.layout, &self.budget.loads[self.load].sizes);
-        let held = self.schedule.peak_held(costs);
-        let cap = (1..).find(|&cap| fits(held, cap));
-        let (schedule, _) = Search::new(placement, sizes.len(), costs, cap)?.run()?;
-        let is_largest_alike = self.budget.largest.sizes == *sizes;
-        let largest = if is_largest_alike { Rc::new(schedule.clone()) } else { self.largest.clone() };
-        let layout = Layout { typical: Some((sizes.clone(), schedule.clone())), ..self.layout.clone() };
-        let candidate = Candidate { layout, schedule, largest, known: RefCell::default(), ..*self };
-        Ok(candidate.fit(self.budget.bytes, cuts.clone()))
-    }
-}
-
-/// As a score, this lets a local search make progress when several ranks are the worst.
-fn descending(values: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(|a, b| b.total_cmp(a));
-    values
 }

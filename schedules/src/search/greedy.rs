@@ -37,7 +37,7 @@ impl Policy {
 pub(super) struct Greedy<'a> {
     search: &'a Search<'a>,
     policy: Policy,
-    /// For each stage, the next microbatch of its forward, input gradient and weight gradient.
+    /// For each stage, the next turn of its forward, input gradient and weight gradient.
     next: Vec<[usize; 3]>,
     /// The rows of all microbatches before each.
     rows_before: Vec<i64>,
@@ -86,7 +86,8 @@ impl<'a> Greedy<'a> {
 
             wake_ups.push(Reverse((end.to_bits(), rank)));
             if let Some(stage) = action.consumer_stage(placement.stages()) {
-                wake_ups.push(Reverse(((end + search.costs.hop).to_bits(), placement.rank_of(stage))));
+                let arrival = end + search.costs.hop_to(Action { stage, ..action });
+                wake_ups.push(Reverse((arrival.to_bits(), placement.rank_of(stage))));
             }
         }
         order
@@ -104,7 +105,8 @@ impl<'a> Greedy<'a> {
         let mut first: Option<(Action, f64)> = None;
         for &stage in chunks {
             for kind in [Forward, InputGrad, WeightGrad] {
-                let action = Action::new(kind, stage, Microbatch(self.next[stage.0][kind.phase()]));
+                let action =
+                    Action::new(kind, stage, self.search.turn(kind, Microbatch(self.next[stage.0][kind.phase()])));
                 let Some(node) = self.search.nodes.get(self.search.index(action)) else { continue };
                 if self.ends[node.input] + node.hop <= time
                     && self.held[rank.0] + node.held_change <= self.search.held_cap
@@ -125,14 +127,17 @@ impl<'a> Greedy<'a> {
             WeightGrad => return f64::MAX,
             _ => 2 * self.search.placement.stages() - 1 - action.stage.0,
         };
-        self.rows_before[action.microbatch.0] as f64 + self.spread * stages_passed as f64
+        let (turn, run) =
+            (self.search.turn(action.kind, action.microbatch), self.search.slices.run_of(action.microbatch));
+        let lag = if action.kind == Forward { 0 } else { self.rows_before[run.end - 1] - self.rows_before[run.start] };
+        (self.rows_before[turn.0] + lag) as f64 + self.spread * stages_passed as f64
     }
 
     /// A rank whose first chunks took all its memory could never run its last. So later microbatches must leave room
-    /// for the oldest one that is still to reach the last chunk, and then no run gets stuck.
+    /// for the oldest one that is still to reach the last chunk, with its row's other slices, and then no run gets stuck.
     fn leaves_room(&self, forward: Action, chunks: &[StageId]) -> bool {
-        let oldest = self.next[chunks[chunks.len() - 1].0][0];
-        if forward.microbatch.0 == oldest {
+        let oldest = self.search.slices.run_of(Microbatch(self.next[chunks[chunks.len() - 1].0][0])).end - 1;
+        if forward.microbatch.0 <= oldest {
             return true;
         }
         let later =

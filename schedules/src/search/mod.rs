@@ -10,7 +10,7 @@ use self::anneal::anneal;
 use self::greedy::{Greedy, Policy};
 use crate::ActionKind::{Backward, Forward, InputGrad, WeightGrad};
 use crate::error::refuse;
-use crate::{Action, Costs, Microbatch, Placement, Result, Schedule, ScheduleKind, StageId};
+use crate::{Action, ActionKind, Costs, Microbatch, Placement, Result, Schedule, ScheduleKind, Slices, StageId};
 
 /// The most actions that the greedy runs of one search schedule, and that its annealing visits.
 const GREEDY_BUDGET: usize = 500_000;
@@ -64,10 +64,11 @@ struct Candidate {
 pub(crate) struct Search<'a> {
     placement: &'a Placement,
     microbatches: usize,
+    slices: &'a Slices,
     costs: &'a Costs,
     /// The cap on each rank's sum of `Node::held_change`.
     held_cap: i64,
-    /// The rows of the largest microbatch.
+    /// The rows of the largest microbatch, or run of slices.
     largest_rows: i64,
     nodes: Vec<Node>,
     /// No schedule that takes the microbatches in order is faster.
@@ -75,25 +76,37 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// All ranks must have equally many chunks. `max_held` is by default the number of ranks, or what the largest
-    /// microbatch needs if that is more.
+    /// All ranks must have equally many chunks. `max_held` is by default the number of ranks and what slices add, or
+    /// what the largest microbatch needs if that is more.
     pub(crate) fn new(
         placement: &'a Placement,
-        microbatches: usize,
+        (microbatches, slices): (usize, &'a Slices),
         costs: &'a Costs,
         max_held: Option<usize>,
     ) -> Result<Self> {
-        let largest_rows = (0..microbatches).map(|index| costs.rows(Microbatch(index)) as i64).max().unwrap_or(0);
+        let runs = (0..microbatches).map(|index| (index, slices.run_of(Microbatch(index))));
+        let runs = runs.filter(|(index, run)| *index == run.start).map(|(_, run)| run);
+        let largest_rows =
+            runs.map(|run| run.map(|index| costs.rows(Microbatch(index)) as i64).sum()).max().unwrap_or(0);
         let needed = largest_rows as f64 / costs.unit;
         if let Some(cap) = max_held.filter(|&cap| !fits(needed, cap)) {
-            refuse!("max-held", "a cap of {cap} cannot hold the largest microbatch, {needed:.2} times the mean size");
+            let what = if slices.is_empty() { "the largest microbatch" } else { "the slices of a row" };
+            refuse!("max-held", "a cap of {cap} cannot hold {what}, {needed:.2} times the mean size");
         }
         let chunks = placement.chunks();
-        let cap = max_held.unwrap_or(placement.ranks()) as f64 * (1.0 + ROUNDING / 2.0);
+        let cap = max_held.unwrap_or(placement.ranks() + slices.longest() - 1) as f64 * (1.0 + ROUNDING / 2.0);
         let held_cap = ((cap * costs.unit * chunks as f64) as i64).max(largest_rows * chunks as i64);
 
-        let mut search =
-            Self { placement, microbatches, costs, held_cap, largest_rows, nodes: Vec::new(), lower_bound: 0.0 };
+        let mut search = Self {
+            placement,
+            microbatches,
+            slices,
+            costs,
+            held_cap,
+            largest_rows,
+            nodes: Vec::new(),
+            lower_bound: 0.0,
+        };
         search.nodes = (0..search.node_count()).map(|index| search.node(search.action(index))).collect();
         search.lower_bound = search.lower_bound();
         Ok(search)
@@ -110,17 +123,23 @@ impl<'a> Search<'a> {
 
     /// Microbatches vary slowest, so that nodes which run at about the same time are close in memory.
     fn index(&self, action: Action) -> usize {
-        (action.microbatch.0 * self.placement.stages() + action.stage.0) * 3 + action.kind.phase()
+        (self.turn(action.kind, action.microbatch).0 * self.placement.stages() + action.stage.0) * 3
+            + action.kind.phase()
     }
 
-    /// The same action on the microbatch before.
+    /// A microbatch's place among a stage's actions of one kind, or the microbatch that has this place.
+    fn turn(&self, kind: ActionKind, microbatch: Microbatch) -> Microbatch {
+        if kind == Forward { microbatch } else { self.slices.reversed(microbatch) }
+    }
+
+    /// The same action in the turn before. Keeping to turns keeps the order of slices.
     fn previous_microbatch(&self, index: usize) -> Option<usize> {
         index.checked_sub(self.placement.stages() * 3)
     }
 
     fn action(&self, index: usize) -> Action {
         let (kind, stages) = ([Forward, InputGrad, WeightGrad][index % 3], self.placement.stages());
-        Action::new(kind, StageId(index / 3 % stages), Microbatch(index / 3 / stages))
+        Action::new(kind, StageId(index / 3 % stages), self.turn(kind, Microbatch(index / 3 / stages)))
     }
 
     fn node(&self, action: Action) -> Node {
@@ -131,7 +150,7 @@ impl<'a> Search<'a> {
             rank: rank.0,
             duration: self.costs.duration(action),
             input: input.map_or(self.no_node(), |input| self.index(input)),
-            hop: if remote { self.costs.hop } else { 0.0 },
+            hop: if remote { self.costs.hop_to(action) } else { 0.0 },
             held_change: self.costs.rows(action.microbatch) as i64 * [1, 0, -1][action.kind.phase()],
         }
     }
@@ -171,7 +190,7 @@ impl<'a> Search<'a> {
 
     fn built_in(&self) -> Result<Vec<Candidate>> {
         let mut candidates = Vec::new();
-        for schedule in ScheduleKind::Auto.fixed_schedules(self.placement, self.microbatches)? {
+        for schedule in ScheduleKind::Auto.fixed_schedules(self.placement, (self.microbatches, self.slices))? {
             let mut order = Vec::with_capacity(self.node_count());
             for &action in schedule.order() {
                 order.push(self.index(action));
@@ -213,6 +232,6 @@ impl<'a> Search<'a> {
         let Candidate { makespan, order } = best;
         let mut rows = vec![Vec::new(); self.placement.ranks()];
         order.into_iter().for_each(|index| rows[self.nodes[index].rank].push(self.action(index)));
-        Ok((Schedule::for_placement(self.placement, self.microbatches, rows, true)?, makespan))
+        Ok((Schedule::for_placement(self.placement, (self.microbatches, self.slices), rows, true)?, makespan))
     }
 }

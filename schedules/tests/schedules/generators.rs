@@ -162,7 +162,7 @@ fn what_is_held_counts_by_size() {
 fn a_forward_plan_keeps_ranks_busy_and_few_microbatches_under_way() {
     for kind in [ScheduleKind::OneFOneB, ScheduleKind::LoopedBfs, ScheduleKind::Zbv] {
         let layout = planner(kind.clone(), 4, [1.0, 1.0, 1.0, 0.1]).layout(None, &[]).unwrap();
-        let plan = layout.forward_plan(100).unwrap();
+        let plan = layout.forward_plan(100, &Default::default()).unwrap();
         assert!(plan.simulate().bubble() < 0.06, "{kind}: {}", plan.simulate().bubble());
         for row in rows(plan.schedule()) {
             assert_eq!(row.len(), 25 * layout.placement().stages());

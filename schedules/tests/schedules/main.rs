@@ -5,6 +5,7 @@ mod files;
 mod generators;
 mod partitions;
 mod settings;
+mod slices;
 mod timelines;
 
 use girandole_schedules::{Cost, Plan, Planner, ScheduleKind};

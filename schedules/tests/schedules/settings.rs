@@ -60,7 +60,7 @@ fn sizes_past_the_limits_are_refused() {
     assert_refused(Planner::new(Interleaved, 1024, 9999).chunks(Some(5)).check(), "chunks", "4096");
     let layout = Planner::new(OneFOneB, 1024, 1024).layout(None, &[]).unwrap();
     assert_refused(layout.plan(&[1; 513]), "microbatches", "524288");
-    assert_refused(layout.forward_plan(usize::MAX), "microbatches", "524288");
+    assert_refused(layout.forward_plan(usize::MAX, &Default::default()), "microbatches", "524288");
     assert_refused(layout.plan(&[usize::MAX]), "microbatches", "rows");
 }
 

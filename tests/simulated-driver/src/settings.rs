@@ -11,7 +11,8 @@ pub const DEVICES: usize = 64;
 pub struct Settings {
     /// Where each device's totals are written at exit. With it no kernel runs, and memory has no contents.
     pub count_into: Option<PathBuf>,
-    pub memory_bytes: usize,
+    /// Of each device, over and over.
+    memory_bytes: Vec<usize>,
     /// What another process holds of them.
     pub taken_bytes: usize,
     /// As in `sm_80`.
@@ -40,8 +41,11 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         let devices = list.split_terminator(',').map(|device| parse("CUDA_VISIBLE_DEVICES", device));
         devices.take_while(|&device| device < DEVICES).collect()
     });
+    let by_default = if count_into.is_some() { usize::MAX } else { 80 << 30 };
     Settings {
-        memory_bytes: number("SIMULATED_MEMORY_BYTES", if count_into.is_some() { usize::MAX } else { 80 << 30 }),
+        memory_bytes: std::env::var("SIMULATED_MEMORY_BYTES").map_or(vec![by_default], |list| {
+            list.split(',').map(|bytes| parse("SIMULATED_MEMORY_BYTES", bytes)).collect()
+        }),
         taken_bytes: number("SIMULATED_TAKEN_BYTES", 0),
         compute_capability: number("SIMULATED_COMPUTE_CAP", 80),
         cuda_version: number("SIMULATED_CUDA_VERSION", 13000),
@@ -53,6 +57,10 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
 });
 
 impl Settings {
+    pub fn memory_bytes(&self, device: usize) -> usize {
+        self.memory_bytes[device % self.memory_bytes.len()]
+    }
+
     /// The multiprocessors of a common card of this capability, and the bytes of shared memory in each.
     pub fn card(&self) -> (i32, i32) {
         match self.compute_capability {

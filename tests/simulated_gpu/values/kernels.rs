@@ -61,7 +61,11 @@ fn the_widest_norms_and_heads_agree_too() -> candle_core::Result<()> {
         super::assert_close("a wide norm", &found, &expected, super::tolerance(dtype));
     }
     let wide = |head_width| Attention { heads: 1, key_heads: 1, head_width, window: None, mask: None };
-    compare(&device, DType::F32, &Case { lengths: vec![5], width: 4, attentions: vec![wide(256), wide(258)], seed: 0 })
+    compare(
+        &device,
+        DType::F32,
+        &Case { lengths: vec![5], slice: 2..4, width: 4, attentions: vec![wide(256), wide(258)], seed: 0 },
+    )
 }
 
 #[test]

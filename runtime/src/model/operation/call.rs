@@ -28,7 +28,8 @@ impl<'a> Call<'a> {
         // Only the composed kernels take an empty tensor.
         let kernels = if rows * length == 0 { COMPOSED } else { context.kernels(dtype) };
         let unpadded = context.unpadded_rows().filter(|unpadded| unpadded.tokens() == rows * length).cloned();
-        let rows = unpadded.unwrap_or_else(|| Rows::new((0..rows).map(|row| (context.row(row), length))));
+        let padded = || Rows::after(context.spans()[0].start, (0..rows).map(|row| (context.row(row), length)));
+        let rows = unpadded.unwrap_or_else(padded);
         Ok(Self { context, kernels, rows, dims })
     }
 

@@ -62,6 +62,10 @@ pub struct OperationCost {
     pub scratch: f64,
     /// As in [`LayerMemory`].
     pub shared_table: f64,
+    /// As in [`LayerMemory`].
+    pub row_state: f64,
+    /// As in [`LayerMemory`].
+    pub row_gradients: f64,
     /// In billions of operations.
     pub time: Cost,
 }
@@ -81,6 +85,8 @@ impl OperationCost {
             saved_for_weights: 0.0,
             scratch: 0.0,
             shared_table: 0.0,
+            row_state: 0.0,
+            row_gradients: 0.0,
             time: Cost::default(),
         }
     }
@@ -124,6 +130,8 @@ impl OperationCost {
                 saved_for_weights: total.saved_for_weights + own.saved_for_weights,
                 scratch: total.scratch.max(own.scratch),
                 shared_table: total.shared_table.max(own.shared_table),
+                row_state: total.row_state + own.row_state,
+                row_gradients: total.row_gradients + own.row_gradients,
                 time: Cost::sum(&[own.time, total.time]),
                 ..total
             };
@@ -165,6 +173,8 @@ impl LayerCost {
             split_workspace: cost.split_workspace().max(put_off + at_end),
             scratch: cost.scratch,
             shared_table: cost.shared_table,
+            row_state: cost.row_state,
+            row_gradients: cost.row_gradients,
             shares_node: true,
             ..LayerMemory::default()
         };

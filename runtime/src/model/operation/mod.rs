@@ -45,6 +45,7 @@ pub(crate) use self::node::Node;
 pub use self::node::apply;
 pub use self::sizes::{MicrobatchSize, Sizes, Target};
 use crate::autograd::Deferred;
+use crate::model::Slicing;
 
 /// An operation, written once for all devices: it calls kernels, and says what to save.
 pub trait Operation {
@@ -57,6 +58,11 @@ pub trait Operation {
     /// Whether any of its weights is a variable. Their gradients go to [`Context::gradient`](crate::Context::gradient).
     fn is_trainable(&self) -> bool {
         false
+    }
+
+    /// Whether long rows may reach it in slices. [`Call::rows`] has each token's position in its row.
+    fn slicing(&self) -> Slicing {
+        Slicing::WholeRows
     }
 
     /// A norm can do the additions of a residual connection that starts at it.

@@ -5,6 +5,8 @@ use std::collections::HashSet;
 use candle_core::{DType, Tensor, TensorId};
 use girandole_kernels::Backend;
 
+use crate::model::Slice;
+
 /// Where and how a model runs.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -17,23 +19,54 @@ pub struct Target {
     pub backend: Backend,
 }
 
+impl Target {
+    /// The time in which a link moves this many bytes, in billions of operations.
+    pub(crate) fn transfer_time(self, bytes: f64) -> f64 {
+        1e-9 * bytes * if self.is_gpu { 5000.0 } else { 20.0 }
+    }
+
+    /// What any transfer takes beyond that.
+    pub(crate) fn latency(self) -> f64 {
+        if self.is_gpu { 2.0 } else { 0.002 }
+    }
+}
+
 /// How large a microbatch is. For rows that have no length, it counts the elements of their first input.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct MicrobatchSize {
     /// Padding included.
     pub tokens: f64,
-    /// The sum of the squares of the rows' lengths.
+    /// The sum of the squares of the rows' lengths. A slice adds what it adds to its row's square.
     pub squares: f64,
-    /// Its longest row.
+    /// Its longest row or slice.
     pub longest: f64,
+    /// The slice that it has, if any.
+    pub slice: Option<Slice>,
 }
 
 impl MicrobatchSize {
     pub(crate) fn of(lengths: impl Iterator<Item = usize> + Clone, is_padded: bool) -> Self {
         let longest = lengths.clone().max().unwrap_or(0) as f64;
         let lengths = lengths.map(|length| if is_padded { longest } else { length as f64 });
-        Self { tokens: lengths.clone().sum(), squares: lengths.map(|length| length * length).sum(), longest }
+        Self {
+            tokens: lengths.clone().sum(),
+            squares: lengths.map(|length| length * length).sum(),
+            longest,
+            slice: None,
+        }
+    }
+
+    /// The same, where its first length is that of `slice`.
+    pub(crate) fn with_slice(self, slice: Option<Slice>) -> Self {
+        let with_earlier = slice.map_or(0.0, |slice| 2.0 * slice.start as f64 * slice.length as f64);
+        Self { squares: self.squares + with_earlier, slice, ..self }
+    }
+
+    /// The same with this many times the tokens in each row.
+    pub(crate) fn scaled(self, factor: f64) -> Self {
+        let Self { tokens, squares, longest, slice } = self;
+        Self { tokens: tokens * factor, squares: squares * factor * factor, longest: longest * factor, slice }
     }
 
     pub(crate) fn mean(all: &[Self]) -> Self {
@@ -42,6 +75,7 @@ impl MicrobatchSize {
             tokens: mean(|size| size.tokens),
             squares: mean(|size| size.squares),
             longest: mean(|size| size.longest),
+            slice: None,
         }
     }
 }

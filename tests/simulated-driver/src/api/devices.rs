@@ -44,6 +44,13 @@ calls! {
             _ => violation(format_args!("the device attribute {attribute} is not simulated")),
         })
     }
+    /// Devices of one size are of one kind.
+    fn cuDeviceGetName(name: Out<[u8; 32]>, length: c_int, device: c_int) {
+        let (text, mut bytes) = (format!("simulated {}", SETTINGS.memory_bytes(device as usize)), [0; 32]);
+        assert!(length >= 32);
+        bytes[..text.len()].copy_from_slice(text.as_bytes());
+        name.write(bytes)
+    }
     fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: c_int) { uuid.write([device as u8; 16]) }
     fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: c_int) {
         let (mut machine, before) = (machine(), CURRENT_DEVICE.replace(Some(device as usize)));

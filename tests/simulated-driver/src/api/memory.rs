@@ -61,8 +61,8 @@ calls! {
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
         let mut machine = machine();
         let device = machine.note(0, "memory size", "");
-        free.write(machine.devices[device].free_bytes());
-        total.write(SETTINGS.memory_bytes)
+        free.write(machine.devices[device].free_bytes(device));
+        total.write(SETTINGS.memory_bytes(device))
     }
     fn cuDeviceGetMemPool(pool: Out<usize>, device: c_int) { pool.write(device as usize + 1) }
     fn cuMemPoolCreate(pool: Out<usize>, properties: &PoolProperties) {

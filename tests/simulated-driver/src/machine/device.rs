@@ -43,13 +43,13 @@ pub struct Totals {
 }
 
 impl Device {
-    pub fn free_bytes(&self) -> usize {
-        SETTINGS.memory_bytes.saturating_sub(SETTINGS.taken_bytes + self.used_bytes)
+    pub fn free_bytes(&self, number: usize) -> usize {
+        SETTINGS.memory_bytes(number).saturating_sub(SETTINGS.taken_bytes + self.used_bytes)
     }
 
     /// Gives `None` if the memory is full.
     pub fn reserve(&mut self, number: usize, size: usize, pool: usize) -> Option<u64> {
-        self.used_bytes += Some(size).filter(|&size| size <= self.free_bytes())?;
+        self.used_bytes += Some(size).filter(|&size| size <= self.free_bytes(number))?;
         self.totals.peak_bytes = self.totals.peak_bytes.max(self.used_bytes);
         let address = first_address(number) + self.used_addresses + ALIGNMENT;
         self.used_addresses += (size as u64).next_multiple_of(GAP) + GAP;
