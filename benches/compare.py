@@ -103,6 +103,17 @@ CASES = {
         steps=3,
         untimed=1,
     ),
+    "slices": Case(
+        first_is_baseline("--max-slice none", ""), "llama-bench", {}, 1, 8192, steps=1, untimed=1
+    ),
+    "one-long": Case(
+        [Entry("girandole", flags, bool(flags), "one-long.jsonl") for flags in ["--max-slice none", ""]],
+        "llama-bench",
+        batch_size=32,
+        seq_len=8192,
+        steps=1,
+        untimed=1,
+    ),
     "length": Case(
         first_is_baseline("--microbatches 1", "--microbatches 1 --batch-size 1 --seq-len 4096"),
         "llama-bench",

@@ -55,6 +55,7 @@ fi
 export LD_LIBRARY_PATH=$driver${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 if [ "$mode" = gpt ] || [ "$mode" = count ]; then
     cargo build "${cuda_build[@]}" --example pipeline_gpt
+    export SIMULATED_GPUS=${SIMULATED_GPUS:-2}
     [ "$mode" = gpt ] || export SIMULATED_COUNT_INTO=$scratch
     [[ " $* " == *" --output"* ]] || set -- "$@" --no-save
     "$CARGO_TARGET_DIR/debug/examples/pipeline_gpt" --device cuda "${@:2}"

@@ -61,8 +61,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | (SMALL if is_rehearsal() else {})))
         if args.side == "girandole":
-            layout = ["--schedule", "zbv", "--partition", "auto"] if args.ranks > 1 and not is_rehearsal() else []
-            return run_ours(Path(folder), flags + layout + own_flags, work)
+            return run_ours(Path(folder), flags + own_flags, work)
         flags += ["--steps", str(STEPS), "--work", work, *["--compile"] * (args.side == "compiled")]
         if is_rehearsal():
             # Tracing is enough. Compiling for the CPU would take minutes.

@@ -12,6 +12,7 @@ use crate::driver::{Log, job};
 use crate::gpu::built;
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/gpt2-tiny");
+const BENCH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/configs/gpt2-bench");
 
 /// One step, with a process for each rank.
 fn pipeline_gpt(flags: &[&str]) -> Command {
@@ -21,7 +22,7 @@ fn pipeline_gpt(flags: &[&str]) -> Command {
     if !flags.contains(&"--data") {
         command.args(["--data", &format!("{TINY}/data.jsonl")]);
     }
-    command.args(["--steps", "1", "--sample", "0", "--dtype", "f32", "--no-save"]).args(flags);
+    command.args(["--steps", "1", "--sample", "0", "--dtype", "f32", "--no-save", "--ranks", "2"]).args(flags);
     command
 }
 
@@ -103,7 +104,7 @@ fn a_wrong_kernel_stops_the_job_at_the_start_with_its_name_and_the_way_round() {
 #[ignore = "needs the simulated driver"]
 fn running_out_of_memory_names_the_rank_its_work_and_a_way_out() {
     // Its weights take 25 MB, nearly all on the second rank.
-    let model = ["--model", concat!(env!("CARGO_MANIFEST_DIR"), "/benches/configs/gpt2-bench"), "--partition", "1,9"];
+    let model = ["--model", BENCH, "--partition", "1,9", "--schedule", "1f1b", "--memory", "1GiB"];
     let with = |free: u64, flags: &[&str]| {
         run(("SIMULATED_TAKEN_BYTES", &((80 << 30) - free).to_string()), &[&model, flags].concat())
     };
@@ -112,23 +113,6 @@ fn running_out_of_memory_names_the_rank_its_work_and_a_way_out() {
     assert_has(with(60_000_000, &[]), &["rank 1 failed", "running a batch", full, "more ranks"]);
     let report = with(79_000_000, &["--microbatches", "1"]);
     assert_has(report, &["rank 1 failed", "in the forward of microbatch 0", full, "recomputation"]);
-}
-
-#[test]
-#[ignore = "needs the simulated driver"]
-fn a_job_too_large_for_its_gpus_is_refused_with_a_budget_that_fits() {
-    let model = ["--model", concat!(env!("CARGO_MANIFEST_DIR"), "/benches/configs/gpt2-bench"), "--partition", "1,9"];
-    let folder = tempfile::tempdir().unwrap();
-    let on_small_gpus = |flags: &[&str]| {
-        let mut command = pipeline_gpt(flags);
-        command.env("SIMULATED_MEMORY_BYTES", "70000000").env("SIMULATED_COUNT_INTO", folder.path()).output().unwrap()
-    };
-    let refused = on_small_gpus(&model);
-    let report = String::from_utf8_lossy(&refused.stderr).into_owned();
-    assert!(refused.status.code() == Some(2) && report.contains("but the GPU has 66.8 MiB"), "{report}");
-    let budget = report.split_once("memory budget of ").unwrap().1.split_once(' ').unwrap().0;
-    let fitted = on_small_gpus(&[model[0], model[1], "--memory", budget]);
-    assert!(fitted.status.success(), "{fitted:?}");
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod attention_costs;
 mod candle_cases;
 #[path = "../pipeline/candle_operations.rs"]
 mod candle_operations;
+mod cards;
 mod copies;
 mod costs;
 mod counts;

@@ -37,7 +37,8 @@ fn number<T: FromStr>(name: &str, default: T) -> T {
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let count_into = std::env::var_os("SIMULATED_COUNT_INTO").map(PathBuf::from);
-    let visible = std::env::var("CUDA_VISIBLE_DEVICES").map_or((0..DEVICES).collect(), |list| {
+    let devices = number("SIMULATED_GPUS", DEVICES).max(number("LOCAL_WORLD_SIZE", 0)).min(DEVICES);
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").map_or((0..devices).collect(), |list| {
         let devices = list.split_terminator(',').map(|device| parse("CUDA_VISIBLE_DEVICES", device));
         devices.take_while(|&device| device < DEVICES).collect()
     });
