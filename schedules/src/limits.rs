@@ -5,6 +5,8 @@ use crate::error::{Result, refuse};
 pub(crate) const RANKS: usize = 1024;
 pub(crate) const CHUNKS: usize = 64;
 pub(crate) const STAGES: usize = 4096;
+/// Layers, with each part of one counted.
+pub(crate) const PARTS: usize = 1 << 20;
 /// Stages times microbatches, to which a plan's time and memory are proportional.
 pub(crate) const FORWARDS: usize = 1 << 19;
 /// Rows of one microbatch. Sums of them stay exact in `f64`.

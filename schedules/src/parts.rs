@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::limits::PARTS;
 use crate::partition::running_sum;
 
 /// A model's layers, each as one or more parts, which are numbered through the whole model.
@@ -19,9 +20,11 @@ impl Parts {
     /// The parts of a shared last layer.
     pub const SHARES: usize = 8;
 
-    /// From each layer's number of parts, of which it has at least one.
+    /// From each layer's number of parts, of which it has at least one. It reads only as far as a planner needs to refuse
+    /// more than 2^20 parts.
     pub fn new(counts: impl IntoIterator<Item = usize>) -> Self {
-        Self { starts: running_sum(counts.into_iter().map(|count| count.max(1))), is_last_shared: false }
+        let counts = counts.into_iter().take(PARTS + 1).map(|count| count.clamp(1, PARTS + 1));
+        Self { starts: running_sum(counts), is_last_shared: false }
     }
 
     /// Layers that cannot be cut.

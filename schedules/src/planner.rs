@@ -3,6 +3,7 @@
 use crate::balance::Balancer;
 use crate::costs::check_costs;
 use crate::error::{Result, refuse};
+use crate::limits::PARTS;
 use crate::search::{Search, faster, fits};
 use crate::{Cost, Costs, Layout, Partition, Parts, Placement, Profile, ScheduleKind, Slices, StageId};
 
@@ -111,6 +112,9 @@ impl Planner {
         match &self.work {
             Work::PerRank { cost, hop } => check_costs(&[*cost], &[*hop])?,
             Work::Layers(parts) => {
+                if parts.count() > PARTS {
+                    refuse!("partition", "a model may have at most {} layers and parts of them", PARTS);
+                }
                 if let Some(layer) = self.recomputed.iter().find(|&&layer| layer >= parts.layers()) {
                     refuse!(
                         "recompute-layers",

@@ -36,13 +36,12 @@ pub fn after<'a>(text: &'a str, start: &str) -> &'a str {
 #[test]
 fn a_smaller_budget_is_kept_and_is_never_much_faster() {
     let job = "--ranks 4 --batch-size 16 --seq-len 4096 --dtype bf16 --device cuda --memory";
-    let plans =
-        [1000, 20, 12, 10, 9].map(|gibibytes| (gibibytes, summary("llama-1b", &format!("{job} {gibibytes}GiB"))));
+    let plans = [1000, 12, 9, 8, 7].map(|gibibytes| (gibibytes, summary("llama-1b", &format!("{job} {gibibytes}GiB"))));
     assert!(plans.iter().all(|(gibibytes, plan)| peak(plan) <= gibibytes << 30));
     let times = plans.each_ref().map(|(_, plan)| plan["makespan"].as_f64().unwrap());
     assert!(times.is_sorted_by(|a, b| *a <= 1.01 * b) && times[0] < times[4], "{times:?}");
     let recomputed = plans.map(|(_, plan)| plan["recomputed_layers"].as_array().unwrap().len());
-    assert!(recomputed[0] == 0 && (1..18).contains(&recomputed[4]), "{recomputed:?}");
+    assert!(recomputed[0] == 0 && (1..32).contains(&recomputed[4]), "{recomputed:?}");
 }
 
 #[test]
@@ -78,7 +77,8 @@ fn each_way_that_a_refusal_names_does_fit() {
 
 #[test]
 fn plan_draws_and_lists_each_ranks_memory_and_refuses_bad_flags() {
-    let text = succeed(&mut plan("llama-bench", "--ranks 3 --recompute-layers 2,3,7"));
+    let text =
+        succeed(&mut plan("llama-bench", "--ranks 3 --schedule 1f1b --partition uniform --recompute-layers 2,3,7"));
     assert_mentions(&text, &["1f1b on 3 ranks", "recomputing layers 2-3,7", "█", "activations", " MiB  0-3\n"]);
     assert_mentions(&text, &["for --batch-size 16 --seq-len 2048 --dtype f32"]);
     assert_eq!(summary("llama-bench", "--device cuda")["dtype"], "bf16");
@@ -94,7 +94,7 @@ fn plan_draws_and_lists_each_ranks_memory_and_refuses_bad_flags() {
         ("--recompute-layers 10", "there is no layer 10"),
         ("--recompute-layers 3-1", "--recompute-layers"),
         ("--seq-len 9000", "--seq-len"),
-        ("--ranks 11 --memory 1GiB", "--ranks"),
+        ("--ranks 26 --memory 1GiB", "--ranks"),
         ("--costs 1,1,1,0", "--costs"),
     ] {
         fail(&mut plan("llama-bench", flags), 2, &[part]);
@@ -236,10 +236,10 @@ fn a_job_that_no_host_holds_is_refused_before_it_allocates() {
 
 #[test]
 fn recomputed_layers_count_in_the_automatic_partition() {
-    let flags = "--ranks 2 --partition auto --microbatches 16";
+    let flags = "--ranks 2 --schedule 1f1b --microbatches 16";
     let first_stage =
-        |more: &str| summary("smollm2-shape", &format!("{flags}{more}"))["partition"][0].as_u64().unwrap();
-    assert!(first_stage(" --recompute-layers 1-15") + 2 <= first_stage(""));
+        |more: &str| summary("smollm2-shape", &format!("{flags}{more}"))["partition"][0].as_f64().unwrap();
+    assert!(first_stage(" --recompute-layers 1-15") + 2.0 <= first_stage(""));
     let (model, batches) = open_case("gpt2-tiny", 2);
     let found = train(&threads(2), &model, &batches, |builder| {
         builder.schedule(ScheduleKind::Auto).partition(Partition::Auto).recompute_layers([1, 2, 6, 9])

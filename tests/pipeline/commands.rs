@@ -87,8 +87,8 @@ fn a_bad_flag_or_file_exits_2_before_training_and_names_the_value() {
     launcher.current_dir(&folder).args(["run", "--nproc", "2", "--"]).arg(worker.get_program()).args(worker.get_args());
     assert_eq!(run(&mut launcher).0, Some(2));
     let cases: [(&str, &[&str]); 29] = [
-        ("--ranks 11", &["--ranks", "11", "10"]),
-        ("--ranks 6 --schedule zbv", &["12", "10"]),
+        ("--ranks 26", &["--ranks", "26", "10"]),
+        ("--ranks 6 --schedule zbv --partition uniform", &["12", "10"]),
         ("--ranks 0", &["--ranks", "0"]),
         ("--microbatches 3,1,2", &["--microbatches 3,1,2", "7"]),
         ("--microbatches 0", &["--microbatches", "0"]),
@@ -207,7 +207,7 @@ fn girandole_train_is_pipeline_gpt_and_shows_its_rate_its_time_left_and_its_even
         as_train(&gpt(folder.path(), "--transport tcp --metrics command")).env("RUST_LOG", "girandole_runtime=debug"),
     );
     assert_eq!(metrics(&folder.path().join("command")), metrics(&folder.path().join("example")));
-    assert_mentions(&printed, &["lr 1.00e-3", "s left", "action{action=1B0}"]);
+    assert_mentions(&printed, &["lr 1.00e-3", "s left", "action{action=0F0}"]);
     assert!(!printed.contains("girandole_comm"));
     assert_mentions(&succeed(gpt(folder.path(), "").env("RUST_LOG", "a=b=c")), &["warning: RUST_LOG"]);
 }

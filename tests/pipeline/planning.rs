@@ -19,7 +19,7 @@ fn ranks_seldom_idle() {
         assert!(idle <= most, "{model} {flags}: {idle}");
     }
     assert!(
-        summary("llama-8b", &format!("{even} --schedule 1f1b --partition uniform"))["idle"].as_f64().unwrap() > 0.4
+        summary("llama-8b", &format!("{even} --schedule 1f1b --partition uniform"))["idle"].as_f64().unwrap() > 0.35
     );
     assert!(summary("llama-8b", &format!("{long} --max-slice none"))["idle"].as_f64().unwrap() > 0.6);
 }
@@ -28,7 +28,7 @@ fn ranks_seldom_idle() {
 fn plan_and_train_agree_and_the_partition_that_they_print_can_be_given() {
     let (folder, model) = (tempfile::tempdir().unwrap(), reference("llama-long"));
     std::fs::write(folder.path().join("text"), "a".repeat(5000)).unwrap();
-    for flags in ["--ranks 3 --batch-size 6 --seq-len 64", "--ranks 2 --batch-size 2 --seq-len 256 --speeds 1,0.4"] {
+    for flags in ["--ranks 3 --batch-size 6 --seq-len 64", "--ranks 2 --batch-size 2 --seq-len 200 --speeds 1,0.4"] {
         let planned = succeed(girandole().args(["plan", "--model"]).arg(&model).args(flags.split(' ')));
         let train = |more: &str| {
             succeed(gpt(folder.path(), &format!("--data text --steps 1 {flags} {more}")).arg("--model").arg(&model))

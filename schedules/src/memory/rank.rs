@@ -130,7 +130,8 @@ impl<'a> RankModel<'a> {
         let passes: Vec<Vec<([ActionMemory; 4], [f64; 2])>> = self.chunks.iter().map(of_chunk).collect();
         // For each chunk, the gradient sums that its forward and its backward passes have allocated.
         let (mut level, mut allocated) = (self.base, vec![[0f64; 2]; self.chunks.len()]);
-        for action in self.actions {
+        let last_forward = self.actions.iter().rposition(|action| action.kind == ActionKind::Forward);
+        for (index, action) in self.actions.iter().enumerate() {
             let chunk = self.chunk_of(action);
             let ([forward, backward, input_grad, weight_grad], [state, of_state]) =
                 &passes[chunk][self.load.shape_of[action.microbatch.0]];
@@ -155,6 +156,10 @@ impl<'a> RankModel<'a> {
             let during = level.with(peak);
             level.activations += pass.held - if is_backward && is_first { state + of_state } else { 0.0 };
             (level.gradients, *allocated) = (level.gradients + new, *allocated + new);
+            if Some(index) == last_forward {
+                // From here on only gradients travel.
+                level.transfers /= 2.0;
+            }
             visit(during, level);
         }
     }

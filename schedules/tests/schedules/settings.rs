@@ -56,6 +56,7 @@ fn settings_at_odds_are_refused_before_profiling() {
 #[test]
 fn sizes_past_the_limits_are_refused() {
     assert_refused(Planner::new(OneFOneB, usize::MAX, usize::MAX).check(), "ranks", "1024");
+    assert_refused(Planner::new(OneFOneB, 2, usize::MAX).check(), "partition", "1048576");
     assert_refused(Planner::new(Interleaved, 2, 999).chunks(Some(usize::MAX)).check(), "chunks", "64");
     assert_refused(Planner::new(Interleaved, 1024, 9999).chunks(Some(5)).check(), "chunks", "4096");
     let layout = Planner::new(OneFOneB, 1024, 1024).layout(None, &[]).unwrap();
