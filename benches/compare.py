@@ -103,9 +103,7 @@ CASES = {
         steps=3,
         untimed=1,
     ),
-    "slices": Case(
-        first_is_baseline("--max-slice none", ""), "llama-bench", {}, 1, 8192, steps=1, untimed=1
-    ),
+    "slices": Case(first_is_baseline("--max-slice none", ""), "llama-bench", {}, 1, 8192, steps=1, untimed=1),
     "one-long": Case(
         [Entry("girandole", flags, bool(flags), "one-long.jsonl") for flags in ["--max-slice none", ""]],
         "llama-bench",

@@ -162,16 +162,15 @@ template <int WIDTH, int M, int STEP, bool DROPOUT> DEVICE void backward_queries
         means[m][half] = mean_slope(a, work.start + query, work.head, query < work.length);
         if (query < work.length && lane() % 4 == 0) a.means[at] = means[m][half];
     }
-    for_each_key_tile<Shared, M, STEP>(
-        a, work, [&](auto keys, auto values, int first_key, Overlap overlap) {
-            auto scores = masked_scores(Shared::own(0), keys, first_query, first_key, overlap);
-            auto slopes = dot_products(Shared::own(1), values);
-            if constexpr (DROPOUT) drop(slopes, a.mask, a.mask.head_key(work.place, work.head), first_query, first_key);
-            slopes.for_each([&](float& slope, int m, int half, int n, int i) {
-                slope = (slope - means[m][half]) * fast_exp2(fmaf(scores.at[m][n][i], scale, -log_sums[m][half]));
-            });
-            add_weighted(d_queries, slopes, keys);
+    for_each_key_tile<Shared, M, STEP>(a, work, [&](auto keys, auto values, int first_key, Overlap overlap) {
+        auto scores = masked_scores(Shared::own(0), keys, first_query, first_key, overlap);
+        auto slopes = dot_products(Shared::own(1), values);
+        if constexpr (DROPOUT) drop(slopes, a.mask, a.mask.head_key(work.place, work.head), first_query, first_key);
+        slopes.for_each([&](float& slope, int m, int half, int n, int i) {
+            slope = (slope - means[m][half]) * fast_exp2(fmaf(scores.at[m][n][i], scale, -log_sums[m][half]));
         });
+        add_weighted(d_queries, slopes, keys);
+    });
     d_queries.for_each([&](float& value, int, int, int, int) { value *= static_cast<float>(a.scale); });
     Shared::own(0).write(d_queries, a.input_gradient + queries_at, a.input_stride(), rows, a.head_width);
 }
@@ -234,8 +233,9 @@ DEVICE void sum_over_queries(const Arguments& a, int part, int parts) {
     int tiles = (end - begin + STEP - 1) / STEP, each = (tiles * a.group() + parts - 1) / parts;
     int left = min(each, tiles * a.group() - part * each);
     int head = work.head * a.group() + part * each / tiles, first = begin + part * each % tiles * STEP;
-    if (left > 0) start_loading(head, first, 0);
-    for (int buffer = 0; left > 0; left--, buffer ^= 1) {
+    if (left > 0) start_loading(head, first, left % 2);
+    for (; left > 0; left--) {
+        int buffer = left % 2;
         int next_head = first + STEP < end ? head : head + 1, next = first + STEP < end ? first + STEP : begin;
         finish_copies();
         if (left > 1) start_loading(next_head, next, buffer ^ 1);
@@ -246,6 +246,8 @@ DEVICE void sum_over_queries(const Arguments& a, int part, int parts) {
     // A part with no meetings has not waited for its keys.
     finish_copies();
 
+    // Found again, so that it takes no registers during the loop.
+    work = find_work<64 * M, false>(a), rows = work.length - work.first, first_token = work.start + work.first;
     auto write = [&](Fragments<M, WIDTH / 8>& sums, int index) {
         if (a.parts != nullptr) {
             float* to = a.sums(part * a.tokens + first_token, work.head, index);

@@ -86,7 +86,8 @@ template <int ROWS, int WIDTH> struct Tile {
 };
 
 // Writes or adds a warp's result in f32 to its own rows among `rows` vectors of `width`.
-template <int M, int N> DEVICE void write_floats(Fragments<M, N>& result, float* to, i64 stride, int rows, int width, bool adds) {
+template <int M, int N>
+DEVICE void write_floats(Fragments<M, N>& result, float* to, i64 stride, int rows, int width, bool adds) {
     result.for_each([&](float, int m, int half, int n, int i) {
         int row = warp() * 16 * M + result.row(m, half), column = result.column(n, i);
         if (i % 2 == 1 || row >= rows || column >= width) return;

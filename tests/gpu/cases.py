@@ -29,7 +29,15 @@ REFERENCES = [
     ("llama-tiny", "1f1b --composed"),
     *[
         (name, "auto --microbatches auto --max-slice 5")
-        for name in ["llama-tiny", "gpt2-tiny", "llama-lora", "qwen2-tiny", "qwen3-tiny", "qwen3-yarn-tiny", "mistral-tiny"]
+        for name in [
+            "llama-tiny",
+            "gpt2-tiny",
+            "llama-lora",
+            "qwen2-tiny",
+            "qwen3-tiny",
+            "qwen3-yarn-tiny",
+            "mistral-tiny",
+        ]
     ],
     ("mistral-tiny", f"{ON_REPLICAS} --max-slice 5 --recompute"),
     ("llama-long", f"zb-h1 --microbatches auto --max-slice 65 {BF16}"),

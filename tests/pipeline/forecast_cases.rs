@@ -13,7 +13,8 @@ const GPT2: &str = r#"{"model_type": "gpt2", "vocab_size": 2000, "n_embd": 128, 
 const QWEN3: &str = r#"{"model_type": "qwen3", "vocab_size": 512, "hidden_size": 96, "intermediate_size": 256,
     "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}"#;
 
-/// A config, and flags that follow `--batch-size 8 --seq-len 256`.
+/// A config, and flags that follow `--batch-size 8 --seq-len 256`. On a GPU no rank holds less than the 5 MiB that the
+/// check of the kernels takes at the start.
 pub const CASES: [(&str, &str); 41] = [
     (LLAMA, "--ranks 1 --microbatches 1"),
     (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
@@ -37,7 +38,7 @@ pub const CASES: [(&str, &str); 41] = [
     (LLAMA, "--ranks 2 --lora-rank 8"),
     (LLAMA, "--ranks 2 --schedule zbv --lora-rank 32 --lora-dropout 0.1 --dtype bf16"),
     (TIED_LLAMA, "--ranks 2 --replicas 2 --batch-size 4 --lora-rank 4 --lora-targets q_proj,v_proj --recompute"),
-    (GPT2, "--ranks 3 --schedule zb-h1 --lora-rank 16"),
+    (GPT2, "--ranks 3 --schedule zb-h1 --lora-rank 16 --seq-len 512"),
     (QWEN3, "--ranks 1 --microbatches 1 --lora-rank 8 --lora-dropout 0.1"),
     (QWEN3, "--ranks 2"),
     (QWEN3, "--ranks 2 --schedule zb-h2 --dtype bf16"),

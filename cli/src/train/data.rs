@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use girandole_models::{Cursor, Dataset};
+use girandole_models::{Cursor, Dataset, TokenBatch};
 
 use super::defaults::Defaults;
 use super::flags::Flags;
@@ -69,6 +69,16 @@ impl Data {
         warnings.extend(training.resume(cursor).map_err(other_data)?);
         Ok(Self { training, held_out, warnings })
     }
+}
+
+/// The batch that the layout is chosen for: the median of a few, so that one odd batch does not decide it. It is the
+/// same whatever the seed and the step.
+pub fn typical_batch(data: &Dataset, batch_size: usize) -> Result<TokenBatch, String> {
+    let mut cursor = Cursor::new(Some(0));
+    let batches: Result<Vec<_>, _> = (0..5).map(|_| data.next_batch(&mut cursor, batch_size)).collect();
+    let mut batches = batches.map_err(blame("data"))?;
+    batches.sort_by_key(|batch| batch.tokens().map(<[u32]>::len).sum::<usize>());
+    Ok(batches.swap_remove(batches.len() / 2))
 }
 
 /// Refuses an output in a folder of data, where the next start would read it.

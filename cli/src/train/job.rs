@@ -4,7 +4,7 @@ use girandole_models::layers::IGNORED;
 use girandole_models::{Cursor, Dataset, LanguageModel, TokenBatch};
 use girandole_runtime::{Batch, Checkpoint, FolderLock};
 
-use super::data::{Data, check_scored};
+use super::data::{Data, check_scored, typical_batch};
 use super::defaults::{Defaults, Rate};
 use super::flags::Flags;
 use super::metrics::MetricsFile;
@@ -70,7 +70,7 @@ impl Job {
         let (flags, model) = (settings.flags(), &settings.model);
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
         let steps = defaults.last_step(flags, (done, &cursor), data.rows(), batch_size);
-        let typical = data.next_batch(&mut Cursor::new(Some(0)), batch_size).map_err(blame("data"))?;
+        let typical = typical_batch(&data, batch_size)?;
         check_batches(&settings, &data, &cursor, &typical)?;
         check_scored(&settings, &data, steps, checkpoint.is_none().then_some(&cursor))?;
         let (rate, prompt) = (defaults.rate(flags, model, steps), prompt(flags, model, &data)?);

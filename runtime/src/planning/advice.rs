@@ -122,8 +122,8 @@ impl Sizing<'_> {
             largest.map(|rows| rows.length).or((0..batch.rows()).filter_map(|row| batch.row_length(row)).max());
         let halves =
             std::iter::successors(longest, |length| Some(length / 2)).skip(1).take_while(|&length| length >= 16);
-        let shorter = halves.map(|length| EqualRows { rows: batch.rows(), length });
-        let shorter = shorter.into_iter().find(|rows| fits(&quick, self.depth, rows, None));
+        let shorter = Vec::from_iter(halves.map(|length| EqualRows { rows: batch.rows(), length }));
+        let shorter = shorter.get(shorter.partition_point(|rows| !fits(&quick, self.depth, rows, None)));
         ways.extend(shorter.map(|rows| format!("with rows of {0} tokens (--seq-len {0})", rows.length)));
         ways
     }

@@ -128,10 +128,7 @@ impl Sizing<'_> {
         let mut chosen = self.divided(self.fastest_replicas(batch, largest)).choose_layout(batch, largest)?;
         let replicas = chosen.forecast.replicas;
         let flags = format!("--ranks {} --replicas {replicas}", devices / replicas);
-        chosen.forecast.explanation += &format!(
-            "
-Of the ways to divide {devices} devices, {flags} is the fastest."
-        );
+        chosen.forecast.explanation += &format!("\nOf the ways to divide {devices} devices, {flags} is the fastest.");
         Ok(chosen)
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::stage::{ActionMemory, Peak, Stage};
 use super::{LayerMemory, Load, ModelMemory, RankMemory};
-use crate::{Action, ActionKind, Layout, Parts, Rank, Schedule, StageId};
+use crate::{Action, ActionKind, Layout, Microbatch, Parts, Rank, Schedule, StageId};
 
 /// The share that is added for small tensors, and for the allocator's rounding.
 const UNCOUNTED: f64 = 0.02;
@@ -58,6 +58,8 @@ pub(super) struct RankModel<'a> {
     /// Those of each of its stages.
     chunks: Vec<Range<usize>>,
     load: &'a Load,
+    /// For each of the load's shapes, whether it has the last slice of a row.
+    ends_row: Vec<bool>,
     /// What it holds before its first action.
     base: Level,
     /// The bytes of the gradient sums that each part is the first on the rank to add to.
@@ -109,7 +111,11 @@ impl<'a> RankModel<'a> {
         crossing.remove(&rank);
         base.transfers = 2.0 * crossing.values().sum::<f64>();
         let (actions, parts, speed) = (schedule.actions(rank), &layout.parts, layout.speeds[stages[0].0]);
-        Self { actions, stages, parts, chunks, load, base, gradients, update_workspace, update_time, speed }
+        let mut ends_row = vec![false; load.shapes.len()];
+        for (index, &shape) in load.shape_of.iter().enumerate() {
+            ends_row[shape] |= load.slices.run_of(Microbatch(index)).end == index + 1;
+        }
+        Self { actions, stages, parts, chunks, load, ends_row, base, gradients, update_workspace, update_time, speed }
     }
 
     fn chunk_of(&self, action: &Action) -> usize {
@@ -120,12 +126,8 @@ impl<'a> RankModel<'a> {
     pub fn walk(&self, recomputed: &[bool], mut visit: impl FnMut(Level, Level)) {
         let of_chunk = |range: &Range<usize>| {
             let stage = |layers| Stage::new(self.parts, range.clone(), layers, (recomputed, &self.gradients));
-            self.load
-                .shapes
-                .iter()
-                .map(|(layers, _)| stage(layers))
-                .map(|stage| (stage.passes(), stage.row_state()))
-                .collect()
+            let stages = self.load.shapes.iter().map(|(layers, _)| stage(layers));
+            stages.zip(&self.ends_row).map(|(stage, &ends_row)| (stage.passes(ends_row), stage.row_state())).collect()
         };
         let passes: Vec<Vec<([ActionMemory; 4], [f64; 2])>> = self.chunks.iter().map(of_chunk).collect();
         // For each chunk, the gradient sums that its forward and its backward passes have allocated.
@@ -137,11 +139,7 @@ impl<'a> RankModel<'a> {
                 &passes[chunk][self.load.shape_of[action.microbatch.0]];
             let (run, is_backward) = (self.load.slices.run_of(action.microbatch), action.kind.phase() == 1);
             let [is_first, is_last] = [run.start, run.end - 1].map(|slice| slice == action.microbatch.0);
-            level.activations += match action.kind {
-                ActionKind::Forward if is_first => *state,
-                _ if is_backward && is_last => *of_state,
-                _ => 0.0,
-            };
+            level.activations += if action.kind == ActionKind::Forward && is_first { *state } else { 0.0 };
             let (pass, held_before) = match action.kind {
                 ActionKind::Forward => (forward, 0.0),
                 ActionKind::Backward => (backward, forward.held),
@@ -154,6 +152,7 @@ impl<'a> RankModel<'a> {
                 if new > 0.0 { Peak { gradients: pass.first.gradients.min(new), ..pass.first } } else { pass.later };
             level.activations -= held_before;
             let during = level.with(peak);
+            level.activations += if is_backward && is_last { *of_state } else { 0.0 };
             level.activations += pass.held - if is_backward && is_first { state + of_state } else { 0.0 };
             (level.gradients, *allocated) = (level.gradients + new, *allocated + new);
             if Some(index) == last_forward {

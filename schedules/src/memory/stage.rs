@@ -103,10 +103,11 @@ impl<'a> Stage<'a> {
         Self(entries)
     }
 
-    /// The forward, the whole backward, the input gradient and the weight gradient.
-    pub fn passes(&self) -> [ActionMemory; 4] {
+    /// The forward, the whole backward, the input gradient and the weight gradient. The backward pass of a slice that
+    /// ends its row makes room for the row's gradients as it goes, which counts in its peak but not in what it leaves.
+    pub fn passes(&self, ends_row: bool) -> [ActionMemory; 4] {
         let mut forward = self.forward();
-        let [backward, input_grad] = [false, true].map(|is_split| self.backward(forward.held, is_split));
+        let [backward, input_grad] = [false, true].map(|is_split| self.backward(forward.held, is_split, ends_row));
         forward.held += self.0[self.0.len() - 1].memory.early_gradient;
         let mut weight_grad = ActionMemory { gradients: backward.gradients, ..ActionMemory::default() };
         weight_grad.reach(input_grad.held, 0.0);
@@ -141,8 +142,8 @@ impl<'a> Stage<'a> {
         pass
     }
 
-    fn backward(&self, held: f64, is_split: bool) -> ActionMemory {
-        let mut pass = ActionMemory { held, ..ActionMemory::default() };
+    fn backward(&self, held: f64, is_split: bool, ends_row: bool) -> ActionMemory {
+        let (mut pass, mut of_row) = (ActionMemory { held, ..ActionMemory::default() }, 0.0);
         for entries in self.graphs().rev() {
             let (is_recomputed, is_split) = (entries[0].is_recomputed, is_split && !entries[0].is_recomputed);
             if is_recomputed {
@@ -163,7 +164,8 @@ impl<'a> Stage<'a> {
                     (false, true) => memory.split_workspace,
                     (false, false) => memory.backward_workspace,
                 };
-                pass.reach(pass.held, gradients + workspace);
+                of_row += if ends_row { memory.row_gradients } else { 0.0 };
+                pass.reach(pass.held + of_row, gradients + workspace);
                 pass.held += if is_split { memory.saved_for_weights } else { 0.0 } - memory.saved - inner_input;
                 graph += memory.graph - inner_input;
             }
