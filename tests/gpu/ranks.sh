@@ -39,7 +39,7 @@ reference() {
     use_case "$1"
     # shellcheck disable=SC2086 # A layout is several words.
     train --schedule $2 --steps 6 --metrics "$scratch/metrics"
-    check_metrics "$scratch/metrics" "$([[ $2 != *bf16 ]] || echo 2e-2)"
+    check_metrics "$scratch/metrics" "$([[ $2 != *bf16* ]] || echo 2e-2)"
 }
 
 # Checkpoints from and to the CPU, --partition auto and --trace.
