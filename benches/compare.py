@@ -90,6 +90,9 @@ CASES = {
         steps=1,
         untimed=1,
     ),
+    "nf4": Case(
+        first_is_baseline("--lora-rank 16", "--lora-rank 16 --quantize nf4"), "smollm2-shape", {}, 2, 512, 2, untimed=1
+    ),
     "4096": beside_transformers("llama-bench", 4096, "--schedule zbv"),
     "ragged": Case(
         [

@@ -12,8 +12,8 @@ use std::collections::HashMap;
 use girandole::candle_core::{DType, Device, Result, Tensor, Var, bail, safetensors};
 use girandole::{LaunchOptions, Transport};
 use girandole_kernels::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, Cache, Draw, Kernels, Key, Law, Norm, NormExtras,
-    Rotation, Rows, Sum, fastest, prepare, time_launches,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, COMPOSED, Cache, Draw, Kernels, Key, Law, Norm,
+    NormExtras, Packed, Rotation, Rows, Sum, fastest, prepare, time_launches,
 };
 use serde_json::Value;
 
@@ -138,6 +138,15 @@ impl Bench {
                 let (dx, mut sum) = (kernels.linear_backward(&dy, &maps)?, self.empty_sum(outputs, width)?);
                 kernels.add_weight_gradient(&x, &dy, &maps[0], &mut sum)?;
                 self.keep([("y", y), ("dx", dx), ("dweight", Buffer::of(sum.or_zeros()?)?)])
+            }
+            "decode" => {
+                let (packed, x) = (Packed { rows: tokens, width, is_nested: true }, self.input("x", width)?);
+                if !self.tensors.contains_key("words") {
+                    let words = packed.quantize(&x.to_tensor()?)?;
+                    let on_host = COMPOSED.decode(&Buffer::of(&words)?, &packed, DType::BF16)?.to_tensor()?;
+                    self.tensors.extend([("words", words.to_device(&self.device)?), ("weight", on_host)]);
+                }
+                self.keep([("y", kernels.decode(&Buffer::of(&self.tensors["words"])?, &packed, DType::BF16)?)])
             }
             "norm" => {
                 let norm =

@@ -20,7 +20,10 @@ pub fn other_flags(
         fits_budget(model, &changed, (depth, is_gpu), batch)
     };
     let (is_wide, narrow) = (choices.dtype != DType::BF16, |choices: &mut Choices| choices.dtype = DType::BF16);
-    let mut ways = Vec::new();
+    let (mut ways, open) = (Vec::new(), || LanguageModel::open_config(name?).ok());
+    let fits_in_4_bits = |rank| {
+        open().and_then(|own| own.lora(Lora::new(rank)).ok()).is_some_and(|own| fits(&own.quantize_nf4(), &|_| ()))
+    };
     ways.extend((is_wide && fits(model, &narrow)).then_some("--dtype bf16"));
     if model.adapter_parameter_count().is_none() {
         let divide =
@@ -30,11 +33,15 @@ pub fn other_flags(
             (_, false) => ways.extend(fits(model, &divide).then_some("no --whole-optimizer")),
             _ => {}
         }
-        match name.and_then(|name| LanguageModel::open_config(name).ok()?.lora(Lora::new(8)).ok()) {
+        match open().and_then(|own| own.lora(Lora::new(8)).ok()) {
             Some(adapted) if fits(&adapted, &|_| ()) => ways.push("--lora-rank 8"),
             Some(adapted) if is_wide && fits(&adapted, &narrow) => ways.push("--lora-rank 8 --dtype bf16"),
-            _ => {}
+            _ => ways.extend(fits_in_4_bits(8).then_some("--lora-rank 8 --quantize nf4, which changes results")),
         }
+    }
+    if let Some(rank) = model.adapter_config().filter(|_| !model.is_quantized()).and_then(|own| own.get("r")?.as_u64())
+    {
+        ways.extend(fits_in_4_bits(rank as usize).then_some("--quantize nf4, which changes results"));
     }
     if ways.is_empty() { String::new() } else { format!(".\nIt would also fit with {}", ways.join(", or with ")) }
 }

@@ -46,12 +46,22 @@ fn prepare(args: &ExportArgs) -> Result<(LanguageModel, Option<Checkpoint>), Str
     Ok((model, checkpoint))
 }
 
+/// What follows the name of an export, if it is a merge whose base is not the files' own values.
+pub fn merged_base(model: &LanguageModel) -> &'static str {
+    if model.is_quantized() && model.exports_whole() {
+        ", as the adapter plus the base decoded from 4 bits"
+    } else {
+        ""
+    }
+}
+
 /// Returns the output, or an error and its exit code.
 pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
     let (model, checkpoint) = prepare(args).map_err(|refusal| (refusal, 2))?;
+    let base = merged_base(&model);
     let Some(checkpoint) = checkpoint else {
         model.export_merged(&args.to).map_err(|error| (error.to_string(), 1))?;
-        return Ok(format!("exported the merged model to {}\n", quoted(&args.to)));
+        return Ok(format!("exported the merged model to {}{base}\n", quoted(&args.to)));
     };
     model.export_checkpoint(&checkpoint, &args.to).map_err(|error| match error {
         models::Error::Runtime(girandole_runtime::Error::Invalid(_)) => {
@@ -59,5 +69,5 @@ pub fn export(args: &ExportArgs) -> Result<String, (String, u8)> {
         }
         _ => (error.to_string(), 1),
     })?;
-    Ok(format!("exported step {} to {}\n", checkpoint.step(), quoted(&args.to)))
+    Ok(format!("exported step {} to {}{base}\n", checkpoint.step(), quoted(&args.to)))
 }

@@ -34,6 +34,9 @@ pub struct LayoutFlags {
     /// needs [default: on GPUs, what each has free, less a margin]
     #[arg(long, value_name = "BYTES,...", value_parser = |text: &str| list(text, bytes))]
     pub memory: Option<List<u64>>,
+    /// The most that the ranks of a host may take of its memory together [default: what it has free]
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    pub host_memory: Option<u64>,
     /// Each rank's relative speed [default: equal, or measured on GPUs that differ]
     #[arg(long, value_name = "1,0.6", value_parser = |text: &str| list(text, positive))]
     pub speeds: Option<List<f64>>,
@@ -221,6 +224,7 @@ impl LayoutFlags {
         choices.partition = self.partition.clone().or(Some(Partition::Auto));
         (choices.chunks, choices.max_held, choices.replicas) = (self.chunks, self.max_held, self.replicas());
         choices.memory = self.memory.clone().unwrap_or_default().0;
+        choices.host_memory = self.host_memory;
         choices.speeds = self.speeds.clone().unwrap_or_default().0;
         choices.max_slice = self.max_slice.unwrap_or_default();
         choices.microbatches = self.microbatches.clone().unwrap_or(Microbatches::Auto);

@@ -30,6 +30,22 @@ pub struct ModelFlags {
     /// Read text as bytes, for trained weights that have no tokenizer
     #[arg(long)]
     pub byte_tokens: bool,
+    /// Hold the blocks' matrices in 4 bits, as the frozen base of an adapter. It changes results
+    #[arg(long)]
+    pub quantize: Option<Quantization>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Quantization {
+    /// As bitsandbytes does, with its scales quantised again: 4.13 bits a weight
+    Nf4,
+}
+
+pub fn quantized(model: LanguageModel, quantization: Option<Quantization>) -> LanguageModel {
+    match quantization {
+        Some(Quantization::Nf4) => model.quantize_nf4(),
+        None => model,
+    }
 }
 
 impl ModelFlags {
@@ -47,7 +63,7 @@ impl ModelFlags {
                 return Err("--byte-tokens is for a model with no tokenizer, and this one has its own".into());
             }
         }
-        let model = adapt(model)?;
+        let model = adapt(quantized(model, self.quantize))?;
         match &self.chat_template {
             Some(path) => model.chat_template(&template(path)?).map_err(blame("chat-template")),
             None => Ok(model),

@@ -12,6 +12,7 @@ use girandole_schedules::{Cost, Plan, Planner, Slices};
 use girandole_schedules::{Microbatches, ScheduleKind};
 use serde::Serialize;
 
+use crate::model_flags::{Quantization, quantized};
 use crate::plan_json::{Shape, json};
 use crate::{advice, memory};
 
@@ -25,6 +26,10 @@ pub struct PlanArgs {
     /// A branch, tag or commit of a hub model
     #[arg(long, value_name = "R", requires = "model")]
     revision: Option<String>,
+
+    /// Hold the blocks' matrices in 4 bits, as the frozen base of an adapter
+    #[arg(long, requires = "model")]
+    quantize: Option<Quantization>,
 
     /// Rows in one step, over all replicas [default: 16, or what the sizes of --microbatches add up to]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), requires = "model")]
@@ -171,7 +176,8 @@ fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> 
     if let Some(probability) = args.dropout {
         model = model.dropout(probability);
     }
-    let model = args.adapter.apply(model)?;
+    let model = args.adapter.apply(quantized(model, args.quantize))?;
+    model.check_trainable().map_err(|error| error.to_string())?;
     check_length(args.seq_len, &model)?;
     let (mut choices, length) = (flags.choices(schedule, &model), args.seq_len.unwrap_or(model.context().min(WINDOW)));
     choices.choose_replicas = is_open && args.devices.is_some() && flags.replicas.is_none();

@@ -98,7 +98,11 @@ impl WeightsFlags {
         let checkpoint = checkpoint.transpose()?;
         let mut flags = match (&self.model.name, run) {
             (None, None) => return Err("--model is needed, since --checkpoint is not a run's folder".into()),
-            (None, Some(run)) => ModelFlags { chat_template: self.model.chat_template.clone(), ..run.model },
+            (None, Some(run)) => ModelFlags {
+                chat_template: self.model.chat_template.clone(),
+                quantize: self.model.quantize,
+                ..run.model
+            },
             (Some(_), _) => self.model.clone(),
         };
         launch.map_or(Ok(()), |launch| flags.fetch_together(launch))?;

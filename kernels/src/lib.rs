@@ -14,6 +14,7 @@ mod key;
 mod limits;
 mod mask;
 mod operands;
+mod packed;
 mod random;
 mod rows;
 mod sum;
@@ -30,6 +31,7 @@ pub use self::key::Key;
 pub use self::limits::check_size;
 pub use self::mask::Mask;
 pub use self::operands::*;
+pub use self::packed::{Packed, Scales};
 pub use self::random::{Draw, Law, Sampler};
 pub use self::rows::Rows;
 pub use self::sum::Sum;
@@ -50,6 +52,11 @@ pub const COMPOSED: &dyn Kernels = &composed::Composed;
 pub trait Kernels: Sync {
     /// `a + b`.
     fn add(&self, a: Buffer, b: &Buffer) -> Result<Buffer>;
+
+    /// The matrix that `words` hold in 4 bits.
+    fn decode(&self, words: &Buffer, packed: &Packed, dtype: DType) -> Result<Buffer> {
+        packed.decode(words, dtype)
+    }
 
     /// The outputs of all `maps`, side by side.
     fn linear(&self, input: &Buffer, maps: &[Affine]) -> Result<Buffer>;

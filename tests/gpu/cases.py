@@ -16,7 +16,7 @@ REFERENCES = [
     *[(name, layout) for name in ["llama-tiny", "gpt2-tiny"] for layout in [f"zbv {BF16}", "gpipe"]],
     *[
         (name, layout)
-        for name in ["llama-lora", "qwen2-tiny", "qwen3-tiny", "qwen3-yarn-tiny", "mistral-tiny"]
+        for name in ["llama-lora", "llama-nf4", "qwen2-tiny", "qwen3-tiny", "qwen3-yarn-tiny", "mistral-tiny"]
         for layout in [ON_REPLICAS, "1f1b"]
     ],
     ("llama-long", f"zb-h1 --microbatches auto {BF16}"),
@@ -33,6 +33,7 @@ REFERENCES = [
             "llama-tiny",
             "gpt2-tiny",
             "llama-lora",
+            "llama-nf4",
             "qwen2-tiny",
             "qwen3-tiny",
             "qwen3-yarn-tiny",

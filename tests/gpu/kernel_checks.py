@@ -54,6 +54,7 @@ GROUPS: dict[str, dict[str, Sizes]] = {
         "norm 70b": other("norm", 8192),
         "rotary 8b": other("rotary", 128, heads=40),
         "swiglu 8b": other("swiglu", 14336),
+        "decode 8b": other("decode", 14336),
         "adamw": other("adamw", 8192),
     },
 }
@@ -157,6 +158,8 @@ def time_attention(name: str, sizes: Sizes, x: Tensor) -> None:
 def time_pytorch(name: str, sizes: Sizes, inputs: Inputs) -> None:
     if sizes["kernel"] == "adamw":
         record(kernel=name, side="eager", ms=milliseconds(torch_kernels.adamw(inputs)[1]))
+    elif sizes["kernel"] == "decode":
+        record(kernel=name, side="a copy", ms=milliseconds(inputs["weight"].clone))
     elif sizes["kernel"] != "attention":
         leaves = [inputs[key].requires_grad_() for key in ["x", "weight"] if key in inputs]
         forward = torch_kernels.FORWARD[sizes["kernel"]]

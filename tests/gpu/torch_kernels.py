@@ -68,6 +68,9 @@ def results(sizes: Sizes, inputs: Inputs) -> Inputs:
         weight, update = adamw(inputs)
         update()
         return {"y": weight}
+    if sizes["kernel"] == "decode":
+        # As the host decodes it, which tests/nf4.py compares with bitsandbytes.
+        return {"y": inputs["weight"]}
     leaves = {name: inputs[name].detach().requires_grad_() for name in ["x", "weight"] if name in inputs}
     y = FORWARD[sizes["kernel"]](sizes, inputs | leaves)
     gradients = torch.autograd.grad(y, list(leaves.values()), inputs.get("dy"))

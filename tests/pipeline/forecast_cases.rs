@@ -9,13 +9,15 @@ const LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 512, "hidden_size":
     "num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 2}"#;
 const TIED_LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 12000, "hidden_size": 192, "intermediate_size": 256,
     "num_hidden_layers": 4, "num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": true}"#;
+const WIDE_LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 512, "intermediate_size": 1536,
+    "num_hidden_layers": 6, "num_attention_heads": 8}"#;
 const GPT2: &str = r#"{"model_type": "gpt2", "vocab_size": 2000, "n_embd": 128, "n_layer": 6, "n_head": 2}"#;
 const QWEN3: &str = r#"{"model_type": "qwen3", "vocab_size": 512, "hidden_size": 96, "intermediate_size": 256,
     "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}"#;
 
 /// A config, and flags that follow `--batch-size 8 --seq-len 256`. On a GPU no rank holds less than the 5 MiB that the
 /// check of the kernels takes at the start.
-pub const CASES: [(&str, &str); 41] = [
+pub const CASES: [(&str, &str); 43] = [
     (LLAMA, "--ranks 1 --microbatches 1"),
     (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
     (LLAMA, "--ranks 2"),
@@ -40,6 +42,8 @@ pub const CASES: [(&str, &str); 41] = [
     (TIED_LLAMA, "--ranks 2 --replicas 2 --batch-size 4 --lora-rank 4 --lora-targets q_proj,v_proj --recompute"),
     (GPT2, "--ranks 3 --schedule zb-h1 --lora-rank 16 --seq-len 512"),
     (QWEN3, "--ranks 1 --microbatches 1 --lora-rank 8 --lora-dropout 0.1"),
+    (LLAMA, "--ranks 2 --lora-rank 8 --quantize nf4"),
+    (WIDE_LLAMA, "--ranks 1 --lora-rank 8 --quantize nf4 --batch-size 2 --seq-len 64 --dtype bf16"),
     (QWEN3, "--ranks 2"),
     (QWEN3, "--ranks 2 --schedule zb-h2 --dtype bf16"),
     (GPT2, "--ranks 2"),

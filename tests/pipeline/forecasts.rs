@@ -63,6 +63,8 @@ struct Flags {
     seq_len: usize,
     #[arg(long)]
     dropout: Option<f64>,
+    #[arg(long)]
+    quantize: Option<String>,
     #[command(flatten)]
     layout: LayoutFlags,
     #[command(flatten)]
@@ -75,7 +77,7 @@ fn plan_foretells_each_ranks_heap() {
         let flags = Flags::parse_from([vec![String::new()], arguments].concat());
         let model = LanguageModel::open(&flags.model).unwrap();
         let model = if let Some(share) = flags.dropout { model.dropout(share) } else { model };
-        let model = flags.adapter.apply(model).unwrap();
+        let model = flags.adapter.apply(if flags.quantize.is_some() { model.quantize_nf4() } else { model }).unwrap();
         let data = Dataset::from_text(&"a".repeat(9000), &model, Some(flags.seq_len)).unwrap();
         let choices = flags.layout.choices(flags.layout.schedule().unwrap(), &model);
         let batches = [data.batches(flags.batch_size).next().unwrap().unwrap()];

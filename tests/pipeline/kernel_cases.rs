@@ -66,8 +66,8 @@ fn assert_large_cases_agree(device: &Device, dtype: DType) {
         (vec![290], 200..331, 8, vec![windowed(1, 64, 70), windowed(1, 128, 129)]),
         // Several blocks share each tile of keys, some with nothing to do. A window of 95 hides just one pair of a tile.
         (vec![1100, 5], 257..258, 8, vec![windowed(1, 8, 95), windowed(3, 16, 2)]),
-        // Rows wider than a block.
-        (vec![3], 2..5, 2056, vec![many_heads]),
+        // Rows wider than a block, and a matrix in 4 bits with several groups of scales.
+        (vec![9], 2..5, 2056, vec![many_heads]),
     ];
     for (lengths, slice, width, attentions) in cases {
         compare(device, dtype, &Case { lengths, slice, width, attentions, seed: 1 }).unwrap();

@@ -1,6 +1,7 @@
 //! The library and the two command lines, as users call them. It is one binary because linking is slow.
 
 mod adapters;
+mod background_saves;
 mod budgets;
 mod candle_cases;
 mod candle_layers;
@@ -33,6 +34,7 @@ mod own_layers;
 mod planning;
 mod processes;
 mod programs;
+mod quantized;
 mod ragged;
 mod reference;
 mod replicas;

@@ -61,10 +61,11 @@ fn automatic_microbatches_match_also_with_rows_that_cross_attentions_tiles() {
 }
 
 #[test]
-fn qwen2_qwen3_mistral_and_lora_match_under_several_layouts() {
-    for case in ["qwen2-tiny", "qwen3-tiny", "mistral-tiny", "qwen3-yarn-tiny", "llama-lora"] {
+fn qwen2_qwen3_mistral_lora_and_nf4_match_under_several_layouts() {
+    for case in ["qwen2-tiny", "qwen3-tiny", "mistral-tiny", "qwen3-yarn-tiny", "llama-lora", "llama-nf4"] {
         let setup = Setup { microbatches: "auto", ..Setup::default() };
-        assert_matches(case, &threads(3), &Setup { schedule: ScheduleKind::Zbv, ..setup.clone() });
+        let ranks = if case == "llama-nf4" { 2 } else { 3 };
+        assert_matches(case, &threads(ranks), &Setup { schedule: ScheduleKind::Zbv, ..setup.clone() });
         assert_matches(case, &threads(2), &Setup { microbatches: "3,1,3", composed: true, ..setup.clone() });
         assert_matches(case, &tcp(4), &Setup { replicas: Some(2), recompute: true, ..setup });
     }
@@ -72,7 +73,8 @@ fn qwen2_qwen3_mistral_and_lora_match_under_several_layouts() {
 
 #[test]
 fn every_case_matches_in_slices_of_five() {
-    let cases = ["llama-long", "qwen2-tiny", "qwen3-tiny", "mistral-tiny", "qwen3-yarn-tiny", "llama-lora"];
+    let cases =
+        ["llama-long", "qwen2-tiny", "qwen3-tiny", "mistral-tiny", "qwen3-yarn-tiny", "llama-lora", "llama-nf4"];
     for case in CASES.into_iter().chain(cases) {
         let setup = Setup { microbatches: "auto", max_slice: 5.into(), ..Setup::default() };
         assert_matches(case, &threads(3), &setup);

@@ -83,6 +83,10 @@ FAULTS = {
     "a piece belongs to the tensor before": ("optimizer.cu", "first_block <= blockIdx.x", "first_block < blockIdx.x"),
     "stack loses a block's first column": ("copies.cu", "column >= 0", "column > 0"),
     "stack's gradient replaces its sum": ("copies.cu", "own.is_first ? term : own.sum[at] + term", "term"),
+    "4 bits: a byte's halves change places": ("packed.cu", "% 8 ^ 1)", "% 8)"),
+    "4 bits: all blocks have the first group's scale": ("packed.cu", " + block / GROUP]", "]"),
+    "4 bits: the last block is left out": ("packed.cu", "(count + BLOCK - 1) / BLOCK", "(count) / BLOCK"),
+    "4 bits: nothing is rounded to f16": ("packed.cu", "rounding == 2 ?", "rounding == 3 ?"),
     "of equal logits the last is drawn": (
         "random.cu",
         "return min(a, b);",

@@ -96,6 +96,8 @@ impl Job {
         let lack_of_space = if job.settings.is_first() { job.open_outputs()? } else { None };
         job.notices = job.checkpoint.as_ref().map(|checkpoint| resume::notices(&job, checkpoint)).unwrap_or_default();
         job.notices.extend((job.flags().resume && job.checkpoint.is_none()).then(|| AFRESH.into()));
+        let cut_off = job.places.checkpoints.as_ref().filter(|place| Checkpoint::was_cut_off(&place.path));
+        job.notices.extend(cut_off.map(|place| format!("a save in {place} was cut off, and is not used")));
         let warnings = job.warnings().into_iter().chain(warnings).chain(lack_of_space);
         job.notices.extend(warnings.map(|warning| format!("warning: {warning}")));
         Ok(job)

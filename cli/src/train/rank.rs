@@ -70,6 +70,7 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
 }
 
 fn finish(mut trainer: Trainer, end: End) -> Result<Ending> {
+    trainer.publish(true)?;
     let (step, is_first) = (trainer.pipeline.steps(), trainer.pipeline.comm().rank() == 0);
     let is_unsaved = trainer.places.checkpoints.is_some() && !trainer.is_saved();
     trainer.wrote_all &= !is_unsaved;

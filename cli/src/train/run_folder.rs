@@ -73,7 +73,7 @@ pub fn saved_run(folder: &Path) -> Result<Option<SavedRun>, String> {
     let [revision, columns] = ["revision", "columns"].map(|name| Some(saved.path(name)?.to_string_lossy().into()));
     let byte_tokens = saved.values("byte-tokens").is_some();
     // The checkpoints hold any template that was given.
-    let model = ModelFlags { name: saved.path("model"), revision, chat_template: None, byte_tokens };
+    let model = ModelFlags { quantize: None, name: saved.path("model"), revision, chat_template: None, byte_tokens };
     Ok(Some(SavedRun { model, columns, checkpoints: elsewhere.unwrap_or(run.join(CHECKPOINTS)) }))
 }
 

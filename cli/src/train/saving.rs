@@ -7,6 +7,7 @@ use girandole_runtime::{self as runtime, Checkpoint, Export};
 use super::job::Job;
 use super::resume;
 use super::trainer::{Result, Trainer};
+use crate::export::merged_base;
 use crate::paths::quoted;
 
 /// An evaluation that only ranks a checkpoint may take this long, or a tenth of the time since the last one.
@@ -51,7 +52,7 @@ impl Trainer<'_> {
         Ok(self.pipeline.comm().all_gather_bytes(&[answer.into()])?[0][..] == [1])
     }
 
-    /// Whether a checkpoint holds the present weights.
+    /// Whether a checkpoint holds the present weights, or will once it is written.
     pub fn is_saved(&self) -> bool {
         self.saves.newest.is_some_and(|(step, _)| step == self.pipeline.steps())
     }
@@ -61,18 +62,40 @@ impl Trainer<'_> {
         Ok(self.places.checkpoints.is_some() && self.by_first_rank(minutes >= self.job.flags().checkpoint_minutes)?)
     }
 
-    pub fn save(&mut self) -> Result<()> {
+    /// Saves this step, after any earlier one. Unless the run `ends`, training goes on while it is written.
+    pub fn save(&mut self, ends: bool) -> Result<()> {
+        if ends || !self.is_saved() {
+            self.publish(true)?;
+        }
         let Some(place) = self.places.checkpoints.as_ref().filter(|_| !self.is_saved()) else { return Ok(()) };
         let step = self.pipeline.steps();
         self.console.doing(format_args!("saving step {step}"));
-        let saved = self.pipeline.save(&place.path, &resume::notes(self.job, step, &self.cursor));
-        match unwritten(saved.map_err(Into::into))? {
-            Some(reason) => self.console.say(format_args!("warning: step {step} is not saved in {place}: {reason}")),
-            None => self.saves.newest = Some((step, false)),
+        let notes = resume::notes(self.job, step, &self.cursor);
+        let saved =
+            if ends { self.pipeline.save(&place.path, &notes) } else { self.pipeline.start_save(&place.path, &notes) };
+        self.saves.newest = Some((step, false));
+        self.note_save(step, saved)
+    }
+
+    /// Publishes a checkpoint that is being written, if it is on disk or this `waits` for that.
+    pub fn publish(&mut self, waits: bool) -> Result<()> {
+        let Some(step) = self.pipeline.saving() else { return Ok(()) };
+        if waits {
+            self.console.doing(format_args!("saving step {step}"));
         }
+        let saved = if waits { self.pipeline.finish_save() } else { self.pipeline.poll_save() };
+        self.note_save(step, saved)
+    }
+
+    fn note_save(&mut self, step: u64, saved: runtime::Result<()>) -> Result<()> {
         self.saves.last_tried = Instant::now();
+        if let Some((reason, place)) = unwritten(saved.map_err(Into::into))?.zip(self.places.checkpoints.as_ref()) {
+            self.console.say(format_args!("warning: step {step} is not saved in {place}: {reason}"));
+            self.saves.newest = None;
+            return Ok(());
+        }
         let is_first = self.pipeline.comm().rank() == 0;
-        if let Some(path) = self.places.settings().filter(|path| is_first && self.is_saved() && !path.exists()) {
+        if let Some(path) = self.places.settings().filter(|path| is_first && !path.exists()) {
             // The run's folder has been moved, and the save has made it anew.
             let written = self.places.write_settings(&self.job.settings.request, &[]);
             let outcome = written.map_or_else(|error| error.to_string(), |()| "it is written again".into());
@@ -84,9 +107,13 @@ impl Trainer<'_> {
     /// Saves weights whose held-out loss is less than any checkpoint's, unless `--checkpoint-every` names the steps.
     pub fn save_if_best(&mut self, loss: Option<f64>) -> Result<()> {
         let is_open = self.job.flags().checkpoint_every.is_none() && self.pipeline.steps() > 0 && !self.is_saved();
+        if is_open {
+            // Its loss is recorded only then.
+            self.publish(true)?;
+        }
         let Some((place, loss)) = self.places.checkpoints.as_ref().zip(loss).filter(|_| is_open) else { return Ok(()) };
         let is_best = Checkpoint::best_loss(&place.path, &self.saves.measure).is_none_or(|best| loss < best);
-        if self.by_first_rank(is_best)? && !self.has_diverged()? { self.save() } else { Ok(()) }
+        if self.by_first_rank(is_best)? && !self.has_diverged()? { self.save(false) } else { Ok(()) }
     }
 
     /// Whether this step's checkpoint lacks its loss, and there is time to find that.
@@ -125,7 +152,7 @@ impl Trainer<'_> {
             if let Some(Err(error)) = is_only_copy.then(|| Export::protect(&place.path)) {
                 self.console.say(format_args!("warning: a later export would replace these weights: {error}"));
             }
-            return Ok(Some(format!("exported    {}", place.path.display())));
+            return Ok(Some(format!("exported    {}{}", place.path.display(), merged_base(model))));
         };
         self.wrote_all = false;
         self.console.say(format_args!("error: {place} cannot be written: {reason}"));

@@ -92,12 +92,12 @@ impl<'j> Trainer<'j> {
                 if self.has_diverged()? {
                     return Ok(diverged("the loss has exploded"));
                 }
-                self.save()?;
+                self.save(true)?;
             } else if step > job.first_step()
                 && (is_due(job.flags().checkpoint_every) || self.is_time_to_save()?)
                 && !self.has_diverged()?
             {
-                self.save()?;
+                self.save(false)?;
             }
             let is_reported = !stopped && (is_last || step == 0 || is_due(job.eval_every()));
             let is_whole = self.measure(is_reported)?;
@@ -105,7 +105,10 @@ impl<'j> Trainer<'j> {
                 (true, _) => return Ok(End::Stopped),
                 (false, false) => stopped = true,
                 (false, true) if is_last => return Ok(End::Finished),
-                (false, true) => stopped = self.step()?,
+                (false, true) => {
+                    stopped = self.step()?;
+                    self.publish(false)?;
+                }
             }
             if self.steps.bad_in_a_row == DIVERGED {
                 return Ok(diverged(&format!("{DIVERGED} steps in a row exploded or were not finite")));

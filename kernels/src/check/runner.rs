@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use super::{Case, Found};
 use crate::{
     Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, COMPOSED, Cache, Draw, HeadNorm, Kernels,
-    Key, Law, Mask, NONE, Norm, NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
+    Key, Law, Mask, NONE, Norm, NormExtras, Packed, Placed, Rotation, Rows, Sampler, Stack, Sum,
 };
 
 /// A row of a norm this wide takes several warps, and so does one of this many classes. The second is no multiple of 8.
@@ -20,6 +20,7 @@ pub fn run(kernels: &dyn Kernels, device: &Device, dtype: DType, case: &Case) ->
     let mut runner =
         Runner { kernels, device, dtype, width: case.width, tokens: rows.tokens(), rows, key, results: Vec::new() };
     runner.linear()?;
+    runner.packed()?;
     runner.stacks()?;
     runner.norms(runner.tokens, runner.width)?;
     runner.norms(2, SEVERAL_WARPS[0])?;
@@ -104,6 +105,18 @@ impl Runner<'_> {
             let mut sum = self.sum(map.columns.len(), map.inputs_first)?;
             self.kernels.add_column_sums(&dy, map.columns.clone(), &mut sum)?;
             self.keep_tensor("a bias's gradient", sum.or_zeros()?)?;
+        }
+        Ok(())
+    }
+
+    fn packed(&mut self) -> Result<()> {
+        for (is_nested, stored) in [(true, DType::F32), (true, DType::F16), (false, DType::BF16)] {
+            let packed = Packed { rows: self.tokens, width: self.width, is_nested };
+            // Rows of different sizes, so that their blocks have different scales.
+            let matrix = self.on_host((packed.rows, packed.width), stored)?;
+            let words = packed.quantize(&matrix.broadcast_mul(&self.on_host((packed.rows, 1), stored)?)?)?;
+            let words = Buffer::of(&words.to_device(self.device)?)?;
+            self.keep("a matrix in 4 bits", &self.kernels.decode(&words, &packed, self.dtype)?)?;
         }
         Ok(())
     }

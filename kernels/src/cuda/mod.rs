@@ -27,7 +27,7 @@ pub(crate) use self::staging::{is_open, reset, upload, upload_pieces};
 pub(crate) use self::timing::time_launches;
 use crate::{
     Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, Draw, HeadNorm, Kernels, Mask, NONE,
-    Norm, NormExtras, Placed, Rotation, Rows, Sampler, Stack, Sum,
+    Norm, NormExtras, Packed, Placed, Rotation, Rows, Sampler, Stack, Sum,
 };
 
 /// As in `cuda/elementwise.cu`.
@@ -94,6 +94,16 @@ impl Kernels for Cuda {
         let (sum, width) = (gpu.reuse(&mut a)?, a.width());
         gpu.arguments(&[&a, b, &sum, &width])?.launch_over_rows("add", a.dtype(), a.rows(), &[width])?;
         Ok(sum)
+    }
+
+    fn decode(&self, words: &Buffer, packed: &Packed, dtype: DType) -> Result<Buffer> {
+        packed.check(words)?;
+        let (gpu, count) = (Gpu::of(&words.device())?, packed.count());
+        let matrix = gpu.allocate(dtype, packed.rows, packed.width)?;
+        let arguments = gpu.arguments(&[words, &matrix, &count, &u64::from(packed.is_nested)])?;
+        let form = arguments.form(dtype, &[count]);
+        arguments.launch(&form.name("decode"), [count.div_ceil(form.run * THREADS), 1], THREADS)?;
+        Ok(matrix)
     }
 
     fn linear(&self, input: &Buffer, maps: &[Affine]) -> Result<Buffer> {

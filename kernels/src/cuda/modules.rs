@@ -20,9 +20,9 @@ macro_rules! modules {
     };
 }
 
-static MODULES: [(&str, &str); 10] = modules!(
-    "copies" "cross_entropy" "elementwise" "flash_attention" "head_norm" "norm" "optimizer" "random" "simple_attention"
-    "sums"
+static MODULES: [(&str, &str); 11] = modules!(
+    "copies" "cross_entropy" "elementwise" "flash_attention" "head_norm" "norm" "optimizer" "packed" "random"
+    "simple_attention" "sums"
 );
 
 /// By their context, which they keep open.

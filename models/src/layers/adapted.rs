@@ -242,7 +242,7 @@ impl Operation for Adapted {
         OperationCost {
             saved: saved_input + sizes.vectors(ranks) + sizes.bytes(stacked_elements(adapters, backend)),
             forward_workspace: linear.forward_workspace - saved_input + dropped,
-            backward_workspace: of_input + dropped + 4.0 * stacked as f64,
+            backward_workspace: linear.backward_workspace.max(of_input + dropped + 4.0 * stacked as f64),
             split_workspace: None,
             needs_input: true,
             time: Cost::sum(&[linear.time, Cost::new(product, 2.0 * product, 0.0)]),

@@ -1,10 +1,11 @@
 //! The affine map, which is most of a transformer's work.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::VarBuilder;
-use girandole_kernels::{Affine, Buffer, Kernels};
+use girandole_kernels::{Affine, Buffer, Kernels, Packed};
 use girandole_runtime::operation::{
     Backward, Call, Hidden, HiddenGradient, Kept, Operation, OperationCost, Origin, Sizes, Vectors,
 };
@@ -18,6 +19,8 @@ pub struct Linear(Vec<Map>);
 
 struct Map {
     weight: Tensor,
+    /// What the weight's words hold, if it is in 4 bits.
+    packed: Option<Packed>,
     bias: Option<Tensor>,
     /// Whether the weight is stored as `[inputs, outputs]`.
     inputs_first: bool,
@@ -43,6 +46,15 @@ impl Linear {
         Self::of(weight, bias, true)
     }
 
+    /// From the words of a frozen weight of `[outputs, inputs]` in 4 bits. Each pass decodes it, and none keeps it.
+    pub fn from_packed(words: Tensor, packed: Packed, bias: Option<Tensor>) -> Result<Self> {
+        let form =
+            Tensor::zeros((), DType::U32, &candle_core::Device::Cpu)?.broadcast_as((packed.rows, packed.width))?;
+        let mut linear = Self::of(form, bias, false)?;
+        (linear.0[0].weight, linear.0[0].packed) = (words, Some(packed));
+        Ok(linear)
+    }
+
     fn of(weight: Tensor, bias: Option<Tensor>, inputs_first: bool) -> Result<Self> {
         refuse_derived(bias.iter().chain([&weight]))?;
         let (first, second) = weight.dims2()?;
@@ -50,7 +62,7 @@ impl Linear {
         if weight.elem_count() == 0 || bias.as_ref().is_some_and(|bias| bias.dims() != [outputs]) {
             bail!("a linear layer cannot have the weight {weight:?} and the bias {bias:?}");
         }
-        Ok(Self(vec![Map { weight, bias, inputs_first, inputs, columns: 0..outputs }]))
+        Ok(Self(vec![Map { weight, packed: None, bias, inputs_first, inputs, columns: 0..outputs }]))
     }
 
     /// Both maps of the same input, with their outputs side by side: queries, keys and values, say.
@@ -70,14 +82,20 @@ impl Linear {
         self.0.last().map_or(0, |map| map.columns.end)
     }
 
+    /// The elements of the weights that a pass decodes.
+    fn decoded(&self) -> usize {
+        self.0.iter().flat_map(|map| &map.packed).map(Packed::count).sum()
+    }
+
     /// Checks that it can take `input`, and finds where its gradients go.
     pub(super) fn bind(&self, input: &Buffer, call: &Call) -> Result<Bound> {
-        let count = self.0.len();
-        let mut bound =
-            Bound { kernels: call.kernels, maps: Vec::with_capacity(count), sums: Vec::with_capacity(count) };
-        for Map { weight, bias, inputs_first, inputs, columns } in &self.0 {
-            if (input.dtype(), input.width()) != (weight.dtype(), *inputs) {
-                let (dtype, given, width) = (weight.dtype(), input.dtype(), input.width());
+        let (maps, sums) = (Vec::with_capacity(self.0.len()), Vec::with_capacity(self.0.len()));
+        let mut bound = Bound { kernels: call.kernels, maps, sums, packed: Vec::new() };
+        for Map { weight, packed, bias, inputs_first, inputs, columns } in &self.0 {
+            let (given, width) = (input.dtype(), input.width());
+            let dtype = if packed.is_some() { given } else { weight.dtype() };
+            bound.packed.extend(packed.map(|packed| (bound.maps.len(), packed)));
+            if (given, width) != (dtype, *inputs) {
                 bail!("a linear layer takes {dtype:?} vectors of width {inputs}, but got {given:?} of width {width}");
             }
             let bias_sum = bias.as_ref().and_then(|bias| call.context.gradient(bias));
@@ -94,6 +112,8 @@ pub(super) struct Bound {
     kernels: &'static dyn Kernels,
     maps: Vec<Affine>,
     sums: Vec<Sums>,
+    /// The maps whose weights are words, by their index.
+    packed: Vec<(usize, Packed)>,
 }
 
 /// Where a map's gradients go. What is not being trained has none.
@@ -103,17 +123,25 @@ struct Sums {
 }
 
 impl Bound {
+    fn decoded(&self, dtype: DType) -> Result<Cow<'_, [Affine]>> {
+        let mut maps = Cow::from(&self.maps);
+        for (index, packed) in &self.packed {
+            maps.to_mut()[*index].weight = self.kernels.decode(&self.maps[*index].weight, packed, dtype)?;
+        }
+        Ok(maps)
+    }
+
     pub fn forward(&self, input: &Buffer) -> Result<Buffer> {
-        self.kernels.linear(input, &self.maps)
+        self.kernels.linear(input, &self.decoded(input.dtype())?)
     }
 
     /// The summed loss of the outputs as logits, and their gradient.
     pub fn cross_entropy(&self, input: &Buffer, targets: &[u32]) -> Result<(Tensor, Buffer)> {
-        self.kernels.linear_cross_entropy(input, &self.maps, targets)
+        self.kernels.linear_cross_entropy(input, &self.decoded(input.dtype())?, targets)
     }
 
     pub fn input_gradient(&self, gradient: &Buffer) -> Result<Buffer> {
-        self.kernels.linear_backward(gradient, &self.maps)
+        self.kernels.linear_backward(gradient, &self.decoded(gradient.dtype())?)
     }
 
     /// `input` is needed only if a weight is trained.
@@ -171,12 +199,13 @@ impl Operation for Linear {
         let holds_gradient = needs_input || self.0.iter().flat_map(|map| &map.bias).any(|bias| sizes.is_trained(bias));
         let saved = if needs_input && input.kept == Kept::Unsaved { of_input } else { 0.0 };
         let widest = self.0.iter().map(|map| map.columns.len()).fold(inputs, usize::max) as f64;
-        let product = sizes.product_time(inputs * self.outputs());
+        let product = sizes.product_time(inputs * self.outputs()) + sizes.decoding_time(self.decoded());
+        let decoded = sizes.bytes(self.decoded());
         OperationCost {
             saved,
-            forward_workspace: of_output + Vectors { width: inputs, ..input }.to_save(sizes) - saved,
-            backward_workspace: of_input + backend.temporaries(2.0, trained().max().unwrap_or(0) as f64),
-            split_workspace: Some(of_input),
+            forward_workspace: decoded + of_output + Vectors { width: inputs, ..input }.to_save(sizes) - saved,
+            backward_workspace: decoded + of_input + backend.temporaries(2.0, trained().max().unwrap_or(0) as f64),
+            split_workspace: Some(decoded + of_input),
             needs_input,
             holds_gradient,
             saved_for_weights: f64::from(needs_input) * of_input + f64::from(holds_gradient) * of_output,

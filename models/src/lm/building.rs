@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
+use girandole_kernels::Packed;
 use girandole_runtime::operation::{LayerCost, Sizes};
 use girandole_runtime::{Activations, Context, Layer, Setting, Slicing};
 
 use super::decoder::{AttentionSpec, Block, Decoder, FeedForwardSpec, LowRankSize, Positions};
 use super::lora::{TOKEN_ROWS, TableAdapter};
+use super::quantized::WORDS;
 use crate::layers::{
     Activate, Adapted, CausalAttention, Dropout, Embedding, Head, Linear, LowRank, Norm, QueryKeyNorm, Rotary, Sequence,
 };
@@ -153,9 +155,13 @@ impl Decoder {
     }
 
     fn adapter(&self, vb: VarBuilder, inputs: usize, columns: Range<usize>) -> Result<Option<LowRank>> {
-        // A model of the user's own may have put its own prefix first.
+        self.adapter_of(&self.module(&vb), vb, inputs, columns)
+    }
+
+    /// The name of a block's module. A model of the user's own may have put its own prefix first.
+    fn module(&self, vb: &VarBuilder) -> String {
         let prefix = vb.prefix();
-        self.adapter_of(&prefix[prefix.rfind(self.family.blocks).unwrap_or(0)..], vb, inputs, columns)
+        prefix[prefix.rfind(self.family.blocks).unwrap_or(0)..].into()
     }
 
     /// New weights are drawn as PEFT draws them.
@@ -182,6 +188,11 @@ impl Decoder {
 
     fn linear(&self, vb: VarBuilder, (inputs, outputs): (usize, usize), bias: bool, stdev: f64) -> Result<Linear> {
         let bias = bias.then(|| vb.get_with_hints(outputs, "bias", Init::Const(0.0))).transpose()?;
+        if let Some(&is_nested) = self.packed.get(&self.module(&vb)) {
+            let packed = Packed { rows: outputs, width: inputs, is_nested };
+            let words = vb.get_with_hints_dtype(packed.words(), WORDS, Init::Const(0.0), DType::U32)?;
+            return Linear::from_packed(words, packed, bias);
+        }
         let weight = |shape: (usize, usize)| vb.get_with_hints(shape, "weight", Init::Randn { mean: 0.0, stdev });
         match self.family.inputs_first {
             true => Linear::from_transposed(weight((inputs, outputs))?, bias),

@@ -2,7 +2,7 @@
 
 use girandole_runtime::{Checkpoint, Model};
 
-use super::LanguageModel;
+use super::{LanguageModel, quantized};
 use crate::{Error, Result};
 
 const VOCABULARY: &str = "tokenizer_vocabulary";
@@ -25,12 +25,13 @@ fn in_words(note: &str) -> &str {
 }
 
 impl LanguageModel {
-    /// Gives it what a checkpoint's run added to its model: a [chat template](Self::chat_template), and what it
-    /// [learned to stop](Self::learn_to_stop) with.
+    /// Gives it what a checkpoint's run added to its model: a [chat template](Self::chat_template), what it
+    /// [learned to stop](Self::learn_to_stop) with, and a base [in 4 bits](Self::quantize_nf4).
     pub fn as_trained(self, checkpoint: &Checkpoint) -> Result<Self> {
         let taught: Vec<u32> =
             checkpoint.note(TAUGHT).and_then(|list| serde_json::from_str(list).ok()).unwrap_or_default();
         let model = self.stop_at(taught).with_rows_of(checkpoint)?;
+        let model = if checkpoint.note(quantized::NOTE).is_some() { model.quantize_nf4() } else { model };
         match checkpoint.note(GIVEN_TEMPLATE).filter(|_| model.given_template.is_none()) {
             Some(source) => model.chat_template(source),
             None => Ok(model),
@@ -43,6 +44,9 @@ impl LanguageModel {
         let saved = self.shapes().into_iter().filter(|(name, _)| !self.role(name).is_base());
         checkpoint.check_shapes(&saved.collect())?;
         let refusal = |reason: String| Err(Error::file(checkpoint.path(), reason));
+        if self.is_quantized() && checkpoint.note(quantized::NOTE).is_none() {
+            return refusal("it was trained on plain weights, and this model's are in 4 bits".into());
+        }
         for (note, own) in self.decoder.notes() {
             if let Some(saved) = checkpoint.note(note).filter(|&saved| saved != own) {
                 return refusal(format!("{} was {saved} in training, but is {own} in this model", in_words(note)));

@@ -30,6 +30,8 @@ pub(super) struct Decoder {
     pub adapters: BTreeMap<String, LowRankSize>,
     /// For the token embedding or the head, the tokens whose rows an adapter replaces.
     pub token_rows: BTreeMap<String, Vec<u32>>,
+    /// The linear layers whose weights are in 4 bits, and whether their scales are nested.
+    pub packed: BTreeMap<String, bool>,
 }
 
 /// Two residual branches, each after a norm.
@@ -169,6 +171,9 @@ impl Decoder {
             let mut scales: Vec<_> = self.adapters.values().map(|size| size.scale.to_string()).collect();
             scales.dedup();
             notes.push(("adapter_scale", scales.join(", ")));
+        }
+        if !self.packed.is_empty() {
+            notes.push((super::quantized::NOTE, "nf4".into()));
         }
         notes
     }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::decoder::Positions;
 use super::families::rope;
-use super::{LanguageModel, companions, lora};
+use super::{LanguageModel, bitsandbytes, companions, lora};
 use crate::{Error, Result};
 use girandole_data::text_file::{is_present, parse_object};
 use girandole_data::tokenizer::byte_tokenizer_json;
@@ -92,6 +92,9 @@ impl LanguageModel {
         if own.is_some() && own == folder.canonicalize().ok() {
             return Err(Error::file(folder, "the model was read from here, and an export would replace it"));
         }
+        if self.is_quantized() && self.adapter.is_none() {
+            return Err(Error::Invalid("a model in 4 bits has nothing to export but an adapter, or its merge".into()));
+        }
         let (other, what) = match is_whole {
             false => ("config.json", "a whole model, which an adapter"),
             true => (lora::CONFIG, "an adapter, which a whole model"),
@@ -115,7 +118,7 @@ impl LanguageModel {
         let mut config = config.entries;
         let is_telling = |key: &str| ["sliding_window", "num_key_value_heads"].contains(&key);
         config.retain(|key, value| {
-            !["torch_dtype", "transformers_weights"].contains(&key.as_str())
+            !["torch_dtype", "transformers_weights", bitsandbytes::KEY].contains(&key.as_str())
                 && (!value.is_null() || key.ends_with("_token_id") || is_telling(key))
         });
         config.insert("architectures".into(), json!([self.decoder.family.class]));

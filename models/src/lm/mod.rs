@@ -1,5 +1,6 @@
 //! Causal language models, read from and written to Hugging Face folders.
 
+mod bitsandbytes;
 mod building;
 mod checkpoint;
 mod companions;
@@ -10,6 +11,7 @@ mod families;
 #[cfg(feature = "hub")]
 mod hub;
 mod lora;
+mod quantized;
 mod sample;
 mod text;
 mod training;
@@ -56,6 +58,8 @@ pub struct LanguageModel {
     commit: Option<String>,
     /// Those of its files, and of its adapter's.
     weights: Option<Pretrained>,
+    /// The files that its weights in 4 bits come from.
+    packed_weights: Option<Pretrained>,
     is_pretrained: bool,
     adapter: Option<Adapter>,
     is_frozen: bool,
@@ -110,8 +114,13 @@ impl LanguageModel {
                 let config = model.config.clone();
                 model = model.find_tensors(&config)?;
             }
-            weights::check(&weights, &model.shapes(), (&weights::listing(&folder), "config.json"))?;
-            (model.weights, model.is_pretrained) = (Some(weights), true);
+            (model.weights, model.is_pretrained) = (Some(weights.clone()), true);
+            model.set_packed(bitsandbytes::modules_of_files(&weights, &model.decoder)?);
+            model.check_packed(&weights)?;
+            let mut plain = model.shapes();
+            plain.retain(|name, _| !model.decoder.packed.contains_key(name.trim_end_matches(".weight")));
+            let listing = weights::listing(&folder);
+            model.weights.iter().try_for_each(|weights| weights::check(weights, &plain, (&listing, "config.json")))?;
         }
         let unusable = |reason| Tokenizer::unusable(Error::file(&folder, reason));
         model.tokenizer = match lacks_cached_tokenizer {
@@ -153,7 +162,8 @@ impl LanguageModel {
     }
 
     fn new(config: Config) -> Result<Self> {
-        let (decoder, tokenizer) = (read_decoder(&config)?, Tokenizer::bytes());
+        let (mut decoder, tokenizer) = (read_decoder(&config)?, Tokenizer::bytes());
+        decoder.packed = bitsandbytes::modules_of_config(&config, &decoder)?;
         let model = Self {
             decoder,
             end_tokens: config.end_tokens(),
@@ -164,6 +174,7 @@ impl LanguageModel {
             folder: None,
             name: None,
             weights: None,
+            packed_weights: None,
             adapter: None,
             is_frozen: false,
             tokenizer,
@@ -179,12 +190,13 @@ impl LanguageModel {
     }
 
     /// A layer that cannot be built is an error in `config`.
-    fn find_tensors(self, config: &Config) -> Result<Self> {
-        let mut tensors = TensorSpecs::default();
+    fn find_tensors(mut self, config: &Config) -> Result<Self> {
+        let (mut tensors, packed) = (TensorSpecs::default(), std::mem::take(&mut self.decoder.packed));
         for index in 0..self.layer_count() {
             let layer = tensors.record(index, DType::F32, &|_| false, |vb| self.decoder.layer(index, &vb, Vec::new()));
             layer.map_err(|error| config.error(error))?;
         }
+        self.decoder.packed = packed;
         let after_lookups = tensors.0.values().filter(|spec| spec.layers != [0] && spec.stand_in.rank() == 2);
         let product_weights = after_lookups.map(|spec| spec.stand_in.elem_count()).sum();
         Ok(Self { tensors, product_weights, ..self })
@@ -232,14 +244,15 @@ impl LanguageModel {
         self.is_pretrained
     }
 
-    /// The dtype of most of the weights in its files, or `F32` if it has none or they are wider.
+    /// The dtype of most of the plain weights in its files, or `F32` if it has none or they are wider.
     pub fn stored_dtype(&self) -> DType {
-        let places = self.weights.iter().flat_map(|weights| weights.names().filter_map(|name| weights.place(name)));
-        let forms: Vec<_> = places.filter_map(|(file, name)| file.form(name).ok()).collect();
+        let form = |name: &String| self.weights.as_ref()?.place(name).and_then(|(file, name)| file.form(name).ok());
+        let forms: Vec<_> = self.tensors.0.keys().filter(|name| !self.is_in_adapter(name)).filter_map(form).collect();
+        let all: usize = forms.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
         let count = |dtype: &DType| -> usize {
             forms.iter().filter(|(own, _)| own == dtype).map(|(_, shape)| shape.iter().product::<usize>()).sum()
         };
-        let most = |dtype: &DType| self.is_pretrained && 2 * count(dtype) > self.parameter_count();
+        let most = |dtype: &DType| self.is_pretrained && 2 * count(dtype) > all;
         [DType::BF16, DType::F16].into_iter().find(most).unwrap_or(DType::F32)
     }
 }

@@ -6,12 +6,14 @@ use girandole_runtime::{Activations, Context, Layer, Loss, LossKind, Model, Pret
 
 use super::LanguageModel;
 use super::lora::is_adapters;
+use super::quantized::module_of_words;
 use crate::layers::CrossEntropy;
 
 impl LanguageModel {
     /// Refuses a `VarBuilder` that would draw a pretrained layer at random. The caller may leave out some tensors on
     /// purpose, so any one will do. Asking may read it, so the smallest go first, after the final norm.
     fn check_values(&self, layer: usize, vb: &VarBuilder) -> Result<()> {
+        self.check_trainable().map_err(Error::wrap)?;
         if !self.is_pretrained {
             return Ok(());
         }
@@ -96,6 +98,9 @@ impl Model for LanguageModel {
     /// A name that is not its own, under any prefix, is trainable: that of a new head, say.
     fn role(&self, name: &str) -> Role {
         let mut ends = name.match_indices('.').map(|(at, _)| &name[at + 1..]).chain([name]);
+        if ends.clone().filter_map(module_of_words).any(|module| self.decoder.packed.contains_key(module)) {
+            return Role::Base;
+        }
         let Some(own) = ends.find(|&end| self.tensors.0.contains_key(end)) else { return Role::Trainable };
         match self.adapter.as_ref().filter(|_| !is_adapters(own)).map(|adapter| adapter.whole.get(own)) {
             Some(None) if self.is_pretrained => Role::Base,
@@ -107,6 +112,9 @@ impl Model for LanguageModel {
     }
 
     fn initial_value(&self, name: &str) -> Result<Option<Tensor>> {
+        if let Some(words) = self.words(name).map_err(Error::wrap)? {
+            return Ok(Some(words));
+        }
         let stored = self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name)).map_err(Error::wrap)?;
         stored.map_or_else(|| self.first_rows(name).map_err(Error::wrap), |value| Ok(Some(value)))
     }

@@ -13,7 +13,8 @@ use crate::storage::Checkpoint;
 
 const NOTE: &str = "girandole.base";
 
-/// The CRC-32 of a tensor's values as f32, so that it does not depend on the dtype in which they are stored.
+/// The CRC-32 of a tensor's values as f32, so that it does not depend on the dtype in which they are stored. Words
+/// that an f32 would round count as they are.
 #[derive(Default)]
 pub(crate) struct Checksum(crc32fast::Hasher);
 
@@ -37,9 +38,14 @@ impl Checksum {
         const AT_ONCE: usize = 1 << 16;
         let all = tensor.detach().to_device(&Device::Cpu)?.flatten_all()?;
         let of_part = |start: usize| {
-            let part = all.narrow(0, start, AT_ONCE.min(all.elem_count() - start))?.to_dtype(DType::F32)?;
+            let part = all.narrow(0, start, AT_ONCE.min(all.elem_count() - start))?;
+            let of_word = |word: u32| if word < 1 << 24 { (word as f32).to_le_bytes() } else { word.to_le_bytes() };
+            let bytes: Vec<_> = match part.dtype() {
+                DType::U32 => part.to_vec1()?.into_iter().map(of_word).collect(),
+                _ => part.to_dtype(DType::F32)?.to_vec1()?.into_iter().map(f32::to_le_bytes).collect(),
+            };
             let mut hasher = crc32fast::Hasher::new();
-            hasher.update(part.to_vec1::<f32>()?.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().as_flattened());
+            hasher.update(bytes.as_flattened());
             Ok(hasher)
         };
         let parts: candle_core::Result<Vec<_>> =

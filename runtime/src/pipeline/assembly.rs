@@ -29,6 +29,7 @@ impl<'m> PipelineBuilder<'m> {
         let (comm, model, checkpoint) = (self.comm.clone(), self.model, self.checkpoint);
         let mesh = self.mesh()?;
         self.settings.seed = checkpoint.map_or(self.settings.seed, Checkpoint::seed);
+        self.settings.host_memory = self.choices.host_memory;
         self.choices.optimizer = self.optimizer.kind();
         self.agree(mesh)?;
 

@@ -34,7 +34,7 @@ impl<'m> PipelineBuilder<'m> {
             comm,
             choices: Choices::default(),
             optimizer: Box::new(AdamW::new(1e-3)),
-            settings: Settings { learning_rate: None, clip: None, seed: 0 },
+            settings: Settings { learning_rate: None, clip: None, seed: 0, host_memory: None },
             sample: None,
             largest: None,
             checkpoint: None,
@@ -59,6 +59,12 @@ impl<'m> PipelineBuilder<'m> {
     /// [`memory`](Self::memory) with a budget for each rank of a replica, or of the job.
     pub fn memory_of_ranks(mut self, bytes: impl IntoIterator<Item = u64>) -> Self {
         self.choices.memory = bytes.into_iter().collect();
+        self
+    }
+
+    /// The most bytes that the ranks of one host may take of its memory together, in place of what it has free.
+    pub fn host_memory(mut self, bytes: u64) -> Self {
+        self.choices.host_memory = Some(bytes);
         self
     }
 

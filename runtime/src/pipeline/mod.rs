@@ -63,6 +63,7 @@ struct Settings {
     learning_rate: Option<LearningRate>,
     clip: Option<f64>,
     seed: u64,
+    host_memory: Option<u64>,
 }
 
 impl<'m> Pipeline<'m> {

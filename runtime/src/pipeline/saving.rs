@@ -12,7 +12,11 @@ use crate::gather::{gather, gather_written};
 use crate::model::Batch;
 use crate::parallel::Mesh;
 use crate::parameters::Trained;
+use crate::planning::hosts;
 use crate::storage::{CheckpointEntry, Export, RunState, ShardedWriter};
+
+/// A checkpoint of no more bytes than this takes about as long to write as to begin.
+const SMALL_CHECKPOINT: u64 = 32 << 20;
 
 fn writer(comm: &Communicator, mesh: Mesh) -> ShardedWriter<'_> {
     ShardedWriter { comm, replicas: mesh.own_replicas(), replica: mesh.replica }
@@ -29,6 +33,38 @@ impl Pipeline<'_> {
     /// a newer one have given a loss that has not [exploded](crate::StepReport::exploded). The best of those that were
     /// [rated](Self::rate_checkpoint) stays. After [`Error::NotWritten`] the job can go on, and save again.
     pub fn save(&mut self, folder: impl AsRef<Path>, notes: &[(&str, String)]) -> Result<()> {
+        self.begin_save(folder.as_ref(), notes, false)
+    }
+
+    /// [`save`](Self::save) in the background: it copies what is to be saved to the host, and returns while threads write
+    /// that. A small checkpoint, and one whose copy does not fit the hosts or a budget, is saved at once.
+    ///
+    /// Only [`poll_save`](Self::poll_save), [`finish_save`](Self::finish_save) or the next save publishes it, and tells
+    /// whether it failed. Until then the checkpoints before it stay.
+    pub fn start_save(&mut self, folder: impl AsRef<Path>, notes: &[(&str, String)]) -> Result<()> {
+        self.begin_save(folder.as_ref(), notes, true)
+    }
+
+    /// The step of the checkpoint that is being saved in the background.
+    pub fn saving(&self) -> Option<u64> {
+        self.checkpointer.unfinished_step()
+    }
+
+    /// Publishes that checkpoint if all its parts are on disk. Call it after each step.
+    pub fn poll_save(&mut self) -> Result<()> {
+        self.or_abort("saving a checkpoint", |this| this.checkpointer.finish(&this.comm, false))
+    }
+
+    /// Waits for its parts, and publishes it. Call it before the pipeline is dropped.
+    pub fn finish_save(&mut self) -> Result<()> {
+        if self.saving().is_none() {
+            return Ok(());
+        }
+        self.or_abort("saving a checkpoint", |this| this.checkpointer.finish(&this.comm, true))
+    }
+
+    fn begin_save(&mut self, folder: &Path, notes: &[(&str, String)], may_copy: bool) -> Result<()> {
+        self.finish_save()?;
         if self.accumulated.rows > 0 {
             return Err(Error::Invalid("a checkpoint cannot hold accumulated gradients: call step first".into()));
         }
@@ -47,8 +83,25 @@ impl Pipeline<'_> {
                 elements[writer] += parameter.whole().elem_count();
                 entries.push(CheckpointEntry { weight: parameter.stored(name), state, writer });
             }
-            this.checkpointer.save(&writer(&this.comm, this.mesh), folder.as_ref(), saved, entries)
+            let own = entries.iter().filter(|entry| entry.writer == this.mesh.replica).map(CheckpointEntry::bytes);
+            let copies = may_copy && this.gains_by_copying(own.sum())?;
+            this.checkpointer.start(&writer(&this.comm, this.mesh), (folder, saved), entries, copies)?;
+            if copies { Ok(()) } else { this.checkpointer.finish(&this.comm, true) }
         })
+    }
+
+    /// Whether the job has room to train beside copies of which this rank's has these bytes, and they are not small.
+    fn gains_by_copying(&self, bytes: u64) -> Result<bool> {
+        let is_large = gather::<u64>(&self.comm, &bytes)?.iter().sum::<u64>() > SMALL_CHECKPOINT;
+        let forecast = self.forecast.as_ref().map(|forecast| forecast.ranks[self.mesh.rank.0]);
+        // Between steps a rank holds only its weights and the optimizer's state.
+        let (now, peak) = forecast.map_or((bytes, 2 * bytes), |own| (own.weights + own.optimizer, own.total()));
+        let (now, peak, budget) = match self.comm.device().is_cpu() {
+            true => (now, peak, self.fitter.as_ref().map(|fitter| fitter.budget(self.mesh.rank))),
+            false => (0, 0, None),
+        };
+        let keeps_budget = !gather(&self.comm, &budget.is_some_and(|budget| peak + bytes > budget))?.contains(&true);
+        Ok(is_large && keeps_budget && hosts::have_room(&self.comm, [now, peak + bytes], self.settings.host_memory)?)
     }
 
     /// Records a loss for the checkpoint of the present step in `folder`. Of all that have a loss by one `measure`, such

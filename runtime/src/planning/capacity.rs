@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use bytesize::ByteSize;
 use girandole_comm::Communicator;
 use girandole_schedules::{Layout, Rank};
-use serde::{Deserialize, Serialize};
 
 use super::advice::fullest;
+use super::hosts::{self, Pool};
 use super::sizing::Lengths;
 use super::{EqualRows, Forecast, Sizing, on_first_rank};
 use crate::error::{Error, Result};
@@ -20,15 +20,6 @@ const CERTAIN_SHARE: f64 = 0.9;
 /// The typical batch, and the largest if it is known.
 type Batches<'a> = (&'a dyn Batch, Option<EqualRows>);
 
-/// Memory that one or more ranks draw on.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Pool {
-    /// What follows "the".
-    kind: String,
-    identity: String,
-    bytes: u64,
-}
-
 /// Each pool of the job, and its ranks. Hosts other than Linux have none.
 pub(crate) struct Capacity {
     pools: BTreeMap<Pool, Vec<usize>>,
@@ -38,10 +29,9 @@ pub(crate) struct Capacity {
 impl Capacity {
     pub fn gather(comm: &Communicator) -> Result<Self> {
         let gpu = comm.gpu()?.map(|gpu| vec![Pool { kind: "GPU".into(), identity: gpu.uuid, bytes: gpu.total_bytes }]);
+        let of_host = || hosts::pools().unwrap_or_default().into_iter().map(|(pool, _)| pool).collect();
         let mut pools: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (rank, own) in
-            gather::<Vec<Pool>>(comm, &gpu.or_else(host_pools).unwrap_or_default())?.into_iter().enumerate()
-        {
+        for (rank, own) in gather::<Vec<Pool>>(comm, &gpu.unwrap_or_else(of_host))?.into_iter().enumerate() {
             own.into_iter().for_each(|pool| pools.entry(pool).or_default().push(rank));
         }
         Ok(Self { pools, is_gpu: comm.device().is_cuda() })
@@ -135,47 +125,4 @@ impl Capacity {
         let problem = format!("{who} {}, but the {kind} has {}", ByteSize(need(ranks) as u64), ByteSize(*bytes));
         Some((problem, self.pools.iter().map(|(pool, ranks)| pool.bytes / ranks.len() as u64).min()?))
     }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn host_pools() -> Option<Vec<Pool>> {
-    None
-}
-
-/// The host's memory and swap, the limits of the process's control groups, and that of its address space.
-#[cfg(target_os = "linux")]
-fn host_pools() -> Option<Vec<Pool>> {
-    use std::os::unix::fs::MetadataExt;
-
-    use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-
-    let text = |path: &str| std::fs::read_to_string(path).ok();
-    let host = text("/proc/sys/kernel/random/boot_id")? + &text("/proc/sys/kernel/hostname")?;
-    let memory = nix::sys::sysinfo::sysinfo().ok()?;
-    let swap = memory.swap_total();
-    let pool =
-        |kind: &str, identity: &str, bytes| Pool { kind: kind.into(), identity: format!("{host} {identity}"), bytes };
-
-    // Containers on one host may have the same process ids, and the same paths for their control groups.
-    let inode = |path: &str| std::fs::metadata(path).map_or(0, |metadata| metadata.ino());
-
-    let mut pools = vec![pool("host", "", memory.ram_total() + swap)];
-    let address_space = getrlimit(Resource::RLIMIT_AS).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY);
-    pools.extend(address_space.map(|bytes| {
-        pool("process's address space", &format!("{} {}", inode("/proc/self/ns/pid"), std::process::id()), bytes)
-    }));
-    for line in text("/proc/self/cgroup").unwrap_or_default().lines() {
-        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
-            _ => continue,
-        };
-        for folder in std::path::Path::new(group).ancestors().map(|folder| format!("{root}{}", folder.display())) {
-            let limit = text(&format!("{folder}/{file}")).and_then(|limit| limit.trim().parse::<u64>().ok());
-            pools.extend(
-                limit.map(|bytes| pool("control group", &inode(&folder).to_string(), bytes.saturating_add(swap))),
-            );
-        }
-    }
-    Some(pools)
 }

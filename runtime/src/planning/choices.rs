@@ -42,9 +42,11 @@ pub struct Choices {
     pub share_optimizer: bool,
     /// The most bytes that each rank's tensors may take. One value is for all ranks, and none is no budget.
     pub memory: Vec<u64>,
-    /// Each rank's relative speed, in the same way.
+    /// The most bytes that the ranks of one host may take of its memory together, in place of what it has free.
+    pub host_memory: Option<u64>,
+    /// Each rank's relative speed. One value is for all ranks.
     pub speeds: Vec<f64>,
-    /// Whether GPUs tell those two where they are not given.
+    /// Whether GPUs tell `memory` and `speeds` where they are not given.
     pub fit_devices: bool,
     /// Whether the planner chooses `replicas`, and so the depth.
     pub choose_replicas: bool,
@@ -75,6 +77,7 @@ impl Default for Choices {
             optimizer: OptimizerKind::Fused,
             max_slice: MaxSlice::Auto,
             memory: Vec::new(),
+            host_memory: None,
             speeds: Vec::new(),
             fit_devices: false,
             choose_replicas: false,

@@ -36,6 +36,10 @@ impl<'m> BatchFitter<'m> {
         Ok(Self { tokens, sizing, budgets, grain })
     }
 
+    pub fn budget(&self, rank: Rank) -> u64 {
+        self.budgets[rank.0]
+    }
+
     /// For forward passes alone: microbatches of no more tokens than in training, as far as the rows allow.
     pub fn for_inference(&self, splitter: &Splitter, batch: &dyn Batch) -> Result<Splitter> {
         let scale = Lengths::of(self.sizing.model, batch)?.total() / self.tokens;

@@ -7,6 +7,7 @@ mod cost_model;
 mod devices;
 mod fitter;
 mod forecast;
+pub(crate) mod hosts;
 mod measured;
 mod outline;
 mod preview;

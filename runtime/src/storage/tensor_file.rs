@@ -89,7 +89,8 @@ impl TensorFile {
         self.header.info(name).ok_or_else(|| Error::damaged(&self.path, format!("it has no tensor {name}")))
     }
 
-    pub(crate) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+    /// Reads a tensor's bytes, whatever its dtype.
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         let (start, end) = self.info(name)?.data_offsets;
         let mut bytes = vec![0; end - start];
         self.reader(name)?(&mut bytes)?;

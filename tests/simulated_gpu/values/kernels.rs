@@ -44,6 +44,26 @@ fn results_repeat_bit_for_bit() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_matrix_in_4_bits_is_decoded_to_the_hosts_bits() -> candle_core::Result<()> {
+    use girandole_kernels::{Buffer, Packed};
+
+    let device = prepared();
+    for (stored, is_nested, width) in [(DType::F32, true, 200), (DType::F16, true, 201), (DType::BF16, false, 3)] {
+        let packed = Packed { rows: 91, width, is_nested };
+        let words = packed.quantize(&random(1, &[packed.rows, width], stored))?;
+        for dtype in [DType::F32, DType::BF16] {
+            let [found, expected] = [&device, &Device::Cpu].map(|device| {
+                let matrix = fastest(device, dtype).decode(&Buffer::of(&words.to_device(device)?)?, &packed, dtype)?;
+                matrix.to_tensor()?.to_dtype(DType::F32)?.to_vec2::<f32>()
+            });
+            assert!(found? == expected?);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn the_widest_norms_and_heads_agree_too() -> candle_core::Result<()> {
     use girandole_kernels::{Buffer, Norm, NormExtras};
 

@@ -80,5 +80,6 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
         residual_init_std: init_std / (2.0 * blocks as f64).sqrt(),
         adapters: Default::default(),
         token_rows: Default::default(),
+        packed: Default::default(),
     })
 }

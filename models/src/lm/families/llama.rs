@@ -101,5 +101,6 @@ pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Def
         residual_init_std: init_std,
         adapters: Default::default(),
         token_rows: Default::default(),
+        packed: Default::default(),
     })
 }

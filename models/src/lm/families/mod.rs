@@ -14,7 +14,6 @@ use super::decoder::Decoder;
 use crate::Result;
 
 pub(super) fn read_decoder(config: &Config) -> Result<Decoder> {
-    config.only("quantization_config", &[])?;
     config.only("pruned_heads", &[json!({})])?;
     config.only("is_causal", &[json!(true)])?;
     config.only("transformers_weights", &[json!(super::weights::SINGLE), json!(super::weights::INDEX)])?;

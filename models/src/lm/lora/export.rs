@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Tensor};
 use girandole_comm::Communicator;
-use girandole_runtime::{Export, Trained};
+use girandole_runtime::{Export, Model, Trained};
 use serde_json::{Value, json};
 
 use super::whole::{own_name, stored_name};
@@ -51,7 +51,10 @@ impl LanguageModel {
     pub(in crate::lm) fn write_merged_files(&self, export: &Export) -> Result<()> {
         let read = |name: &str| {
             let missing = || girandole_runtime::Error::Invalid(format!("no file has {name}, so it cannot be merged"));
-            self.weights.as_ref().ok_or_else(missing)?.read(name)?.ok_or_else(missing)
+            match self.decoded(name, |words| self.initial_value(words)?.ok_or_else(missing))? {
+                Some(decoded) => Ok(decoded),
+                None => self.weights.as_ref().ok_or_else(missing)?.read(name)?.ok_or_else(missing),
+            }
         };
         Ok(export.write_computed(None, None, &self.shapes_where(|name| !is_adapters(name)), |name| {
             self.merged(name, read)
@@ -64,10 +67,11 @@ impl LanguageModel {
         Ok(base.try_for_each(|name| self.base_weight(name, trained).map(drop))?)
     }
 
-    /// From the model's files, since a rank may hold it rounded to bf16.
+    /// From the model's files, since a rank may hold it rounded to bf16. One in 4 bits is decoded from those.
     fn base_weight(&self, name: &str, trained: &Trained) -> girandole_runtime::Result<Tensor> {
         let spec = &self.tensors.0[name];
-        trained.base_weight(self, name, spec.stand_in.shape().clone(), spec.init)
+        let read = |name: &str| trained.base_weight(self, name, spec.stand_in.shape().clone(), spec.init);
+        self.decoded(name, read)?.map_or_else(|| read(name), Ok)
     }
 
     fn merged(

@@ -111,6 +111,11 @@ impl Sizes<'_> {
         self.microbatch.tokens * self.bytes(width)
     }
 
+    /// The time in which this many weights are decoded from 4 bits.
+    pub fn decoding_time(&self, weights: usize) -> f64 {
+        1e-9 * weights as f64 * if self.target.is_gpu { 400.0 } else { 40.0 }
+    }
+
     /// The time of a product with a matrix of this many weights, in billions of operations.
     pub fn product_time(&self, weights: usize) -> f64 {
         // Each microbatch reads the weights and adds to their gradients, which takes about as long as this many tokens.

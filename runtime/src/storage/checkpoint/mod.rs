@@ -3,6 +3,7 @@
 mod checkpointer;
 mod divergence;
 mod manifest;
+mod part;
 mod ranking;
 mod retention;
 
@@ -12,8 +13,9 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Shape, Tensor};
 
-pub(crate) use self::checkpointer::{CheckpointEntry, Checkpointer, RunState};
+pub(crate) use self::checkpointer::{Checkpointer, RunState};
 use self::manifest::{Identity, Manifest, Weight, part_name, state_name};
+pub(crate) use self::part::CheckpointEntry;
 use self::ranking::Ranking;
 use crate::error::{Error, Result};
 use crate::storage::TensorFile;
@@ -43,6 +45,11 @@ impl Checkpoint {
             return Err(Error::foreign(folder, format!("it holds a manifest.json of its own; {advice}")));
         }
         Ok(published(folder)?.into_iter().map(|(step, _)| step).collect())
+    }
+
+    /// Whether a save in `folder` was cut off before it was published. The next one removes what it left.
+    pub fn was_cut_off(folder: impl AsRef<Path>) -> bool {
+        folder.as_ref().join(retention::UNFINISHED).is_dir()
     }
 
     /// The folder's checkpoint of this step.

@@ -32,13 +32,16 @@ pub(crate) struct Retention<'m> {
     is_current_good: bool,
     /// The steps of the checkpoints whose weights have.
     good: BTreeSet<u64>,
+    /// Nothing is removed during a save, since both use the folder `UNFINISHED`.
+    is_saving: bool,
 }
 
 impl<'m> Retention<'m> {
     pub fn new(keep: usize, lock: Option<&'m FolderLock>, resumed: Option<&Checkpoint>) -> Self {
         let current = resumed.iter().map(|checkpoint| checkpoint.step()).collect();
         let resumed = resumed.and_then(|from| Some((from.path().parent()?.canonicalize().ok()?, from.identity())));
-        Self { keep, lock, resumed, written: BTreeMap::new(), current, is_current_good: false, good: BTreeSet::new() }
+        let (written, good) = Default::default();
+        Self { keep, lock, resumed, written, current, is_current_good: false, good, is_saving: false }
     }
 
     pub fn weights_changed(&mut self) {
@@ -84,13 +87,22 @@ impl<'m> Retention<'m> {
         }
     }
 
-    /// Lists a checkpoint of the present weights as this run's, before it is published.
-    pub(super) fn record(&mut self, folder: &Path, identity: Identity) -> Result<()> {
+    /// The checkpoint of `step` will hold the present weights.
+    pub(super) fn start_saving(&mut self, step: u64) {
         if self.is_current_good {
-            self.good.insert(identity.step);
+            self.good.insert(step);
         } else {
-            self.current.push(identity.step);
+            self.current.push(step);
         }
+        self.is_saving = true;
+    }
+
+    pub(super) fn stop_saving(&mut self) {
+        self.is_saving = false;
+    }
+
+    /// Lists a checkpoint as this run's, before it is published.
+    pub(super) fn record(&mut self, folder: &Path, identity: Identity) -> Result<()> {
         let written = self.written.entry(folder.canonicalize().map_err(Error::io(folder))?).or_default();
         written.retain(|older| folder.join(folder_name(older.step)).exists());
         written.insert(identity);
@@ -108,7 +120,7 @@ impl<'m> Retention<'m> {
 
     /// Removes those beyond the newest `keep` that are older than a good one which is still whole, but never the best.
     fn remove_old_in(&mut self, folder: &Path) -> Result<()> {
-        if self.written[folder].len() <= self.keep {
+        if self.is_saving || self.written[folder].len() <= self.keep {
             return Ok(());
         }
         let _lock = self.lock(folder)?;
