@@ -8,4 +8,4 @@ pub use girandole_kernels as kernels;
 pub use girandole_models as models;
 pub use girandole_runtime::*;
 pub use girandole_schedules as schedules;
-pub use girandole_schedules::{MaxSlice, Microbatches, Partition, ScheduleKind};
+pub use girandole_schedules::{MaxSlice, Microbatches, Offload, Partition, ScheduleKind};

@@ -13,7 +13,7 @@ use candle_core::DType;
 use girandole_comm::{Communicator, LaunchOptions, Transport};
 use girandole_models::LanguageModel;
 use girandole_runtime::{Choices, Model};
-use girandole_schedules::{MaxSlice, Microbatches, Partition, ScheduleKind};
+use girandole_schedules::{MaxSlice, Microbatches, Offload, Partition, ScheduleKind};
 
 /// The inputs in a window of text, unless `--seq-len` is given or the model's context is shorter.
 pub const WINDOW: usize = 2048;
@@ -34,6 +34,9 @@ pub struct LayoutFlags {
     /// needs [default: on GPUs, what each has free, less a margin]
     #[arg(long, value_name = "BYTES,...", value_parser = |text: &str| list(text, bytes))]
     pub memory: Option<List<u64>>,
+    /// What waits in the host's memory, on GPUs. auto offloads only where that is the fastest way to fit [default: auto]
+    #[arg(long, value_name = "auto|none|activations,optimizer,weights", value_parser = offload)]
+    pub offload: Option<List<Offload>>,
     /// The most that the ranks of a host may take of its memory together [default: what it has free]
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     pub host_memory: Option<u64>,
@@ -224,6 +227,7 @@ impl LayoutFlags {
         choices.partition = self.partition.clone().or(Some(Partition::Auto));
         (choices.chunks, choices.max_held, choices.replicas) = (self.chunks, self.max_held, self.replicas());
         choices.memory = self.memory.clone().unwrap_or_default().0;
+        choices.offload = self.offload.as_ref().and_then(|given| given.0.first().copied());
         choices.host_memory = self.host_memory;
         choices.speeds = self.speeds.clone().unwrap_or_default().0;
         choices.max_slice = self.max_slice.unwrap_or_default();
@@ -295,6 +299,11 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
 
 fn list<T>(text: &str, value: fn(&str) -> Result<T, &'static str>) -> Result<List<T>, &'static str> {
     text.split(',').map(|part| value(part.trim())).collect::<Result<_, _>>().map(List)
+}
+
+/// `auto` is an empty list.
+fn offload(text: &str) -> Result<List<Offload>, girandole_schedules::Error> {
+    (text != "auto").then(|| text.parse()).into_iter().collect::<Result<_, _>>().map(List)
 }
 
 fn bytes(text: &str) -> Result<u64, &'static str> {

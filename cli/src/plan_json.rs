@@ -39,7 +39,7 @@ struct Summary {
     memory: Option<Memory>,
 }
 
-/// What `--model` adds to it. The two lists have an entry for each rank of the job, one replica after another.
+/// What `--model` adds to it. The last three lists have an entry for each rank of the job, one replica after another.
 #[derive(Serialize)]
 struct Memory {
     #[serde(flatten)]
@@ -48,7 +48,9 @@ struct Memory {
     slices: usize,
     partition: Vec<Decimal>,
     recomputed_layers: Vec<usize>,
+    offload: Vec<&'static str>,
     peak_bytes: Vec<u64>,
+    host_bytes: Vec<u64>,
     memory: Vec<RankMemory>,
 }
 
@@ -62,6 +64,8 @@ impl Memory {
             partition: layout.partition().into_iter().map(Decimal).collect(),
             recomputed_layers: layout.recomputed().collect(),
             peak_bytes: forecast.peaks().repeat(replicas),
+            offload: layout.offload().names(),
+            host_bytes: forecast.host_bytes().repeat(replicas),
             memory: forecast.ranks.repeat(replicas),
         }
     }

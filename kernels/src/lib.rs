@@ -13,6 +13,7 @@ mod device;
 mod key;
 mod limits;
 mod mask;
+mod offload;
 mod operands;
 mod packed;
 mod random;
@@ -30,6 +31,7 @@ pub use self::device::{fastest, note_idle, prepare, time_launches, upload, uploa
 pub use self::key::Key;
 pub use self::limits::check_size;
 pub use self::mask::Mask;
+pub use self::offload::{Copying, HostLink, Parked, Room, can_offload, host_link};
 pub use self::operands::*;
 pub use self::packed::{Packed, Scales};
 pub use self::random::{Draw, Law, Sampler};

@@ -141,6 +141,8 @@ pub enum Step {
     Recv(Transfer),
     /// Start the sum of gradients that has this place in [`Layout::set_reductions`](crate::Layout::set_reductions).
     Reduce(usize),
+    /// Move something between the device and the host.
+    Copy(crate::HostCopy),
 }
 
 impl fmt::Display for Step {
@@ -150,6 +152,7 @@ impl fmt::Display for Step {
             Self::Send(transfer) => write!(f, "send {} to rank {}", transfer.producer, transfer.to),
             Self::Recv(transfer) => write!(f, "receive {} from rank {}", transfer.producer, transfer.from),
             Self::Reduce(index) => write!(f, "start reduction {index}"),
+            Self::Copy(copy) => copy.fmt(f),
         }
     }
 }

@@ -116,17 +116,17 @@ impl Timeline {
                     svg += &text(x + width / 2.0, y + 18, "middle", label);
                 }
             }
-            for Span { what, start, end } in &lane.reductions {
+            for Span { what, start, end } in &lane.beside {
                 let [left, right] = [start, end].map(|time| ((time - window.0) / window.1).clamp(0.0, 1.0) * WIDTH);
-                svg += &rect(LEFT + left, y + ROW - 8, (right - left).max(1.0), 6, REDUCTION, what);
+                svg += &rect(LEFT + left, y + ROW - 8, (right - left).max(1.0), 6, REDUCTION, &what.0);
             }
         }
         let shades = |kind: ActionKind| COLOURS[kind as usize].iter().take(1 + usize::from(self.has_chunks()));
         let mut legend: Vec<_> =
             self.kinds().map(|kind| (shades(kind).map(|colour| colour.1).collect(), kind.describe())).collect();
-        let has_sums = self.lanes.iter().any(|lane| !lane.reductions.is_empty());
+        let has_sums = self.lanes.iter().any(|lane| !lane.beside.is_empty());
         legend.extend(self.has_others().then(|| (vec![OTHER.1], "other work")));
-        legend.extend(has_sums.then(|| (vec![REDUCTION], "sum of gradients")));
+        legend.extend(has_sums.then(|| (vec![REDUCTION], "sum of gradients, or copy")));
         let has_slices = self.lanes.iter().any(|lane| lane.slices.iter().any(Option::is_some));
         legend.extend(has_slices.then(|| (vec![SLICE], "slice of a row")));
         legend.push((vec![IDLE], "idle"));

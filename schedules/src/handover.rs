@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::costs::Times;
 use crate::error::refuse;
-use crate::{Costs, Layout, Placement, Planner, Rank, Result, Schedule, ScheduleKind, Slices, StageId};
+use crate::{Costs, Layout, Offload, Placement, Planner, Rank, Result, Schedule, ScheduleKind, Slices, StageId};
 
 /// What a layout has beyond its planner's settings.
 #[derive(Serialize, Deserialize)]
@@ -14,6 +14,7 @@ struct Found {
     rank_of: Vec<usize>,
     cuts: Vec<usize>,
     recomputed: Vec<bool>,
+    offload: Offload,
     times: Times,
     unit: f64,
     /// The sizes, the slices, and the schedule as CSV.
@@ -29,6 +30,7 @@ impl Layout {
             rank_of: (0..placement.stages()).map(|stage| placement.rank_of(StageId(stage)).0).collect(),
             cuts: self.cuts.clone(),
             recomputed: self.recomputed.clone(),
+            offload: self.offload,
             times: costs.shapes[0].clone(),
             unit: costs.unit,
             typical: self
@@ -62,6 +64,7 @@ impl Planner {
             max_held: self.max_held,
             typical: typical.transpose()?,
             recomputed: found.recomputed,
+            offload: found.offload,
             reductions: Vec::new(),
         })
     }

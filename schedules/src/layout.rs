@@ -8,7 +8,7 @@ use crate::generators::forward_only;
 use crate::microbatches::comma_separated;
 use crate::partition::rounded;
 use crate::search::{Search, fits};
-use crate::{Costs, Parts, Placement, Plan, Rank, Schedule, ScheduleKind, Slices, StageId, limits};
+use crate::{Costs, Offload, Parts, Placement, Plan, Rank, Schedule, ScheduleKind, Slices, StageId, limits};
 
 /// Where each layer lives, and the source of plans for that arrangement.
 ///
@@ -29,6 +29,7 @@ pub struct Layout {
     pub(crate) typical: Option<(Vec<usize>, Schedule)>,
     /// For each part.
     pub(crate) recomputed: Vec<bool>,
+    pub(crate) offload: Offload,
     pub(crate) reductions: Vec<Vec<StageId>>,
 }
 
@@ -74,6 +75,11 @@ impl Layout {
         (0..self.parts.layers()).filter(|&layer| self.recomputed[self.parts.of_layer(layer)].contains(&true))
     }
 
+    /// What waits in the host's memory.
+    pub fn offload(&self) -> Offload {
+        self.offload
+    }
+
     /// Has plans sum gradients over ranks. Each entry lists the stages that use some weights, and is reduced once
     /// they have all finished, but not before the entries ahead of it. Replicas must give the same list, and then wait
     /// for each other in one order whatever their microbatches. Panics if there is no such stage.
@@ -103,7 +109,7 @@ impl Layout {
 
     /// [`plan`](Self::plan) where some microbatches hold slices of rows. The schedule is reordered as those need.
     pub fn sliced_plan(&self, sizes: &[usize], slices: &Slices) -> Result<Plan> {
-        Plan::new(self.schedule(sizes, slices)?, self.costs.for_batch(sizes), &self.reductions)
+        Plan::new(self.schedule(sizes, slices)?, self.costs.for_batch(sizes), &self.reductions, self.offload)
     }
 
     pub(crate) fn schedule(&self, sizes: &[usize], slices: &Slices) -> Result<Schedule> {
@@ -125,7 +131,12 @@ impl Layout {
     pub fn forward_plan(&self, microbatches: usize, slices: &Slices) -> Result<Plan> {
         slices.check(microbatches)?;
         limits::check_forwards(self.placement.stages(), microbatches)?;
-        Plan::new(forward_only(&self.placement, (microbatches, slices))?, self.costs.clone().sizes(&[]), &[])
+        Plan::new(
+            forward_only(&self.placement, (microbatches, slices))?,
+            self.costs.clone().sizes(&[]),
+            &[],
+            self.offload,
+        )
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::reduction::{Unfinished, members};
 use crate::verify::verify;
-use crate::{Costs, Rank, Result, Schedule, StageId, Step, Timeline};
+use crate::{Costs, Error, Offload, Rank, Result, Schedule, StageId, Step, Timeline, offload};
 
 /// What each rank does in one step of training or evaluation.
 ///
@@ -16,8 +16,18 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(schedule: Schedule, costs: Costs, reductions: &[Vec<StageId>]) -> Result<Self> {
-        let rows = lower(&schedule, &costs, reductions);
+    pub(crate) fn new(schedule: Schedule, costs: Costs, reductions: &[Vec<StageId>], offload: Offload) -> Result<Self> {
+        let with_copies = |(rank, row)| {
+            let row = offload::lower(row, schedule.actions(Rank(rank)), offload);
+            offload::verify(&row, offload)
+                .map_err(|problem| Error::Plan { problem: format!("rank {rank} {problem}") })?;
+            Ok(row)
+        };
+        let rows = lower(&schedule, &costs, reductions)
+            .into_iter()
+            .enumerate()
+            .map(with_copies)
+            .collect::<Result<Vec<_>>>()?;
         verify(&schedule, &rows, reductions)?;
         Ok(Self { schedule, costs, rows })
     }

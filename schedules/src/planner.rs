@@ -5,7 +5,7 @@ use crate::costs::check_costs;
 use crate::error::{Result, refuse};
 use crate::limits::PARTS;
 use crate::search::{Search, faster, fits};
-use crate::{Cost, Costs, Layout, Partition, Parts, Placement, Profile, ScheduleKind, Slices, StageId};
+use crate::{Cost, Costs, Layout, Offload, Partition, Parts, Placement, Profile, ScheduleKind, Slices, StageId};
 
 /// What is spread over the ranks.
 #[derive(Clone, Debug)]
@@ -25,6 +25,7 @@ pub struct Planner {
     pub(crate) partition: Partition,
     recomputed: Vec<usize>,
     speeds: Vec<f64>,
+    pub(crate) offload: Offload,
 }
 
 impl Planner {
@@ -35,8 +36,18 @@ impl Planner {
 
     /// The same for layers within which a stage may end.
     pub fn of_parts(kind: ScheduleKind, ranks: usize, parts: Parts) -> Self {
-        let (partition, recomputed, speeds) = Default::default();
-        Self { kind, ranks, work: Work::Layers(parts), chunks: None, max_held: None, partition, recomputed, speeds }
+        let (partition, recomputed, speeds, offload) = Default::default();
+        Self {
+            kind,
+            ranks,
+            work: Work::Layers(parts),
+            chunks: None,
+            max_held: None,
+            partition,
+            recomputed,
+            speeds,
+            offload,
+        }
     }
 
     /// Plans for ranks that each spend `cost` on a microbatch, shared equally by their chunks, with a latency of `hop`
@@ -68,6 +79,12 @@ impl Planner {
     #[must_use]
     pub fn recompute(self, layers: impl IntoIterator<Item = usize>) -> Self {
         Self { recomputed: layers.into_iter().collect(), ..self }
+    }
+
+    /// What waits in the host's memory. With weights there, an open schedule is `looped-bfs` with many chunks.
+    #[must_use]
+    pub fn offload(self, offload: Offload) -> Self {
+        Self { offload, ..self }
     }
 
     /// Each rank's relative speed, by which its costs are divided. With none, all are 1.
@@ -233,6 +250,7 @@ impl Planner {
         let (kind, recomputed, max_held) = (self.kind.clone(), self.recomputed(&parts), self.max_held);
         let costs = Costs::of_mean(own.times(&cuts, &recomputed, &speeds)).sizes(sizes);
         Layout {
+            offload: self.offload,
             kind,
             placement,
             parts,

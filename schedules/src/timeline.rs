@@ -22,7 +22,8 @@ pub(crate) struct Lane {
     pub slices: Vec<Option<String>>,
     pub transfers: Vec<Span<Transfer>>,
     pub others: Vec<Span<String>>,
-    pub reductions: Vec<Span<String>>,
+    /// Reductions and copies, each with its category.
+    pub beside: Vec<Span<(String, &'static str)>>,
 }
 
 impl Lane {
@@ -70,7 +71,12 @@ impl Timeline {
     /// Records a sum of gradients over ranks, which runs beside the rank's actions.
     pub fn add_reduction(&mut self, rank: Rank, stages: &[StageId], start: f64, end: f64) {
         let what = format!("gradients of stage {}", comma_separated(stages));
-        self.lanes[rank.0].reductions.push(Span { what, start, end: end.max(start) });
+        self.lanes[rank.0].beside.push(Span { what: (what, "reduction"), start, end: end.max(start) });
+    }
+
+    /// Records a copy between a rank's device and its host, which runs beside its actions.
+    pub fn add_copy(&mut self, rank: Rank, name: &str, start: f64, end: f64) {
+        self.lanes[rank.0].beside.push(Span { what: (name.into(), "copy"), start, end: end.max(start) });
     }
 
     /// The time from the start of the first action to the end of the last.
@@ -132,8 +138,8 @@ impl Timeline {
                 let payload = if what.producer.kind == ActionKind::Forward { "output" } else { "gradient" };
                 (format!("{payload} of {} to rank {}", what.producer, what.to), "transfer", *start, *end)
             });
-            let reductions = lane.reductions.iter().map(|span| (span.what.clone(), "reduction", span.start, span.end));
-            let mut beside_actions: Vec<_> = transfers.chain(reductions).collect();
+            let others = lane.beside.iter().map(|span| (span.what.0.clone(), span.what.1, span.start, span.end));
+            let mut beside_actions: Vec<_> = transfers.chain(others).collect();
             beside_actions.sort_by(|a, b| a.2.total_cmp(&b.2));
             // Viewers drop events that overlap on one track, so each takes the first track that is free.
             let mut busy_until = [f64::NEG_INFINITY; 32];

@@ -81,6 +81,7 @@ impl Verifier<'_> {
             while let Some(step) = self.next(rank) {
                 match step {
                     Step::Compute(action) => self.compute(rank, action)?,
+                    Step::Copy(_) => {}
                     Step::Reduce(_) => break,
                     Step::Send(transfer) | Step::Recv(transfer) => {
                         let (peer, counterpart) = other_end(step, transfer);
@@ -97,7 +98,7 @@ impl Verifier<'_> {
             self.reduce(&mut runnable)?;
         }
         let waits = |rank: Rank| match self.next(rank)? {
-            Step::Compute(_) | Step::Reduce(_) => None,
+            Step::Compute(_) | Step::Reduce(_) | Step::Copy(_) => None,
             step @ (Step::Send(transfer) | Step::Recv(transfer)) => {
                 Some((format!("rank {rank} waits for ever to {step}"), other_end(step, transfer).0))
             }

@@ -27,6 +27,8 @@ REFERENCES = [
         for layout in ["1f1b --microbatches 3 --replicas 2 --recompute", "1f1b --microbatches auto", "zbv"]
     ],
     ("llama-tiny", "1f1b --composed"),
+    ("llama-tiny", f"looped-bfs --offload activations,optimizer,weights {BF16}"),
+    ("llama-nf4", "gpipe --microbatches auto --replicas 2 --offload activations,optimizer,weights"),
     *[
         (name, "auto --microbatches auto --max-slice 5")
         for name in [

@@ -35,7 +35,7 @@ pub fn after<'a>(text: &'a str, start: &str) -> &'a str {
 
 #[test]
 fn a_smaller_budget_is_kept_and_is_never_much_faster() {
-    let job = "--ranks 4 --batch-size 16 --seq-len 4096 --dtype bf16 --device cuda --memory";
+    let job = "--ranks 4 --batch-size 16 --seq-len 4096 --dtype bf16 --device cuda --offload none --memory";
     let plans = [1000, 12, 9, 8, 7].map(|gibibytes| (gibibytes, summary("llama-1b", &format!("{job} {gibibytes}GiB"))));
     assert!(plans.iter().all(|(gibibytes, plan)| peak(plan) <= gibibytes << 30));
     let times = plans.each_ref().map(|(_, plan)| plan["makespan"].as_f64().unwrap());

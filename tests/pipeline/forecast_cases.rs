@@ -17,7 +17,7 @@ const QWEN3: &str = r#"{"model_type": "qwen3", "vocab_size": 512, "hidden_size":
 
 /// A config, and flags that follow `--batch-size 8 --seq-len 256`. On a GPU no rank holds less than the 5 MiB that the
 /// check of the kernels takes at the start.
-pub const CASES: [(&str, &str); 43] = [
+pub const CASES: [(&str, &str); 47] = [
     (LLAMA, "--ranks 1 --microbatches 1"),
     (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
     (LLAMA, "--ranks 2"),
@@ -44,6 +44,13 @@ pub const CASES: [(&str, &str); 43] = [
     (QWEN3, "--ranks 1 --microbatches 1 --lora-rank 8 --lora-dropout 0.1"),
     (LLAMA, "--ranks 2 --lora-rank 8 --quantize nf4"),
     (WIDE_LLAMA, "--ranks 1 --lora-rank 8 --quantize nf4 --batch-size 2 --seq-len 64 --dtype bf16"),
+    (WIDE_LLAMA, "--ranks 1 --batch-size 2 --seq-len 32 --offload optimizer"),
+    (WIDE_LLAMA, "--ranks 1 --batch-size 2 --seq-len 32 --offload optimizer,weights"),
+    (LLAMA, "--ranks 2 --schedule gpipe --microbatches 8 --seq-len 512 --offload activations"),
+    (
+        TIED_LLAMA,
+        "--ranks 2 --schedule interleaved-zb --chunks 3 --batch-size 4 --offload activations,optimizer,weights",
+    ),
     (QWEN3, "--ranks 2"),
     (QWEN3, "--ranks 2 --schedule zb-h2 --dtype bf16"),
     (GPT2, "--ranks 2"),

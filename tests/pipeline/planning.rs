@@ -41,7 +41,7 @@ fn plan_and_train_agree_and_the_partition_that_they_print_can_be_given() {
 
 #[test]
 fn each_rank_keeps_its_own_budget_and_gets_work_for_its_speed() {
-    let job = "--device cuda --lora-rank 8 --seq-len 8192 --batch-size 8";
+    let job = "--device cuda --lora-rank 8 --seq-len 8192 --batch-size 8 --offload none";
     let peaks = numbers(&summary("llama-8b", &format!("{job} --memory 22GiB,9GiB")), "peak_bytes");
     assert!(peaks.len() == 2 && peaks[0] <= 22.0 * 2f64.powi(30) && peaks[1] <= 9.0 * 2f64.powi(30), "{peaks:?}");
     fail(&mut plan("llama-8b", &format!("{job} --memory 9GiB")), 2, &["nothing fits"]);
@@ -71,4 +71,24 @@ fn devices_form_replicas_where_the_model_leaves_room_for_them() {
     assert_eq!(mesh("--lora-rank 8 --memory 6GiB"), [4, 1]);
     assert_eq!([mesh("--lora-rank 8 --ranks 2"), mesh("--lora-rank 8 --replicas 2")], [[2, 2]; 2]);
     fail(&mut plan("llama-8b", "--devices 4 --ranks 3"), 2, &["--devices 4"]);
+}
+
+#[test]
+fn offload_is_chosen_only_where_it_is_needed_and_the_host_has_room() {
+    let job = "--device cuda --seq-len 2048";
+    let offload = |flags: &str| summary("llama-8b", &format!("{job} {flags}"))["offload"].to_string();
+    assert_eq!(offload("--ranks 4 --memory 70GiB"), "[]");
+    assert_eq!(offload("--ranks 4 --memory 22GiB"), r#"["optimizer"]"#);
+    assert_eq!(offload("--ranks 4 --offload weights,activations"), r#"["activations","weights"]"#);
+    let alone = summary("llama-8b", &format!("{job} --ranks 1 --memory 22GiB --offload optimizer,weights"));
+    assert_near(numbers(&alone, "host_bytes")[0], 18.0 * 8.03e9, 1e-3, "2 + 4 + 12 bytes a weight");
+    let refusal = run(&mut plan("llama-8b", &format!("{job} --ranks 1 --memory 22GiB --host-memory 64GiB"))).1;
+    let enough = after(&refusal, "by offload, with ");
+    assert!(offload(&format!("--ranks 1 --memory 22GiB --host-memory {enough}")).contains("weights"));
+    fail(&mut plan("llama-8b", &format!("{job} --ranks 4 --memory 22GiB --offload none")), 2, &["nothing fits"]);
+    fail(&mut plan("llama-8b", "--offload gradients"), 2, &["--offload", "gradients"]);
+
+    let on_cpu = summary("llama-bench", "--offload optimizer");
+    assert_eq!((on_cpu["offload"].to_string(), &on_cpu["host_bytes"]), ("[]".into(), &on_cpu["peak_bytes"]));
+    fail(&mut plan("llama-bench", "--host-memory 10MiB"), 2, &["--host-memory is 10.0 MiB"]);
 }

@@ -35,7 +35,7 @@ fn launches_waits_uploads_and_the_peak_are_counted() -> Outcome {
     let totals: Value = serde_json::from_slice(&std::fs::read(folder.path().join("00.json"))?)?;
     // The launches are the zeros, the product, the kernel and the copy. The waits are cudarc's at the start, the polled
     // event, and the download.
-    let expected = json!({"launches": 4, "unaligned_products": 1, "synchronisations": 3, "uploaded_bytes": 16, "nccl_bytes": 0, "peak_bytes": 4_000_000_000_016u64});
+    let expected = json!({"launches": 4, "unaligned_products": 1, "synchronisations": 3, "uploaded_bytes": 16, "downloaded_bytes": 16, "nccl_bytes": 0, "peak_bytes": 4_000_000_000_016u64});
     assert_eq!(totals, expected);
     Ok(())
 }

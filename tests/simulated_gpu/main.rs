@@ -23,6 +23,7 @@ mod forecasts;
 mod gpu;
 #[path = "../pipeline/kernel_cases.rs"]
 mod kernel_cases;
+mod offload;
 mod overlap;
 #[path = "../pipeline/schedule_files.rs"]
 mod schedule_files;

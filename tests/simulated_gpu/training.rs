@@ -12,9 +12,9 @@ use crate::schedule_files::schedule_files;
 
 const RANKS: usize = 4;
 // Narrow, since the time goes to interpreting kernels. The reference cases run in `tests/gpu.sh`.
-const GPT2: &str = r#"{"model_type": "gpt2", "vocab_size": 101, "n_embd": 8, "n_head": 2, "n_layer": 6,
+pub const GPT2: &str = r#"{"model_type": "gpt2", "vocab_size": 101, "n_embd": 8, "n_head": 2, "n_layer": 6,
     "n_positions": 12, "initializer_range": 0.3}"#;
-const LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 101, "hidden_size": 8, "intermediate_size": 32,
+pub const LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 101, "hidden_size": 8, "intermediate_size": 32,
     "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 6, "max_position_embeddings": 12,
     "initializer_range": 0.3}"#;
 

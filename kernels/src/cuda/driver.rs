@@ -1,7 +1,7 @@
-//! The CUDA backend's unsafe code: uninitialised memory, launches, cuBLAS, and copies from pinned memory.
+//! The CUDA backend's unsafe code: uninitialised memory, launches, cuBLAS, and copies with pinned memory.
 //!
 //! Kernels and cuBLAS get plain addresses, so they stay within their buffers only if the sizes that come with them are
-//! right. All work goes on the device's one stream, on which buffers are freed too.
+//! right. All work but offload's copies goes on the device's one stream, on which buffers are freed too.
 
 use std::ffi::c_void;
 
@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasSetMathMode, cudaDataType,
 };
 use candle_core::cuda::cudarc::driver::{
-    self, CudaFunction, CudaSlice, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg,
+    self, CudaFunction, CudaSlice, CudaStream, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg,
 };
 use candle_core::cuda::{CudaStorageSlice, WrapErr, cudarc};
 use candle_core::{CudaDevice, CudaStorage, DType, Error, Result, Storage, bail};
@@ -51,6 +51,19 @@ pub fn address(storage: &Storage) -> Result<u64> {
         CudaStorageSlice::I64(slice) => of(slice),
         _ => bail!("the CUDA kernels take no {:?}", storage.dtype()),
     })
+}
+
+/// The length of a storage of the dtypes that [`allocate`] takes.
+pub fn elements(storage: &CudaStorage) -> usize {
+    match &storage.slice {
+        CudaStorageSlice::F32(slice) => slice.len(),
+        CudaStorageSlice::BF16(slice) => slice.len(),
+        CudaStorageSlice::F16(slice) => slice.len(),
+        CudaStorageSlice::F64(slice) => slice.len(),
+        CudaStorageSlice::U32(slice) => slice.len(),
+        CudaStorageSlice::I64(slice) => slice.len(),
+        _ => usize::MAX,
+    }
 }
 
 /// Launches a kernel whose one parameter is `words`.
@@ -145,4 +158,34 @@ pub fn copy_to_device(device: &CudaDevice, to: &Storage, start: usize, bytes: &[
     // SAFETY: the driver has read pageable memory when it returns, and pinned memory is never freed.
     unsafe { driver::result::memcpy_htod_async(address(to)? + start as u64, bytes, device.cuda_stream().cu_stream()) }
         .w()
+}
+
+/// One side of a copy.
+pub enum HostBytes {
+    /// An address in memory from [`pin`], to which the host keeps no reference.
+    Pinned(usize),
+    Pageable(Vec<u8>),
+}
+
+/// Queues a copy of `count` bytes, for which both sides have room.
+pub fn copy_with_host(
+    stream: &CudaStream,
+    device: u64,
+    host: &mut HostBytes,
+    count: usize,
+    to_host: bool,
+) -> Result<()> {
+    let host: *mut c_void = match host {
+        HostBytes::Pinned(address) => std::ptr::with_exposed_provenance_mut(*address),
+        HostBytes::Pageable(bytes) => bytes[..count].as_mut_ptr().cast(),
+    };
+    stream.context().bind_to_thread().w()?;
+    // SAFETY: the driver is done with pageable memory when it returns, and pinned memory is never freed.
+    let outcome = unsafe {
+        match to_host {
+            true => driver::sys::cuMemcpyDtoHAsync_v2(host, device, count, stream.cu_stream()),
+            false => driver::sys::cuMemcpyHtoDAsync_v2(device, host, count, stream.cu_stream()),
+        }
+    };
+    outcome.result().w()
 }

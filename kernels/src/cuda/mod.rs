@@ -10,6 +10,7 @@ mod flash;
 mod head_norm;
 mod launch;
 mod linear;
+mod link;
 mod modules;
 mod norm;
 mod optimizer;
@@ -22,6 +23,7 @@ use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, DType, Device, Result, Shape, Tensor, bail};
 
 use self::launch::{Gpu, Offset, THREADS, block_size};
+pub(crate) use self::link::Link;
 use self::modules::Modules;
 pub(crate) use self::staging::{is_open, reset, upload, upload_pieces};
 pub(crate) use self::timing::time_launches;

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use girandole_comm::{Communicator, Message, RecvHandle, SendHandle};
-use girandole_schedules::{Action, ActionKind, Layout, Microbatch, Plan, StageId, Step, Transfer};
+use girandole_schedules::{Action, ActionKind, Cargo, HostCopy, Layout, Microbatch, Plan, StageId, Step, Transfer};
 
+use super::copies::Copies;
 use super::stage::{StagePass, StageState};
 use super::{Boundary, BoundaryGradients, LocalLayers};
 use crate::autograd::Deferred;
@@ -89,6 +90,7 @@ struct State {
     /// The latest to each peer.
     sends: BTreeMap<usize, SendHandle>,
     held: HashMap<(StageId, Microbatch), Pending>,
+    copies: Copies,
     outputs: Outputs,
 }
 
@@ -119,6 +121,7 @@ impl Interpreter<'_> {
                 Step::Recv(transfer) => self.receive(transfer, &mut state)?,
                 Step::Send(transfer) => self.send(transfer, &mut state)?,
                 Step::Reduce(index) => gradient_sync.map_or(Ok(()), |sync| sync.start(index))?,
+                Step::Copy(copy) => self.copy(copy, &mut state)?,
                 Step::Compute(action) => {
                     // Reductions that come right after an action may start within it. After a send they must wait, since
                     // on a GPU they would hold it up.
@@ -135,6 +138,15 @@ impl Interpreter<'_> {
         }
         state.sends.into_values().try_for_each(SendHandle::wait)?;
         Ok(state.outputs)
+    }
+
+    fn copy(&self, copy: HostCopy, state: &mut State) -> Result<()> {
+        let held = match copy {
+            HostCopy::Store(Cargo::Activations(stage, microbatch)) => state.held.get_mut(&(stage, microbatch)),
+            _ => None,
+        };
+        let inputs = if let Some(Pending::Activations(kept)) = held { kept.inputs() } else { Vec::new() };
+        Ok(state.copies.run(copy, self.local_layers, inputs)?)
     }
 
     fn receive(&self, transfer: Transfer, state: &mut State) -> Result<()> {
@@ -158,6 +170,7 @@ impl Interpreter<'_> {
     /// Waits for the action's input and computes it. A failure stops the job.
     fn run_action(&self, action: Action, plan: &Plan, state: &mut State, timer: Option<&mut Timer>) -> Result<()> {
         let input = state.take_input(action)?;
+        state.copies.before(action)?;
         let _span = tracing::debug_span!("action", %action).entered();
         self.comm.check()?;
         self.comm.set_activity(describe(action));

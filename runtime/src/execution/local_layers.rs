@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var, bail};
 use girandole_kernels::{Kernels, check_size};
-use girandole_schedules::Parts;
+use girandole_schedules::{Parts, StageId};
 use parking_lot::Mutex;
 
 use super::candle_advice::with_advice;
@@ -28,6 +28,8 @@ pub(crate) struct LocalLayers<'m> {
     pub saved_bytes: SavedBytes,
     pub progress: BackwardProgress,
     pub row_states: RowStates,
+    /// For each stage whose gradients are on the host, their [`sums_of_squares`](Self::sums_of_squares).
+    pub stored_squares: Mutex<BTreeMap<StageId, Vec<Tensor>>>,
     /// A variable that attached nodes take as an argument, so that candle never skips them.
     pub(super) anchor: Var,
     pub composed: bool,
@@ -44,8 +46,10 @@ impl<'m> LocalLayers<'m> {
     /// Builds the parts `own`, which must ascend.
     pub fn build(parts: &Parts, own: impl Iterator<Item = usize>, source: Source<'_, 'm>) -> Result<Self> {
         let (model, mut parameters) = (source.model, Parameters::default());
+        parameters.host = source.host.cloned();
         let build = |part| {
             let layer = parameters.record(source, part, |vb| build_part(model, parts, part, vb));
+            parameters.park_weights()?;
             Ok((part, layer.map_err(|cause| within(format_args!("building layer {}", parts.layer_of(part)), cause))?))
         };
         let layers = own.map(build).collect::<Result<_>>()?;
@@ -54,6 +58,7 @@ impl<'m> LocalLayers<'m> {
             model,
             parts: parts.clone(),
             row_states: RowStates::default(),
+            stored_squares: Mutex::default(),
             parameters,
             saved_bytes: SavedBytes::default(),
             progress: BackwardProgress::default(),
@@ -78,6 +83,24 @@ impl<'m> LocalLayers<'m> {
 
     pub fn kernels(&self, dtype: DType) -> &'static dyn Kernels {
         kernels(self.device(), dtype, self.composed)
+    }
+
+    /// The sums of the tensors' squares, as f64 scalars on the device: one for each dtype among them.
+    pub fn sums_of_squares(&self, tensors: impl Iterator<Item = Tensor>) -> Result<Vec<Tensor>> {
+        let mut tensors: Vec<_> = tensors.collect();
+        tensors.sort_by_key(|tensor| tensor.dtype().as_str());
+        let of_dtype = |tensors: &[Tensor]| self.kernels(tensors[0].dtype()).sum_of_squares(tensors);
+        tensors.chunk_by(|a, b| a.dtype() == b.dtype()).map(of_dtype).collect()
+    }
+
+    /// Those of the gradients of a stage's own parameters. They are summed apart whether or not they are offloaded, so
+    /// that the norm has the same bits either way.
+    pub fn squares_of(&self, stage: StageId) -> Result<Vec<Tensor>> {
+        let stored = self.stored_squares.lock().remove(&stage);
+        stored.map_or_else(
+            || self.sums_of_squares(self.parameters.of_stage(stage).filter_map(|own| own.gradient.get())),
+            Ok,
+        )
     }
 
     /// Runs `parts` on the input, and then the loss if there are labels.

@@ -2,6 +2,7 @@
 
 mod boundary;
 mod candle_advice;
+mod copies;
 mod coupled_loss;
 mod interpreter;
 mod local_layers;

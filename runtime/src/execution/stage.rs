@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 
 use super::share::Share;
 use super::{Boundary, BoundaryGradients, LocalLayers, Pass, PassInput};
@@ -23,6 +23,20 @@ enum Kept {
     Input { parts: Range<usize>, input: Boundary, buffers: Buffers },
     /// Of parts that no gradient goes through, such as frozen ones with nothing trainable before them.
     Nothing { inputs: usize },
+}
+
+impl StageState {
+    /// The inputs of its recomputed layers, but for those that a graph holds too.
+    pub fn inputs(&mut self) -> Vec<&mut Tensor> {
+        let (mut all, mut follows_graph) = (Vec::new(), false);
+        for kept in &mut self.runs {
+            let is_held = std::mem::replace(&mut follows_graph, matches!(kept, Kept::Graph(_)));
+            if let (Kept::Input { input, .. }, false) = (kept, is_held) {
+                all.extend(&mut input.tensors);
+            }
+        }
+        all
+    }
 }
 
 /// One stage and one microbatch.

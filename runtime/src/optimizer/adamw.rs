@@ -142,6 +142,10 @@ impl Optimizer for AdamW {
         Ok(())
     }
 
+    fn tensors(&self, name: &str) -> Option<Vec<Tensor>> {
+        Some(self.moments.get(name).map_or(Vec::new(), |own| vec![own.first.clone(), own.second.clone()]))
+    }
+
     fn set_learning_rate(&mut self, rate: f64) {
         self.rate = rate;
     }

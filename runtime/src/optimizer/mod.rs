@@ -56,7 +56,8 @@ pub enum OptimizerKind {
 
 /// Turns gradients into new weights. It must be deterministic, since each copy of a shared weight is updated apart.
 pub trait Optimizer {
-    /// Updates the weights. Every call lists all of this rank's optimized parameters, in the same order.
+    /// Updates the weights. Every call lists all of this rank's optimized parameters, in the same order, unless
+    /// it gives its [`tensors`](Self::tensors).
     fn step(&mut self, updates: &[Update]) -> Result<()>;
 
     /// Sets the learning rate of the next step.
@@ -88,6 +89,13 @@ pub trait Optimizer {
     /// does not fit fails in its first step.
     fn allocate(&mut self, _name: &str, _master: &Tensor) -> Result<()> {
         Ok(())
+    }
+
+    /// The tensors that [`allocate`](Self::allocate) or [`restore`](Self::restore) made for the named parameter, if it has
+    /// any yet, so that they can wait in the host's memory. [`step`](Self::step) must then change them in place, and take
+    /// the parameters a few at a time. With `None`, the default, neither they nor trained weights are offloaded.
+    fn tensors(&self, _name: &str) -> Option<Vec<Tensor>> {
+        None
     }
 
     /// What a checkpoint must hold for the named parameter. By default, saving is refused.

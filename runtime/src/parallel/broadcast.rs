@@ -14,11 +14,16 @@ impl Ownership {
         for (group, names) in &self.shared {
             for &leader in group.ranks() {
                 let led = names.iter().filter(|name| self.entries[*name].leader == leader);
-                let led: Vec<_> = led.map(|name| &parameters.by_name[name]).collect();
-                if !led.is_empty() {
-                    let masters: Vec<_> = led.iter().map(|parameter| parameter.master.detach()).collect();
-                    comm.start_in_place(InPlace::Broadcast(leader), &masters, group)?.wait()?;
-                    led.iter().try_for_each(|parameter| parameter.refresh())?;
+                let led = led.map(|name| (name, &parameters.by_name[name]));
+                // Checksums have shown that the copies of a base are equal.
+                let led: Vec<_> = led.filter(|(_, parameter)| !parameter.role.is_base()).collect();
+                // With offload, the device has room for one at a time.
+                for led in led.chunks(if parameters.host.is_some() { 1 } else { usize::MAX }) {
+                    led[0].1.on_device(led[0].0, || {
+                        let masters: Vec<_> = led.iter().map(|(_, parameter)| parameter.master.detach()).collect();
+                        comm.start_in_place(InPlace::Broadcast(leader), &masters, group)?.wait()?;
+                        Result::<()>::Ok(led.iter().try_for_each(|(_, parameter)| parameter.refresh())?)
+                    })?;
                 }
             }
         }

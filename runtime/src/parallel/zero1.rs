@@ -25,7 +25,9 @@ pub(crate) fn shard_of(elements: usize, mesh: Mesh) -> Option<Range<usize>> {
 pub(crate) fn shard(parameters: &mut Parameters, mesh: Mesh, optimizer: OptimizerKind) -> Result<()> {
     for parameter in parameters.by_name.values_mut().filter(|parameter| parameter.role.is_optimized()) {
         if let Some(shard) = shard_of(parameter.whole().elem_count(), mesh) {
+            parameter.unpark_state()?;
             parameter.keep_shard(shard, optimizer == OptimizerKind::Fused)?;
+            parameter.park_state(parameters.host.as_ref(), Vec::new())?;
         }
     }
     Ok(())
@@ -46,10 +48,11 @@ pub(crate) fn all_gather(
     Ok(())
 }
 
-/// What this rank adds to the norm of the whole gradient. It takes shards even if it has the whole, so that the norm
-/// has the same bits either way.
+/// What this rank adds to the norm of the whole gradient, beside the parameters that have a stage. It takes shards even
+/// if it has the whole, so that the norm has the same bits either way.
 pub(crate) fn share_of_gradients(ownership: &Ownership, mesh: Mesh, parameters: &Parameters) -> Result<Vec<Tensor>> {
-    let sums = ownership.led_by(mesh, parameters).filter_map(|(_, parameter)| parameter.gradient.get());
+    let led = ownership.led_by(mesh, parameters).filter(|(_, parameter)| parameter.parking.stage.is_none());
+    let sums = led.filter_map(|(_, parameter)| parameter.gradient.get());
     let own = sums.filter_map(|sum| match shard_of(sum.elem_count(), mesh) {
         None if mesh.replica > 0 => None,
         shard => Some(view(&sum, shard.as_ref())),

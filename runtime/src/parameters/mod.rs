@@ -3,6 +3,7 @@
 mod checksum;
 mod master;
 mod parameter;
+mod parking;
 mod random;
 mod source;
 mod specs;
@@ -17,6 +18,7 @@ use candle_core::{Result, Tensor, TensorId, Var};
 pub(crate) use self::checksum::Base;
 pub use self::checksum::Trained;
 pub(crate) use self::parameter::{Parameter, TensorUse, view};
+pub(crate) use self::parking::Host;
 pub(crate) use self::random::Drawn;
 pub(crate) use self::source::Source;
 pub use self::specs::{TensorSpec, TensorSpecs};
@@ -27,6 +29,8 @@ use crate::model::Role;
 pub(crate) struct Parameters {
     pub by_name: BTreeMap<String, Parameter>,
     pub gradients: GradientsById,
+    /// It is there if anything is offloaded.
+    pub host: Option<Host>,
     bytes: u64,
 }
 

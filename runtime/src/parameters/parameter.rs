@@ -6,6 +6,7 @@ use candle_core::{DType, Result, Tensor, Var};
 use serde::{Deserialize, Serialize};
 
 use super::master::Master;
+use super::parking::Parking;
 use crate::autograd::Gradient;
 use crate::model::Role;
 use crate::storage::Stored;
@@ -34,6 +35,7 @@ pub(crate) struct Parameter {
     pub checksum: Option<u32>,
     /// Whether its first value came from the seed.
     pub is_drawn: bool,
+    pub parking: Parking,
 }
 
 /// What the planner and other ranks are told of a tensor.
@@ -70,6 +72,7 @@ impl Parameter {
             layers: Vec::new(),
             checksum: None,
             is_drawn: false,
+            parking: Parking::default(),
         })
     }
 
@@ -134,19 +137,25 @@ impl Parameter {
     /// All the elements, as exactly as this rank has them.
     pub fn copy(&self) -> Result<Tensor> {
         let exact = if self.has_whole_master() { &self.master } else { self.whole() };
-        exact.detach().copy()?.to_dtype(self.master.dtype())
+        self.parking.read(exact)?.copy()?.to_dtype(self.master.dtype())
     }
 
     /// The master, for a file.
     pub fn stored(&self, name: &str) -> Stored {
         let whole = (!self.has_whole_master()).then(|| self.whole().shape().clone());
-        Stored { name: name.into(), own: self.master.detach(), whole, dtype: self.master.dtype() }
+        Stored {
+            name: name.into(),
+            own: self.master.detach(),
+            parked: self.parking.of(&self.master),
+            whole,
+            dtype: self.master.dtype(),
+        }
     }
 
     /// A tensor of its optimizer state, for a file. One that has the shape of its shard is a shard too.
     pub fn stored_state(&self, key: String, own: Tensor) -> Stored {
         let whole = self.shard().filter(|shard| own.dims() == [shard.len()]).map(|_| self.whole().shape().clone());
-        Stored { name: key, dtype: own.dtype(), own, whole }
+        Stored { name: key, dtype: own.dtype(), parked: self.parking.of(&own), own, whole }
     }
 
     /// The reverse, for a tensor on the host.

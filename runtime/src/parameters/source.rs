@@ -5,7 +5,7 @@ use candle_nn::Init;
 use girandole_kernels::{Backend, check_size, upload_pieces};
 
 use super::checksum::{Base, Checksum, Provenance};
-use super::{Drawn, Parameter};
+use super::{Drawn, Host, Parameter};
 use crate::device::{kernels, upload};
 use crate::model::{Model, Role};
 use crate::storage::Checkpoint;
@@ -22,12 +22,14 @@ pub(crate) struct Source<'a, 'm> {
     pub composed: bool,
     /// The most bytes that the rank's tensors could take.
     pub capacity: u64,
+    /// It is there if anything is offloaded.
+    pub host: Option<&'a Host>,
 }
 
 impl<'a, 'm> Source<'a, 'm> {
     /// With no checkpoint and no limit.
     pub fn fresh(model: &'m dyn Model, seed: u64, dtype: DType, device: &'a Device) -> Self {
-        Self { model, checkpoint: None, seed, dtype, device, composed: false, capacity: u64::MAX }
+        Self { model, checkpoint: None, seed, dtype, device, composed: false, capacity: u64::MAX, host: None }
     }
 }
 
@@ -66,6 +68,7 @@ impl Source<'_, '_> {
         let gpu = Some(kernels(self.device, dtype, self.composed)).filter(|own| own.backend() == Backend::Cuda);
         let streamed = gpu.and_then(|_| self.stream(name, final_dtype, &mut checksum).transpose()).transpose()?;
         let stored = if streamed.is_none() { self.stored(name)? } else { None };
+        let is_lent = role.is_base() && stored.as_ref().is_some_and(|value| !value.device().is_cpu());
         let mut uploaded = |value: Tensor| {
             checksum.iter_mut().try_for_each(|checksum| checksum.add(&value))?;
             upload(name, &value.detach().to_dtype(final_dtype.unwrap_or(value.dtype()))?, self.device)
@@ -84,6 +87,8 @@ impl Source<'_, '_> {
             (.., None, _) => bail!("{name} has no initial value, and no shape to draw one with"),
         };
         let mut parameter = Parameter::new(value, role, dtype)?;
+        parameter.parking.is_lent = is_lent;
+        parameter.park_state(self.host, Vec::new())?;
         parameter.is_drawn = provenance != Provenance::Stored;
         if let Some(checksum) = checksum {
             let saved = self.checkpoint.map(Base::of).transpose().map_err(Error::wrap)?.unwrap_or_default();

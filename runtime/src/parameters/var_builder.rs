@@ -33,7 +33,8 @@ impl Backend<'_> {
                 let bytes =
                     shape.dims().iter().fold(dtype.size_in_bytes() as u64, |all, &n| all.saturating_mul(n as u64));
                 parameters.bytes = parameters.bytes.saturating_add(bytes);
-                if parameters.bytes > self.source.capacity {
+                if parameters.bytes > self.source.capacity && self.source.host.is_none_or(|host| !host.offload.weights)
+                {
                     let [needed, capacity] = [parameters.bytes, self.source.capacity].map(ByteSize);
                     bail!(
                         "with {name}, the rank's weights would take {needed}, but it has {capacity}: use more devices"
@@ -47,6 +48,7 @@ impl Backend<'_> {
             parameters.by_name.insert(name.into(), parameter);
         }
         let parameter = parameters.by_name.get_mut(name).expect("it was there, or has just been added");
+        parameter.unpark_weight()?;
         if parameter.layers.last() != Some(&self.layer) {
             parameter.layers.push(self.layer);
         }

@@ -13,10 +13,10 @@ use crate::device;
 use crate::error::{Error, Result};
 use crate::execution::LocalLayers;
 use crate::gather::gather;
-use crate::model::{LossKind, Setting};
+use crate::model::{LossKind, Role, Setting};
 use crate::optimizer::OptimizerKind;
 use crate::parallel::{GradientSync, Mesh, Ownership, zero1};
-use crate::parameters::{Parameters, Source};
+use crate::parameters::{Host, Parameters, Source};
 use crate::planning::{Capacity, Choices, Planned, Planning};
 use crate::storage::{Checkpoint, Checkpointer};
 use crate::telemetry::Timer;
@@ -31,12 +31,13 @@ impl<'m> PipelineBuilder<'m> {
         self.settings.seed = checkpoint.map_or(self.settings.seed, Checkpoint::seed);
         self.settings.host_memory = self.choices.host_memory;
         self.choices.optimizer = self.optimizer.kind();
+        self.choices.can_offload_state = self.optimizer.tensors("").is_some();
         self.agree(mesh)?;
 
         let (capacity, dtype, composed) = (Capacity::gather(&comm)?, self.choices.dtype, self.choices.force_composed);
         device::prepare(comm.device(), dtype, composed)?;
         let (seed, device, own_capacity) = (self.settings.seed, comm.device(), capacity.of_rank(comm.rank()));
-        let source = Source { model, checkpoint, seed, dtype, device, composed, capacity: own_capacity };
+        let source = Source { model, checkpoint, seed, dtype, device, composed, capacity: own_capacity, host: None };
         let (sample, largest, choices, notes) = (self.sample, self.largest, &mut self.choices, Vec::new());
         let mut planning = Planning { comm: &comm, mesh, choices, source, sample, largest, capacity, notes };
         let (Planned { mut layout, forecast, fitter, is_checked, stated }, takes_slices) = planning.plan()?;
@@ -46,7 +47,9 @@ impl<'m> PipelineBuilder<'m> {
         let shares = layout.parts().shares();
         let built = |own: Range<usize>| own.start..own.end.min(own.start.max(shares.start) + 1);
         let own = layout.placement().stages_of(mesh.rank).flat_map(|stage| built(layout.parts_of(stage)));
-        let mut local_layers = LocalLayers::build(layout.parts(), own, source)?;
+        let link = if layout.offload().is_none() { None } else { girandole_kernels::host_link(device)? };
+        let host = link.clone().map(|link| Host { link, offload: layout.offload() });
+        let mut local_layers = LocalLayers::build(layout.parts(), own, Source { host: host.as_ref(), ..source })?;
         let ownership = Ownership::gather(&comm, &local_layers.parameters)?;
         let tensors = || ownership.entries.values().map(|entry| entry.usage.clone()).collect();
         let size = (!is_checked).then(|| planning.size_check(stated, (layout.parts(), tensors())));
@@ -55,6 +58,13 @@ impl<'m> PipelineBuilder<'m> {
 
         self.connect(mesh, &layout, &ownership)?;
         let parameters = &mut local_layers.parameters;
+        parameters.assign_stages(|name, own| {
+            let stays = !device.is_cuda() || own.role == Role::Buffer || (own.role.is_optimized() && mesh.replicas > 1);
+            let has_all = |&stage: &_| {
+                ownership.entries[name].usage.layers.iter().all(|part| layout.parts_of(stage).contains(part))
+            };
+            layout.placement().stages_of(mesh.rank).find(has_all).filter(|_| !stays)
+        })?;
         let gradient_sync =
             GradientSync::new((&comm, mesh), &ownership, parameters, &layout, self.choices.is_sharded());
         layout.set_reductions(gradient_sync.stages());
@@ -62,7 +72,7 @@ impl<'m> PipelineBuilder<'m> {
 
         let optimizer = self.optimizer.settings().is_none();
         Ok(Pipeline {
-            timer: Timer::start(&comm, self.trace)?,
+            timer: Timer::start(&comm, self.trace, link)?,
             comm,
             mesh,
             splitter: self.choices.splitter(mesh),
@@ -144,6 +154,12 @@ impl<'m> PipelineBuilder<'m> {
         if self.model.loss_kind() == LossKind::WholeBatch && self.model.last_layer_has_loss() {
             return Err(Error::Invalid("a loss over the whole batch takes outputs, so no layer can have it".into()));
         }
+        if self.choices.offload.is_some_and(|own| own.optimizer || own.weights) && self.optimizer.tensors("").is_none()
+        {
+            return Err(Error::Invalid(
+                "to offload its state or weights, the optimizer must give Optimizer::tensors".into(),
+            ));
+        }
         if self.keep == 0 {
             return Err(Error::Invalid("at least 1 checkpoint must be kept".into()));
         }
@@ -184,12 +200,13 @@ impl<'m> PipelineBuilder<'m> {
             zero1::shard(parameters, mesh, self.optimizer.kind())?;
         }
         let Some(checkpoint) = self.checkpoint else { return Ok(()) };
-        for (name, parameter) in parameters.optimized() {
+        for (name, parameter) in parameters.by_name.iter_mut().filter(|(_, own)| own.role.is_optimized()) {
             let saved = checkpoint.optimizer_state(name)?.into_iter();
             let state = saved.map(|(key, tensor)| Ok((key, parameter.own_state(tensor)?))).collect::<Result<_>>()?;
             let (master, own) = (parameter.master.variable(), parameter.own_master()?);
             let weight = if own.shape() == master.shape() { master.clone() } else { Var::from_tensor(&own)? };
             self.optimizer.restore(name, &weight, state)?;
+            parameter.park_state(parameters.host.as_ref(), self.optimizer.tensors(name).unwrap_or_default())?;
         }
         Ok(())
     }

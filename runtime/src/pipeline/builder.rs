@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 use girandole_comm::Communicator;
-use girandole_schedules::{MaxSlice, Microbatches, Partition, ScheduleKind};
+use girandole_schedules::{MaxSlice, Microbatches, Offload, Partition, ScheduleKind};
 
 use super::{Pipeline, Settings, or_abort};
 use crate::error::{Error, Result};
@@ -59,6 +59,13 @@ impl<'m> PipelineBuilder<'m> {
     /// [`memory`](Self::memory) with a budget for each rank of a replica, or of the job.
     pub fn memory_of_ranks(mut self, bytes: impl IntoIterator<Item = u64>) -> Self {
         self.choices.memory = bytes.into_iter().collect();
+        self
+    }
+
+    /// What a GPU's rank keeps in the host's memory, as in `"activations,optimizer".parse()?`. By default that is what a
+    /// [budget](Self::memory) finds fastest, and otherwise nothing. On the CPU it changes nothing.
+    pub fn offload(mut self, offload: Offload) -> Self {
+        self.choices.offload = Some(offload);
         self
     }
 

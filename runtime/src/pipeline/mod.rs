@@ -171,14 +171,6 @@ impl<'m> Pipeline<'m> {
         )
     }
 
-    /// The sums of the tensors' squares, as f64 scalars on the device: one for each dtype among them.
-    fn sums_of_squares(&self, tensors: impl Iterator<Item = Tensor>) -> Result<Vec<Tensor>> {
-        let mut tensors: Vec<_> = tensors.collect();
-        tensors.sort_by_key(|tensor| tensor.dtype().as_str());
-        let of_dtype = |tensors: &[Tensor]| self.local_layers.kernels(tensors[0].dtype()).sum_of_squares(tensors);
-        Ok(tensors.chunk_by(|a, b| a.dtype() == b.dtype()).map(of_dtype).collect::<candle_core::Result<_>>()?)
-    }
-
     fn wait_for_device(&self) -> Result<()> {
         self.comm.synchronize()?;
         girandole_kernels::note_idle(self.comm.device());

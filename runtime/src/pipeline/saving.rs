@@ -94,11 +94,12 @@ impl Pipeline<'_> {
     fn gains_by_copying(&self, bytes: u64) -> Result<bool> {
         let is_large = gather::<u64>(&self.comm, &bytes)?.iter().sum::<u64>() > SMALL_CHECKPOINT;
         let forecast = self.forecast.as_ref().map(|forecast| forecast.ranks[self.mesh.rank.0]);
+        let on_host = self.forecast.as_ref().map_or(0, |forecast| forecast.hosts[self.mesh.rank.0].total());
         // Between steps a rank holds only its weights and the optimizer's state.
         let (now, peak) = forecast.map_or((bytes, 2 * bytes), |own| (own.weights + own.optimizer, own.total()));
         let (now, peak, budget) = match self.comm.device().is_cpu() {
             true => (now, peak, self.fitter.as_ref().map(|fitter| fitter.budget(self.mesh.rank))),
-            false => (0, 0, None),
+            false => (on_host, on_host, None),
         };
         let keeps_budget = !gather(&self.comm, &budget.is_some_and(|budget| peak + bytes > budget))?.contains(&true);
         Ok(is_large && keeps_budget && hosts::have_room(&self.comm, [now, peak + bytes], self.settings.host_memory)?)
@@ -161,9 +162,12 @@ impl Pipeline<'_> {
 
     /// Whether the root mean square of the trained weights, over the whole job, is 100 or more.
     fn has_huge_weights(&mut self) -> Result<bool> {
-        let weights = || self.local_layers.parameters.optimized().map(|(_, parameter)| parameter.master.detach());
-        let squares = self.sums_of_squares(weights())?;
-        let counts: Vec<f64> = gather(&self.comm, &weights().map(|weight| weight.elem_count()).sum::<usize>())?;
+        let (mut squares, mut count) = (Vec::new(), 0);
+        for (_, own) in self.local_layers.parameters.optimized() {
+            squares.extend(self.local_layers.sums_of_squares([own.parking.read(&own.master)?].into_iter())?);
+            count += own.master.elem_count();
+        }
+        let counts: Vec<f64> = gather(&self.comm, &count)?;
         let squares = self.totals(&[&squares])?[0];
         Ok(squares.is_nan() || squares > 1e4 * counts.iter().sum::<f64>())
     }

@@ -13,7 +13,7 @@ use crate::execution::Goal;
 use crate::gather::gather;
 use crate::model::{Batch, LossKind, LossNames, LossSums, Metrics, MicrobatchRows, PassSettings, Role};
 use crate::parallel::zero1;
-use crate::parameters::Buffers;
+use crate::parameters::{Buffers, Parameters};
 use crate::planning::SizeCheck;
 
 /// What only training can show, until it has.
@@ -104,10 +104,17 @@ impl Pipeline<'_> {
     /// The optimizer's state is allocated before the first step, so that this one takes as much memory as any.
     fn prepare_step(&mut self, batch: &dyn Batch) -> Result<()> {
         self.unchecked.size.take().map_or(Ok(()), |check| check.run(&self.comm, batch, &self.layout))?;
-        for (name, parameter) in self.local_layers.parameters.optimized().filter(|(_, own)| own.role == Role::Trainable)
-        {
+        let Parameters { by_name, host, .. } = &mut self.local_layers.parameters;
+        let is_due = |role| role == Role::Trainable || (role == Role::Optional && host.is_some());
+        for (name, parameter) in by_name.iter_mut().filter(|(_, own)| is_due(own.role)) {
             self.optimizer.allocate(name, &parameter.own_master()?)?;
+            if host.is_some() {
+                parameter.park_state(host.as_ref(), self.optimizer.tensors(name).unwrap_or_default())?;
+            }
         }
+        let activations = self.forecast.as_ref().map_or(0, |forecast| forecast.hosts[self.mesh.rank.0].activations);
+        // With a little more, for the gaps between them.
+        host.iter().try_for_each(|host| host.link.keep_free((activations + activations / 16) as usize))?;
         self.accumulated.buffers_before = Some(self.local_layers.parameters.snapshot_buffers(None)?);
         Ok(())
     }
@@ -153,6 +160,7 @@ impl Pipeline<'_> {
                 this.local_layers.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
                 accumulated.buffers_before.unwrap_or_default().restore()?;
             }
+            this.local_layers.stored_squares.lock().clear();
             this.steps = report.step;
             report.seconds = accumulated.seconds + start.elapsed().as_secs_f64();
             this.timer.add_elapsed(report.seconds);
@@ -165,13 +173,9 @@ impl Pipeline<'_> {
         zero1::all_gather(&self.comm, self.mesh, &self.local_layers.parameters, |parameter| parameter.gradient.get())?;
         let Some(inspect) = inspect else { return Ok(()) };
         for (name, parameter) in self.local_layers.parameters.optimized() {
-            parameter
-                .gradient
-                .get()
-                .map(|sum| sum / weight)
-                .transpose()?
-                .into_iter()
-                .for_each(|own| inspect(name, own));
+            if let Some(sum) = parameter.read_gradient()? {
+                inspect(name, (sum / weight)?);
+            }
         }
         Ok(())
     }
@@ -200,8 +204,11 @@ impl Pipeline<'_> {
         self.gradient_sync.finish(&unused, &mut self.timer)?;
         if weight > 0.0 {
             self.unchecked.any_gradient = false;
-            let squares =
-                self.sums_of_squares(zero1::share_of_gradients(&self.ownership, self.mesh, parameters)?.into_iter())?;
+            let shared = zero1::share_of_gradients(&self.ownership, self.mesh, parameters)?;
+            let mut squares = self.local_layers.sums_of_squares(shared.into_iter())?;
+            for stage in self.layout.placement().stages_of(self.mesh.rank) {
+                squares.extend(self.local_layers.squares_of(stage)?);
+            }
             lists.insert(0, &squares);
             let totals = self.totals(&lists)?;
             (loss, metrics) = names.report(&totals[1..]);

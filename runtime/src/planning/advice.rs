@@ -51,13 +51,22 @@ fn least_that(mut from: usize, to: usize, fits: impl Fn(usize) -> bool) -> Optio
 }
 
 impl Sizing<'_> {
-    /// For budgets of which the largest would have to be `least`.
-    pub(super) fn advice(&self, least: u64, batch: &dyn Batch, largest: Option<EqualRows>) -> Result<String> {
+    /// For budgets of which the largest would have to be `least`, unless a host had the bytes `of_host`.
+    pub(super) fn advice(
+        &self,
+        (least, of_host): (u64, Option<u64>),
+        batch: &dyn Batch,
+        largest: Option<EqualRows>,
+    ) -> Result<String> {
         let scaled = |bytes: u64| (u128::from(bytes) * u128::from(least)).div_ceil(self.most().max(1).into()) as u64;
         let mut amounts: Vec<_> =
             self.choices.budgets(self.depth)?.into_iter().map(|bytes| at_least(scaled(bytes))).collect();
         amounts.truncate(if amounts.iter().all(|amount| *amount == amounts[0]) { 1 } else { amounts.len() });
         let mut ways = vec![format!("in a budget of {0} (--memory {0})", amounts.join(","))];
+        ways.extend(
+            of_host
+                .map(|bytes| format!("by offload, with {0} of a host's memory (--host-memory {0})", at_least(bytes))),
+        );
         let open = self.with(self.choices.opened(), self.depth);
         if open.fits(batch, largest) {
             ways.push("with the schedule, partition, microbatches and recomputation left open".into());
@@ -82,7 +91,7 @@ impl Sizing<'_> {
         // CUDA and NCCL, or the system, need some too.
         let bytes = bytes / 10 * 9;
         let open = self.with(Choices { memory: vec![bytes], ..self.choices.opened() }, self.depth);
-        let Ok((outcome, loads, _)) = open.search(batch, largest, Effort::Full) else {
+        let Ok(((outcome, loads, _), _)) = open.search_with_offload(batch, largest, Effort::Full) else {
             return String::new();
         };
         let (layout, load) = (&outcome.best.layout, &loads[outcome.best.load]);

@@ -59,12 +59,18 @@ impl Capacity {
         let Some((problem, _)) = self.overfull(&(0..sizing.depth).map(of_rank).collect::<Vec<_>>()) else {
             return Ok(());
         };
+        if layout.offload().weights {
+            return Ok(());
+        }
         let reason = format!("for the weights alone, {problem}. Give the pipeline more {}", self.units());
         Err(Error::TooLarge { reason })
     }
 
     /// Refuses a job whose weights, gradients and state do not fit under any partition. All ranks call this together.
     pub fn check_any_layout(&self, comm: &Communicator, sizing: &Sizing, batches: Batches) -> Result<()> {
+        if sizing.choices.offload.is_some_and(|offload| offload.optimizer || offload.weights) {
+            return Ok(());
+        }
         let all = sizing.memory.tensors.iter().map(|tensors| tensors.weights + tensors.gradients + tensors.optimizer);
         let peaks = vec![all.sum::<f64>() as u64 / sizing.depth as u64; sizing.depth];
         on_first_rank(comm, || {
@@ -88,7 +94,8 @@ impl Capacity {
             }
             layout.note_batch(&split.sizes);
             let load = sizing.load(&split, &Lengths::of(sizing.model, batch)?);
-            self.check_forecast(sizing, &sizing.forecast(&layout, &load.plan(&layout)?, &load), batches)
+            let forecast = sizing.forecast(&layout, &load.plan(&layout)?, &load);
+            sizing.check_hosts(&forecast).and_then(|()| self.check_forecast(sizing, &forecast, batches))
         })
     }
 

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device};
 use girandole_kernels::Backend;
-use girandole_schedules::{MaxSlice, Microbatches, Partition, Parts, Planner, ScheduleKind};
+use girandole_schedules::{MaxSlice, Microbatches, Offload, Partition, Parts, Planner, ScheduleKind};
 
 use super::Outline;
 use crate::batching::{Grain, Splitter};
@@ -32,6 +32,8 @@ pub struct Choices {
     pub max_slice: MaxSlice,
     /// The layers that keep only their input.
     pub recompute_layers: Option<Vec<usize>>,
+    /// What waits in the host's memory.
+    pub offload: Option<Offload>,
     /// Data-parallel copies of the pipeline.
     pub replicas: usize,
     /// Of layers' weights.
@@ -53,6 +55,10 @@ pub struct Choices {
     /// Whether `memory` is what the GPUs have free. It then counts only if the layout without it would not fit.
     pub(crate) is_memory_found: bool,
     pub(crate) optimizer: OptimizerKind,
+    /// Whether the optimizer can take its parameters a few at a time.
+    pub(crate) can_offload_state: bool,
+    /// The bytes that each host has for the job, and its ranks. Planning finds them.
+    pub(crate) hosts: Vec<(u64, Vec<usize>)>,
     /// What `Auto` fills a microbatch up to in a pipeline of one rank. Planning sets it for a GPU.
     pub(crate) microbatch_tokens: Option<usize>,
     /// Planning sets it if the model takes slices.
@@ -78,6 +84,9 @@ impl Default for Choices {
             max_slice: MaxSlice::Auto,
             memory: Vec::new(),
             host_memory: None,
+            offload: None,
+            can_offload_state: true,
+            hosts: Vec::new(),
             speeds: Vec::new(),
             fit_devices: false,
             choose_replicas: false,
@@ -106,7 +115,15 @@ impl Choices {
         let planner =
             Planner::of_parts(self.schedule(), depth, parts.clone()).chunks(self.chunks).max_held(self.max_held);
         let planner = planner.partition(partition).speeds(self.of_ranks(&self.speeds, depth, f64::min));
-        planner.recompute(self.recompute_layers.iter().flatten().copied())
+        let offload = self.offload.unwrap_or_default();
+        // Only the inputs of recomputed layers are offloaded.
+        let by_default = 0..if offload.activations && !self.has_budget() { parts.layers() } else { 0 };
+        planner.offload(offload).recompute(self.recompute_layers.clone().unwrap_or_else(|| by_default.collect()))
+    }
+
+    /// On the CPU, all is in the host's memory already.
+    pub(crate) fn suit_device(&mut self, is_gpu: bool) {
+        self.offload = if is_gpu { self.offload } else { Some(Offload::default()) };
     }
 
     pub(crate) fn has_budget(&self) -> bool {
@@ -162,6 +179,7 @@ impl Choices {
     pub(super) fn opened(&self) -> Self {
         let (microbatches, max_slice) = (Microbatches::Auto, MaxSlice::Auto);
         let unplanned = Self { schedule: None, chunks: None, max_held: None, partition: None, ..self.clone() };
-        Self { microbatches, max_slice, recompute_layers: None, grain: None, ..unplanned }
+        let offload = self.offload.filter(|offload| offload.is_none());
+        Self { microbatches, max_slice, offload, recompute_layers: None, grain: None, ..unplanned }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytesize::ByteSize;
-use girandole_schedules::memory::Load;
+use girandole_schedules::memory::{HostMemory, Load};
 use girandole_schedules::{Layout, Plan, RankMemory};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,9 @@ pub struct Forecast {
     pub replicas: usize,
     /// The peak of each rank of a replica.
     pub ranks: Vec<RankMemory>,
+    /// What each has offloaded at most.
+    pub hosts: Vec<HostMemory>,
+    is_gpu: bool,
     pub(super) explanation: String,
 }
 
@@ -28,6 +31,11 @@ impl Forecast {
     /// The total of each of [`ranks`](Self::ranks).
     pub fn peaks(&self) -> Vec<u64> {
         self.ranks.iter().map(RankMemory::total).collect()
+    }
+
+    /// What the tensors of each rank of a replica take of its host's memory. On the CPU that is its peak.
+    pub fn host_bytes(&self) -> Vec<u64> {
+        if self.is_gpu { self.hosts.iter().map(HostMemory::total).collect() } else { self.peaks() }
     }
 }
 
@@ -60,8 +68,22 @@ impl Sizing<'_> {
     pub(crate) fn forecast(&self, layout: &Layout, plan: &Plan, load: &Load) -> Forecast {
         let ranks = self.memory.peaks(layout, plan.schedule(), load);
         let peak = ranks.iter().map(RankMemory::total).max().unwrap_or(0);
-        let explanation = format!("{}, at most {:.2} a rank", describe(layout, load), ByteSize(peak));
+        let mut explanation = format!("{}, at most {:.2} a rank", describe(layout, load), ByteSize(peak));
+        let hosts = self.memory.on_hosts(layout, plan.schedule(), load);
+        if !layout.offload().is_none() {
+            let (names, replicas) = (layout.offload().names().join(","), self.choices.replicas as u64);
+            let all = hosts.iter().map(HostMemory::total).fold(0, u64::saturating_add).saturating_mul(replicas);
+            explanation += &format!("\noffloading {names}, to {:.2} of host memory in all", ByteSize(all));
+        }
         let (microbatches, slices) = (load.sizes.len(), load.slices.longest());
-        Forecast { microbatches, slices, replicas: self.choices.replicas, ranks, explanation }
+        Forecast {
+            microbatches,
+            slices,
+            replicas: self.choices.replicas,
+            ranks,
+            hosts,
+            is_gpu: self.target.is_gpu,
+            explanation,
+        }
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct Pool {
 
 /// Each pool of the job's hosts, with the bytes that are free in it and the ranks that draw on it. A host's own memory
 /// has the kind "host". All ranks call this together.
-pub(super) fn gather_pools(comm: &Communicator) -> Result<BTreeMap<Pool, (u64, Vec<usize>)>> {
+fn gather_pools(comm: &Communicator) -> Result<BTreeMap<Pool, (u64, Vec<usize>)>> {
     let mut all = BTreeMap::new();
     for (rank, own) in gather::<Vec<(Pool, u64)>>(comm, &pools().unwrap_or_default())?.into_iter().enumerate() {
         for (pool, free) in own {
@@ -32,6 +32,14 @@ pub(super) fn gather_pools(comm: &Communicator) -> Result<BTreeMap<Pool, (u64, V
         }
     }
     Ok(all)
+}
+
+/// The bytes that the ranks on GPUs may take of each pool, and those ranks. A `limit` is for each host, and also holds on
+/// the CPU. All ranks call this together.
+pub(super) fn limits(comm: &Communicator, limit: Option<u64>) -> Result<Vec<(u64, Vec<usize>)>> {
+    let pools = if limit.is_some() || comm.device().is_cuda() { gather_pools(comm)? } else { BTreeMap::new() };
+    let pools = pools.into_iter().filter(|(pool, _)| limit.is_none() || pool.kind == "host");
+    Ok(pools.map(|(_, (free, ranks))| (limit.unwrap_or(free), ranks)).collect())
 }
 
 /// Whether every rank can grow from the first of its `bytes` to the second, within what is free and within any `limit`

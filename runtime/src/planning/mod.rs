@@ -9,6 +9,7 @@ mod fitter;
 mod forecast;
 pub(crate) mod hosts;
 mod measured;
+mod offloading;
 mod outline;
 mod preview;
 mod profile;
@@ -90,8 +91,11 @@ impl<'m> Planning<'_, 'm> {
     /// Also tells whether the model's layers take slices.
     pub fn plan(&mut self) -> Result<(Planned<'m>, bool)> {
         self.notes.extend(devices::fit(self.comm, self.choices, self.source.checkpoint)?);
+        self.choices.suit_device(self.source.device.is_cuda());
+        self.choices.hosts = hosts::limits(self.comm, self.choices.host_memory)?;
+        let is_limited = self.choices.has_budget() || self.choices.offload.is_some_and(|own| !own.is_none());
         let (is_wanted, target) =
-            (self.choices.has_budget() || self.largest.is_some(), self.choices.target(self.source.device.is_cuda()));
+            (is_limited || self.largest.is_some(), self.choices.target(self.source.device.is_cuda()));
         let Outline { parts, takes_slices, least_slice, stated } =
             Outline::of(self.source, target, self.sample, is_wanted);
         self.choices.least_slice = least_slice;
@@ -175,6 +179,7 @@ impl<'m> Planning<'_, 'm> {
         }
         let (layout, forecast, grain): (String, Forecast, Grain) = on_first_rank(self.comm, || {
             let Chosen { layout, forecast, grain, .. } = sizing.choose(batch, self.largest)?;
+            sizing.divided(forecast.replicas).check_hosts(&forecast)?;
             if is_checked {
                 capacity.check_forecast(&sizing.divided(forecast.replicas), &forecast, batches)?;
             }

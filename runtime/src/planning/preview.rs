@@ -35,8 +35,9 @@ fn stated_sizing<'m>(model: &'m dyn Model, choices: &Choices, (depth, is_gpu): (
             "not all layers of this model state their cost, so only a run tells its memory".into(),
         ));
     };
-    let sizing = Sizing::new((model, parts), Rc::new(stated), (choices.clone(), depth), (target, u64::MAX));
-    Ok(sizing.with(Choices { least_slice, ..choices.clone() }, depth))
+    let mut choices = Choices { least_slice, ..choices.clone() };
+    choices.suit_device(is_gpu);
+    Ok(Sizing::new((model, parts), Rc::new(stated), (choices.clone(), depth), (target, u64::MAX)).with(choices, depth))
 }
 
 /// Whether [`preview`] would find a layout within the budget. It is much quicker than that.
@@ -72,6 +73,7 @@ pub fn preview(
     };
     let plan = load.plan(&layout)?;
     let forecast = forecast.unwrap_or_else(|| sizing.forecast(&layout, &plan, &load));
+    sizing.check_hosts(&forecast)?;
     let (usage, budgets) = (sizing.memory.usage(&layout, &plan, &load), sizing.choices.budgets(sizing.depth)?);
     Ok(Preview { usage, budgets, layout, plan, forecast })
 }

@@ -11,8 +11,8 @@ use crate::batching::Grain;
 use crate::error::{Error, Result};
 use crate::model::Batch;
 
-/// Fewer replicas are chosen unless more are this many times as fast, since the price of their exchange is a guess.
-const CLEARLY_FASTER: f64 = 1.01;
+/// More replicas or more offload are chosen only if they are this many times as fast, since the price of a byte is a guess.
+pub(super) const CLEARLY_FASTER: f64 = 1.01;
 
 /// A layout, with the way in which it cuts the typical batch.
 pub(super) struct Chosen {
@@ -21,6 +21,9 @@ pub(super) struct Chosen {
     pub grain: Grain,
     pub forecast: Forecast,
 }
+
+/// A search, and the ways to cut the batch that it chose among.
+pub(super) type Found = (SearchResult, Vec<Load>, Vec<Grain>);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Effort {
@@ -33,7 +36,8 @@ pub(super) enum Effort {
 impl Sizing<'_> {
     /// Whether the settings leave anything to [`choose`](Self::choose).
     pub(super) fn searches(&self) -> bool {
-        self.choices.has_budget() || self.choices.choose_replicas || self.planner().needs_profile()
+        let offloads = self.choices.offload.is_some_and(|own| !own.is_none());
+        self.choices.has_budget() || self.choices.choose_replicas || offloads || self.planner().needs_profile()
     }
 
     /// The same devices as this many replicas.
@@ -57,13 +61,8 @@ impl Sizing<'_> {
         Ok(loads)
     }
 
-    /// The search, and the ways to cut `batch` that it chose among.
-    pub(super) fn search(
-        &self,
-        batch: &dyn Batch,
-        largest: Option<EqualRows>,
-        effort: Effort,
-    ) -> Result<(SearchResult, Vec<Load>, Vec<Grain>)> {
+    /// With the offload that is given, or none.
+    pub(super) fn search(&self, batch: &dyn Batch, largest: Option<EqualRows>, effort: Effort) -> Result<Found> {
         let (splitter, lengths, planner) = (self.splitter(), Lengths::of(self.model, batch)?, self.planner());
         planner.check()?;
         let (mut loads, mut grains) = (Vec::<Load>::new(), Vec::<Grain>::new());
@@ -105,7 +104,8 @@ impl Sizing<'_> {
 
     /// Whether any layout keeps the budget.
     pub(super) fn fits(&self, batch: &dyn Batch, largest: Option<EqualRows>) -> bool {
-        self.search(batch, largest, Effort::LeastMemory).is_ok_and(|(outcome, ..)| outcome.best.peak <= self.most())
+        self.search_with_offload(batch, largest, Effort::LeastMemory)
+            .is_ok_and(|((outcome, ..), _)| outcome.best.peak <= self.most())
     }
 
     /// The fastest layout for `batch` within any budget, under which the largest batch fits too. What GPUs have free
@@ -168,8 +168,8 @@ impl Sizing<'_> {
     }
 
     fn choose_layout(&self, batch: &dyn Batch, largest: Option<EqualRows>) -> Result<Chosen> {
-        let (SearchResult { best, unlimited, candidates }, mut loads, grains) =
-            self.search(batch, largest, Effort::Full)?;
+        let ((SearchResult { best, unlimited, candidates }, mut loads, grains), lacking) =
+            self.search_with_offload(batch, largest, Effort::Full)?;
         let (layout, load, grain) = (best.layout, loads.swap_remove(best.load), grains[best.load]);
         let (mut forecast, budgets) =
             (self.forecast(&layout, &load.plan(&layout)?, &load), self.choices.budgets(self.depth)?);
@@ -177,7 +177,8 @@ impl Sizing<'_> {
         amounts.truncate(if budgets.iter().all(|&bytes| bytes == budgets[0]) { 1 } else { budgets.len() });
         let whose = if self.choices.is_memory_found { ", which the GPUs have free beyond a margin" } else { "" };
         if best.peak > self.most() {
-            let (fullest, advice) = (fullest(&forecast.ranks, &budgets), self.advice(best.peak, batch, largest)?);
+            let (fullest, advice) =
+                (fullest(&forecast.ranks, &budgets), self.advice((best.peak, lacking), batch, largest)?);
             let each = if amounts.len() == 1 { " a rank" } else { "" };
             let reason =
                 format!("nothing fits in {}{each}{whose}.\nAt best, {fullest}.\n{advice}", amounts.join(" + "));

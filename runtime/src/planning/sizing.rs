@@ -27,6 +27,9 @@ const GPU_MICROBATCH_TOKENS: [usize; 3] = [4096, 2048, 1024];
 /// Updating a weight takes about as long as a link takes for this many bytes, on the CPU and on a GPU.
 const UPDATE_BYTES: [f64; 2] = [7.0, 0.6];
 
+/// A byte between a GPU and its host takes about as long as this many between two GPUs.
+const HOST_LINK: f64 = 2.0;
+
 /// A batch that has only a size.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct EqualRows {
@@ -88,7 +91,7 @@ pub(crate) struct Sizing<'m> {
     costs: Rc<dyn CostModel + 'm>,
     pub choices: Choices,
     pub depth: usize,
-    target: Target,
+    pub target: Target,
     /// The memory of the smallest device.
     capacity: u64,
     pub memory: ModelMemory,
@@ -107,7 +110,7 @@ impl<'m> Sizing<'m> {
             let group = groups.entry(layers.clone()).or_insert(TensorMemory { layers, ..TensorMemory::default() });
             add_tensor(group, tensor, &choices, (target, costs.byte_time()));
         }
-        let memory = ModelMemory { tensors: groups.into_values().collect() };
+        let memory = ModelMemory { tensors: groups.into_values().collect(), copy_time: HOST_LINK * costs.byte_time() };
         Self { model, parts, costs, choices, depth, target, capacity, memory }
     }
 
@@ -171,7 +174,11 @@ impl<'m> Sizing<'m> {
 /// An optimizer of the user's own is taken to keep two numbers for a weight, as AdamW does.
 fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, (target, byte_time): (Target, f64)) {
     let (elements, is_bf16) = (tensor.elements as f64, tensor.element_bytes < 4);
-    group.weights += elements * tensor.element_bytes as f64;
+    // Replicas sum their gradients and gather their weights in place, so those stay on the device.
+    let (weight, moves) =
+        (elements * tensor.element_bytes as f64, f64::from(!tensor.is_optimized || choices.replicas == 1));
+    group.weights += weight;
+    group.movable[0] += moves * weight;
     if !tensor.is_optimized {
         return;
     }
@@ -181,6 +188,8 @@ fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, (
     let state = wide * own * if has_master { 3.0 } else { 2.0 };
     group.gradients += elements * wide;
     group.optimizer += state;
+    group.movable[1] += moves * elements * wide;
+    group.largest = [group.largest[0].max(weight + elements * wide), group.largest[1].max(state)];
 
     // The gradient goes round the replicas, and then the weight or, with no shards, the gradient's sum.
     let back = if choices.is_sharded() { tensor.element_bytes as f64 } else { wide };

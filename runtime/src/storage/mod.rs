@@ -6,6 +6,7 @@ mod files;
 mod lock;
 mod pretrained;
 mod sharded;
+mod snapshot;
 mod tensor_file;
 
 pub use self::checkpoint::Checkpoint;

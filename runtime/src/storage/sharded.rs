@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Shape, Tensor};
 use girandole_comm::{Communicator, Group, InPlace};
-use rayon::prelude::*;
+use girandole_kernels::Parked;
 
+use super::snapshot::Snapshot;
 use super::tensor_file::{self, Form};
 use crate::error::Result;
 
@@ -14,6 +15,8 @@ use crate::error::Result;
 pub(crate) struct Stored {
     pub name: String,
     pub own: Tensor,
+    /// Where the elements of `own` wait, if it is offloaded.
+    pub parked: Option<Parked>,
     /// The shape of the whole, if `own` is only this replica's shard.
     pub whole: Option<Shape>,
     /// What it is written as.
@@ -37,10 +40,11 @@ pub(crate) struct ShardedWriter<'a> {
 
 impl ShardedWriter<'_> {
     pub fn assemble(&self, stored: &Stored) -> Result<Tensor> {
-        let Some(shape) = &stored.whole else { return Ok(stored.own.clone()) };
+        let own = stored.parked.as_ref().map_or(Ok(stored.own.clone()), Parked::read)?;
+        let Some(shape) = &stored.whole else { return Ok(own) };
         let whole = Tensor::zeros(shape, stored.own.dtype(), stored.own.device())?;
         let shard = InPlace::shard(shape.elem_count(), self.replicas.ranks().len(), self.replica);
-        whole.flatten_all()?.slice_set(&stored.own, 0, shard.map_or(0, |shard| shard.start))?;
+        whole.flatten_all()?.slice_set(&own, 0, shard.map_or(0, |shard| shard.start))?;
         self.comm.start_in_place(InPlace::AllGather, std::slice::from_ref(&whole), &self.replicas)?.wait()?;
         self.comm.synchronize()?;
         Ok(whole)
@@ -60,15 +64,9 @@ impl ShardedWriter<'_> {
         (0..lists.iter().map(|list| list.len()).max().unwrap_or(0)).map(round).filter_map(Result::transpose)
     }
 
-    /// Copies on the host of what [`write`](Self::write) would write.
-    pub(super) fn copy(&self, lists: &[&[Stored]]) -> Result<Vec<Stored>> {
-        let wholes = self.wholes(lists).map(|whole| Ok(whole?.to_device(&Device::Cpu)?)).collect::<Result<Vec<_>>>()?;
-        let copy = |(whole, stored): (Tensor, &Stored)| {
-            let is_in_use = stored.whole.is_none() && stored.own.device().is_cpu();
-            let own = if is_in_use { whole.detach().force_contiguous()? } else { whole };
-            Ok(Stored { name: stored.name.clone(), own, whole: None, dtype: stored.dtype })
-        };
-        wholes.into_par_iter().zip(lists[self.replica]).map(copy).collect()
+    /// A copy of what [`write`](Self::write) would write.
+    pub(super) fn copy(&self, lists: &[&[Stored]]) -> Result<Snapshot> {
+        Snapshot::take(lists[self.replica], self.wholes(lists))
     }
 
     /// Each replica writes its own entry of `lists`, if that has any tensors, and gets their checksums.
@@ -84,15 +82,4 @@ impl ShardedWriter<'_> {
         wholes.try_for_each(|whole| whole.map(drop))?;
         Ok(own.iter().map(|stored| stored.name.clone()).zip(checksums?).collect())
     }
-}
-
-/// Writes what [`ShardedWriter::copy`] gave, if anything, and returns the checksums. Each copy is freed once it is written.
-pub(super) fn write_copies(path: &Path, copies: Vec<Stored>) -> Result<BTreeMap<String, u32>> {
-    if copies.is_empty() {
-        return Ok(BTreeMap::new());
-    }
-    let described: Vec<_> = copies.iter().map(|own| (own.name.clone(), own.dtype, own.own.shape().clone())).collect();
-    let forms: Vec<_> = described.iter().map(|(name, dtype, shape)| Form { name, dtype: *dtype, shape }).collect();
-    let checksums = tensor_file::write(path, &forms, copies.into_iter().map(|copy| Ok(copy.own)))?;
-    Ok(described.into_iter().map(|(name, ..)| name).zip(checksums).collect())
 }

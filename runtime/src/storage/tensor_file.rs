@@ -134,11 +134,28 @@ impl Form<'_> {
 
 /// Writes and syncs a file, and returns each tensor's CRC-32. `tensors` has one for each of the `forms`, of any dtype.
 pub(crate) fn write(path: &Path, forms: &[Form], tensors: impl Iterator<Item = Result<Tensor>>) -> Result<Vec<u32>> {
+    let bytes = |(tensor, form): (Result<Tensor>, &Form)| {
+        let host = tensor?.detach().to_dtype(form.dtype)?.contiguous()?.to_device(&Device::Cpu)?;
+        Ok(View::data(&host).into_owned())
+    };
+    write_bytes(path, forms, tensors.zip(forms).map(bytes))
+}
+
+/// [`write`] for the bytes of each tensor.
+pub(crate) fn write_bytes(
+    path: &Path,
+    forms: &[Form],
+    tensors: impl Iterator<Item = Result<impl AsRef<[u8]>>>,
+) -> Result<Vec<u32>> {
     // On a full disk, a half-written file would only keep it full.
     write_whole(path, forms, tensors).inspect_err(|_| drop(std::fs::remove_file(path)))
 }
 
-fn write_whole(path: &Path, forms: &[Form], tensors: impl Iterator<Item = Result<Tensor>>) -> Result<Vec<u32>> {
+fn write_whole(
+    path: &Path,
+    forms: &[Form],
+    tensors: impl Iterator<Item = Result<impl AsRef<[u8]>>>,
+) -> Result<Vec<u32>> {
     let mut end = 0;
     let locate = |Form { name, dtype, shape }: &Form| {
         let start = end;
@@ -159,11 +176,10 @@ fn write_whole(path: &Path, forms: &[Form], tensors: impl Iterator<Item = Result
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
     let mut checksums = Vec::new();
-    for (tensor, form) in tensors.zip(forms) {
-        let host = tensor?.detach().to_dtype(form.dtype)?.contiguous()?.to_device(&Device::Cpu)?;
-        let bytes = View::data(&host);
-        put(&bytes)?;
-        checksums.push(crc32fast::hash(&bytes));
+    for bytes in tensors {
+        let bytes = bytes?;
+        put(bytes.as_ref())?;
+        checksums.push(crc32fast::hash(bytes.as_ref()));
     }
     file.flush().and_then(|()| file.get_ref().sync_all()).map_err(Error::io(path))?;
     Ok(checksums)

@@ -1,6 +1,9 @@
 //! How long each action took, by the device's own clock.
 
+use std::sync::Arc;
+
 use girandole_comm::{Communicator, Mark};
+use girandole_kernels::HostLink;
 use girandole_schedules::{Action, Timeline};
 
 use super::trace::{TracedSpan, Work, timeline};
@@ -38,14 +41,17 @@ pub(crate) struct Timer {
     busy: f64,
     elapsed: f64,
     trace: Option<Vec<TracedSpan>>,
+    /// Whose copies are traced.
+    link: Option<Arc<dyn HostLink>>,
 }
 
 impl Timer {
     /// All ranks call this together, so that their clocks start at the same moment.
-    pub fn start(comm: &Communicator, trace: bool) -> Result<Self> {
+    pub fn start(comm: &Communicator, trace: bool, link: Option<Arc<dyn HostLink>>) -> Result<Self> {
         comm.barrier()?;
-        let trace = trace.then(Vec::new);
-        Ok(Self { origin: comm.mark()?, batch: 0, pending: Vec::new(), busy: 0.0, elapsed: 0.0, trace })
+        let (link, trace) = (link.filter(|_| trace), trace.then(Vec::new));
+        link.iter().try_for_each(|link| link.start_clock())?;
+        Ok(Self { origin: comm.mark()?, batch: 0, pending: Vec::new(), busy: 0.0, elapsed: 0.0, trace, link })
     }
 
     pub fn add(&mut self, work: Work, start: Mark, end: Mark) {
@@ -74,6 +80,11 @@ impl Timer {
             if let Some(trace) = &mut trace {
                 trace.push(TracedSpan::new(work, batch, start, start + seconds));
             }
+        }
+        for (name, [start, end]) in self.link.as_ref().map_or(Ok(Vec::new()), |link| link.take_times())? {
+            trace
+                .iter_mut()
+                .for_each(|trace| trace.push(TracedSpan::new(Work::Copy(name.clone()), self.batch, start, end)));
         }
         Ok(actions)
     }

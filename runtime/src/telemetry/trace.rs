@@ -11,6 +11,8 @@ pub(crate) enum Work {
     Optimizer,
     /// Of these stages' gradients. It runs beside the other work.
     Reduction(Vec<StageId>),
+    /// Between the device and the host, beside the other work too.
+    Copy(String),
 }
 
 /// In the order of their declaration.
@@ -32,6 +34,7 @@ enum TracedWork {
     Action([usize; 3], Option<String>),
     Optimizer,
     Reduction(Vec<usize>),
+    Copy(String),
 }
 
 impl TracedSpan {
@@ -41,6 +44,7 @@ impl TracedSpan {
                 TracedWork::Action([kind as usize, stage.0, microbatch.0], slice)
             }
             Work::Optimizer => TracedWork::Optimizer,
+            Work::Copy(name) => TracedWork::Copy(name),
             Work::Reduction(stages) => TracedWork::Reduction(stages.iter().map(|stage| stage.0).collect()),
         };
         Self { work, batch, start, end }
@@ -81,6 +85,10 @@ pub(crate) fn timeline(ranks: &[Vec<TracedSpan>], depth: usize) -> Timeline {
             }
             TracedWork::Optimizer => {
                 timeline.add_span(Rank(rank), "optimizer", span.start, span.end);
+                continue;
+            }
+            TracedWork::Copy(name) => {
+                timeline.add_copy(Rank(rank), name, span.start, span.end);
                 continue;
             }
             TracedWork::Reduction(stages) => {

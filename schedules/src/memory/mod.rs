@@ -3,6 +3,7 @@
 //! Bytes are `f64`, so that no model's products of sizes overflow.
 
 mod candidate;
+mod host;
 mod picture;
 mod rank;
 mod search;
@@ -10,6 +11,7 @@ mod stage;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::host::HostMemory;
 pub use self::picture::Usage;
 use self::rank::RankModel;
 pub use self::search::{Budget, Fit, SearchResult};
@@ -105,6 +107,10 @@ pub struct TensorMemory {
     pub update_time: f64,
     /// What that grows by if some of their layers are on another rank.
     pub tied_time: f64,
+    /// Those of its weights and of its gradients that can wait on the host, if one stage alone uses them.
+    pub movable: [f64; 2],
+    /// The bytes of its largest trained tensor: the weight and its gradient, and then the optimizer's.
+    pub largest: [f64; 2],
 }
 
 /// What a model takes whatever the batch.
@@ -112,6 +118,8 @@ pub struct TensorMemory {
 pub struct ModelMemory {
     /// All of its tensors.
     pub tensors: Vec<TensorMemory>,
+    /// The time in which a byte is copied between a device and its host.
+    pub copy_time: f64,
 }
 
 /// One way to cut a replica's share of a batch.
@@ -136,6 +144,12 @@ impl ModelMemory {
     pub fn peaks(&self, layout: &Layout, schedule: &Schedule, load: &Load) -> Vec<RankMemory> {
         let peak = |rank| RankModel::new(self, schedule, (layout, &layout.cuts), load, rank).peak(&layout.recomputed);
         layout.placement.each_rank().map(peak).collect()
+    }
+
+    /// What each rank keeps on its host.
+    pub fn on_hosts(&self, layout: &Layout, schedule: &Schedule, load: &Load) -> Vec<HostMemory> {
+        let model = |rank| RankModel::new(self, schedule, (layout, &layout.cuts), load, rank);
+        layout.placement.each_rank().map(|rank| model(rank).on_host(&layout.recomputed)).collect()
     }
 
     /// Each rank's memory over the time of a step.
@@ -175,7 +189,7 @@ impl Load {
     /// The layout's plan for it, timed by each microbatch's own costs.
     pub fn plan(&self, layout: &Layout) -> crate::Result<Plan> {
         let costs = self.costs(layout, &layout.cuts, &layout.recomputed);
-        Plan::new(layout.schedule(&self.sizes, &self.slices)?, costs, &layout.reductions)
+        Plan::new(layout.schedule(&self.sizes, &self.slices)?, costs, &layout.reductions, layout.offload)
     }
 
     fn costs(&self, layout: &Layout, cuts: &[usize], recomputed: &[bool]) -> Costs {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::host::{HostMemory, Offloaded, Traffic};
 use super::stage::{ActionMemory, Peak, Stage};
 use super::{LayerMemory, Load, ModelMemory, RankMemory};
-use crate::{Action, ActionKind, Layout, Microbatch, Parts, Rank, Schedule, StageId};
+use crate::{Action, ActionKind, Cargo, HostCopy, Layout, Microbatch, Parts, Rank, Schedule, StageId};
 
 /// The share that is added for small tensors, and for the allocator's rounding.
 const UNCOUNTED: f64 = 0.02;
@@ -41,13 +42,16 @@ impl Level {
     }
 }
 
+/// Of one stage and one shape of microbatch: its actions, what it keeps of a sliced row, and its recomputed inputs.
+type Passes = ([ActionMemory; 4], [f64; 2], f64);
+
 /// The parts that a rank recomputes, and what comes of that.
 pub(super) struct Choice {
     pub recomputed: Vec<usize>,
     pub peak: u64,
     /// Of all its actions in a step.
     pub time: f64,
-    /// What it spends after those.
+    /// What it spends after those, and on waiting for copies.
     pub update_time: f64,
 }
 
@@ -67,6 +71,8 @@ pub(super) struct RankModel<'a> {
     update_workspace: f64,
     update_time: f64,
     speed: f64,
+    offloaded: Offloaded,
+    copy_time: f64,
 }
 
 impl<'a> RankModel<'a> {
@@ -87,12 +93,19 @@ impl<'a> RankModel<'a> {
         let workspace = most(|layer| layer.scratch) + most(|layer| layer.shared_table);
         let mut base = Level { workspace, ..Level::default() };
         let (mut gradients, mut update_workspace) = (vec![0.0; layer_count], 0f64);
-        let mut update_time = 0.0;
+        let (mut update_time, actions) = (0.0, schedule.actions(rank));
+        let mut offloaded = Offloaded::new(layout.offload, actions, chunks.len());
         for tensors in &model.tensors {
             let Some(&last_user) = tensors.layers.iter().rfind(|&&layer| is_own(layer)) else { continue };
-            base.weights += tensors.weights;
-            base.optimizer += tensors.optimizer;
-            *if load.has_gradients { &mut base.gradients } else { &mut gradients[last_user] } += tensors.gradients;
+            let has_all = |chunk: &Range<usize>| tensors.layers.iter().all(|layer| chunk.contains(layer));
+            let [weights_away, gradients_away, state_away] = offloaded.add(tensors, chunks.iter().position(has_all));
+            base.weights += tensors.weights - weights_away;
+            base.optimizer += tensors.optimizer - state_away;
+            if load.has_gradients {
+                base.gradients += tensors.gradients - gradients_away;
+            } else {
+                gradients[last_user] += tensors.gradients;
+            }
             let tied = f64::from(!tensors.layers.iter().all(|&layer| is_own(layer)));
             update_workspace = update_workspace.max(tensors.workspace).max(tied * tensors.tied_workspace);
             update_time += tensors.update_time + tied * tensors.tied_time;
@@ -110,32 +123,78 @@ impl<'a> RankModel<'a> {
         }
         crossing.remove(&rank);
         base.transfers = 2.0 * crossing.values().sum::<f64>();
-        let (actions, parts, speed) = (schedule.actions(rank), &layout.parts, layout.speeds[stages[0].0]);
+        let (parts, speed, copy_time) = (&layout.parts, layout.speeds[stages[0].0], model.copy_time);
         let mut ends_row = vec![false; load.shapes.len()];
         for (index, &shape) in load.shape_of.iter().enumerate() {
             ends_row[shape] |= load.slices.run_of(Microbatch(index)).end == index + 1;
         }
-        Self { actions, stages, parts, chunks, load, ends_row, base, gradients, update_workspace, update_time, speed }
+        Self {
+            actions,
+            stages,
+            parts,
+            chunks,
+            load,
+            ends_row,
+            base,
+            gradients,
+            update_workspace,
+            update_time,
+            speed,
+            offloaded,
+            copy_time,
+        }
     }
 
-    fn chunk_of(&self, action: &Action) -> usize {
-        self.stages.partition_point(|&stage| stage < action.stage)
+    fn chunk_of(&self, stage: StageId) -> usize {
+        self.stages.partition_point(|&own| own < stage)
+    }
+
+    /// The bytes of a chunk's gradients that a copy carries, once it has `allocated` these.
+    fn gradients_that_move(&self, chunk: usize, allocated: [f64; 2]) -> f64 {
+        let [_, movable] = self.offloaded.chunks[chunk];
+        if self.load.has_gradients { movable } else { movable.min(allocated[0] + allocated[1]) }
     }
 
     /// Calls `visit` for each action, with the most that is held during it and with what is left after it.
-    pub fn walk(&self, recomputed: &[bool], mut visit: impl FnMut(Level, Level)) {
+    pub fn walk(&self, recomputed: &[bool], mut visit: impl FnMut(Level, Level)) -> Traffic {
         let of_chunk = |range: &Range<usize>| {
             let stage = |layers| Stage::new(self.parts, range.clone(), layers, (recomputed, &self.gradients));
             let stages = self.load.shapes.iter().map(|(layers, _)| stage(layers));
-            stages.zip(&self.ends_row).map(|(stage, &ends_row)| (stage.passes(ends_row), stage.row_state())).collect()
+            stages
+                .zip(&self.ends_row)
+                .map(|(stage, &ends_row)| (stage.passes(ends_row), stage.row_state(), stage.inputs()))
+                .collect()
         };
-        let passes: Vec<Vec<([ActionMemory; 4], [f64; 2])>> = self.chunks.iter().map(of_chunk).collect();
+        let passes: Vec<Vec<Passes>> = self.chunks.iter().map(of_chunk).collect();
         // For each chunk, the gradient sums that its forward and its backward passes have allocated.
         let (mut level, mut allocated) = (self.base, vec![[0f64; 2]; self.chunks.len()]);
         let last_forward = self.actions.iter().rposition(|action| action.kind == ActionKind::Forward);
+        let (mut copies, mut traffic, mut on_host) = (self.offloaded.copies.iter().peekable(), Traffic::default(), 0.0);
         for (index, action) in self.actions.iter().enumerate() {
-            let chunk = self.chunk_of(action);
-            let ([forward, backward, input_grad, weight_grad], [state, of_state]) =
+            while let Some(&(_, copy)) = copies.next_if(|(at, _)| *at == index) {
+                let (HostCopy::Fetch(cargo) | HostCopy::Store(cargo) | HostCopy::Free(cargo)) = copy;
+                let [weights, gradients, inputs] = match cargo {
+                    Cargo::Weights(stage) => {
+                        let chunk = self.chunk_of(stage);
+                        [self.offloaded.chunks[chunk][0], self.gradients_that_move(chunk, allocated[chunk]), 0.0]
+                    }
+                    Cargo::Activations(stage, microbatch) => {
+                        [0.0, 0.0, passes[self.chunk_of(stage)][self.load.shape_of[microbatch.0]].2]
+                    }
+                };
+                let [of_weights, of_others, to_host, copied] = match copy {
+                    HostCopy::Fetch(_) => [1.0, 1.0, -inputs, weights + gradients + inputs],
+                    HostCopy::Store(_) => [-1.0, 0.0, inputs, gradients + inputs],
+                    HostCopy::Free(_) => [0.0, -1.0, 0.0, 0.0],
+                };
+                level.weights += of_weights * weights;
+                level.gradients += of_others * gradients;
+                level.activations += of_others * inputs;
+                (on_host, traffic.copied) = (on_host + to_host, traffic.copied + copied);
+                traffic.most_activations = traffic.most_activations.max(on_host);
+            }
+            let chunk = self.chunk_of(action.stage);
+            let ([forward, backward, input_grad, weight_grad], [state, of_state], _) =
                 &passes[chunk][self.load.shape_of[action.microbatch.0]];
             let (run, is_backward) = (self.load.slices.run_of(action.microbatch), action.kind.phase() == 1);
             let [is_first, is_last] = [run.start, run.end - 1].map(|slice| slice == action.microbatch.0);
@@ -161,19 +220,31 @@ impl<'a> RankModel<'a> {
             }
             visit(during, level);
         }
+        traffic
+    }
+
+    pub fn on_host(&self, recomputed: &[bool]) -> HostMemory {
+        let activations = self.walk(recomputed, |_, _| ()).most_activations as u64;
+        HostMemory { parameters: self.offloaded.on_host as u64, activations }
     }
 
     pub fn peak(&self, recomputed: &[bool]) -> RankMemory {
+        self.measure(recomputed).0
+    }
+
+    fn measure(&self, recomputed: &[bool]) -> (RankMemory, Traffic) {
+        let away: f64 = self.offloaded.chunks.iter().map(|[_, gradients]| gradients).sum();
+        let gradients = (self.gradients.iter().sum::<f64>() - away).max(0.0);
         let update =
-            Peak { gradients: self.gradients.iter().sum(), activations: 0.0, workspace: self.update_workspace };
+            Peak { gradients, activations: 0.0, workspace: self.update_workspace + self.offloaded.update_workspace };
         let mut peak = self.base.with(update);
         let mut most = peak.total();
-        self.walk(recomputed, |during, _| {
+        let traffic = self.walk(recomputed, |during, _| {
             if during.total() > most {
                 (peak, most) = (during, during.total());
             }
         });
-        peak.in_bytes()
+        (peak.in_bytes(), traffic)
     }
 
     /// The fewest layers with which it fits `budget` or, if none do, those with which it takes least.
@@ -206,8 +277,9 @@ impl<'a> RankModel<'a> {
         layers.iter().for_each(|&layer| recomputed[layer] = true);
         let each: f64 =
             self.chunks.iter().map(|chunk| self.load.profile.of_stage(chunk.clone(), &recomputed).total()).sum();
-        let (peak, time) = (self.peak(&recomputed).total(), each * self.load.sizes.len() as f64 / self.speed);
-        Choice { recomputed: layers.to_vec(), peak, time, update_time: self.update_time }
+        let ((peak, traffic), time) = (self.measure(&recomputed), each * self.load.sizes.len() as f64 / self.speed);
+        let update_time = self.update_time + self.offloaded.time(traffic, time, self.copy_time);
+        Choice { recomputed: layers.to_vec(), peak: peak.total(), time, update_time }
     }
 
     /// The layers that recomputation shrinks, by the bytes that it frees for its time. Among equals the earlier is
@@ -215,7 +287,7 @@ impl<'a> RankModel<'a> {
     fn best_to_recompute(&self) -> Vec<usize> {
         let (mut held, mut most_held) = (vec![0; self.chunks.len()], vec![0; self.chunks.len()]);
         for action in self.actions {
-            let chunk = self.chunk_of(action);
+            let chunk = self.chunk_of(action.stage);
             held[chunk] += [1, -1, 0, -1][action.kind as usize];
             most_held[chunk] = most_held[chunk].max(held[chunk]);
         }

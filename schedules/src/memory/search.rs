@@ -10,7 +10,7 @@ use std::rc::Rc;
 use super::candidate::Candidate;
 use super::{Load, ModelMemory};
 use crate::balance::Balancer;
-use crate::{Cost, Layout, Partition, Placement, Planner, Profile, Rank, Result, ScheduleKind};
+use crate::{Cost, Layout, Partition, Placement, Planner, Profile, Rank, Result, ScheduleKind, limits};
 
 /// Past this many actions and ranks' parts in one schedule's candidates, it is not tried with further loads.
 const SCHEDULE_BUDGET: usize = 1_000_000;
@@ -140,6 +140,26 @@ impl Planner {
         kinds
     }
 
+    /// The settings whose placements are tried. Offloaded weights need each chunk's actions to follow one another, and
+    /// chunks of which the device holds three.
+    fn variants(&self, budget: &Budget) -> Vec<Self> {
+        let of_kind = |kind| {
+            let mut planner = self.clone();
+            planner.kind = kind;
+            planner
+        };
+        let is_open = self.chunks.is_none() && self.partition.stages().is_none() && self.max_held.is_none();
+        if !(self.offload.weights && is_open && matches!(self.kind, ScheduleKind::Auto | ScheduleKind::LoopedBfs)) {
+            return self.kinds(budget).into_iter().map(of_kind).collect();
+        }
+        let layers = self.parts_on(&Placement::looped(1, 1)).layers();
+        let most = (layers / self.ranks).clamp(1, limits::CHUNKS);
+        let mut counts =
+            Vec::from_iter([most.div_ceil(8), most.div_ceil(4), most.div_ceil(2), most].map(|n| n.max(4).min(most)));
+        counts.dedup();
+        counts.into_iter().map(|chunks| of_kind(ScheduleKind::LoopedBfs).chunks(Some(chunks))).collect()
+    }
+
     /// The cuts to start from: the given ones, or balanced ones with the last layer whole and, if it is heavy, shared.
     fn starts(&self, placement: &Placement, profile: &Profile) -> Result<Vec<Vec<usize>>> {
         if self.partition != Partition::Auto {
@@ -148,9 +168,15 @@ impl Planner {
         let (parts, speeds) = (self.parts_on(placement), self.speeds_on(placement));
         let (costs, unshared) = (profile.part_costs(&self.recomputed(&parts)), parts.unshared_count());
         let last = Cost::sum(&costs[unshared - 1..]);
-        let whole = Balancer::solve(&[&costs[..unshared - 1], &[last]].concat(), placement, &speeds).cuts();
+        // Chunks that come and go must be equal among themselves.
+        let each = Placement::looped(placement.stages(), 1);
+        let balanced = if self.offload.weights { &each } else { placement };
+        let whole = Balancer::solve(&[&costs[..unshared - 1], &[last]].concat(), balanced, &speeds).cuts();
         let mut starts = vec![[&whole[..placement.stages()], &[parts.count()]].concat()];
-        if unshared < parts.count() && last.total() * self.ranks as f64 > HEAVY_LAST_LAYER * Cost::sum(&costs).total() {
+        if !self.offload.weights
+            && unshared < parts.count()
+            && last.total() * self.ranks as f64 > HEAVY_LAST_LAYER * Cost::sum(&costs).total()
+        {
             starts.push(Balancer::solve(&costs, placement, &speeds).cuts());
         }
         starts.dedup();
@@ -160,9 +186,7 @@ impl Planner {
     /// At least one, or else the reason why the last was refused.
     fn candidates<'a>(&self, budget: &'a Budget) -> Result<Vec<Candidate<'a>>> {
         self.check()?;
-        let planners = self.kinds(budget).into_iter().flat_map(|kind| {
-            let mut planner = self.clone();
-            planner.kind = kind;
+        let planners = self.variants(budget).into_iter().flat_map(|planner| {
             planner.placements().unwrap_or_default().into_iter().map(move |placement| (planner.clone(), placement))
         });
         let (mut candidates, mut refusal) = (Vec::new(), None);
@@ -220,6 +244,7 @@ impl Planner {
             || best.layout.kind == ScheduleKind::Auto
             || budget.is_rough
             || self.ranks == 1
+            || self.offload.weights
         {
             return Ok(best);
         }

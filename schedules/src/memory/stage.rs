@@ -122,6 +122,11 @@ impl<'a> Stage<'a> {
         self.0.iter().fold([0.0; 2], add)
     }
 
+    /// The inputs of its recomputed layers, which can wait on the host.
+    pub fn inputs(&self) -> f64 {
+        self.0.iter().filter(|entry| entry.is_recomputed).map(|entry| entry.held_input).sum()
+    }
+
     fn graphs(&self) -> impl DoubleEndedIterator<Item = &[Entry<'a>]> {
         self.0.chunk_by(|_, next| !next.starts_graph)
     }

@@ -23,6 +23,9 @@ pub struct Settings {
     pub nccl_version: i32,
     /// Kernels whose names start with this do nothing, as a fault to be found.
     pub broken_kernel: Option<String>,
+    /// The waits that do nothing, as a fault to be found: those for a copy stream's "pinned upload" or "pinned download",
+    /// or its own before it may "start".
+    pub lost_wait: Option<String>,
     /// The devices that the process sees, in the order of their ordinals.
     pub visible: Vec<usize>,
 }
@@ -52,6 +55,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         cuda_version: number("SIMULATED_CUDA_VERSION", 13000),
         nccl_version: number("SIMULATED_NCCL_VERSION", 22809),
         broken_kernel: std::env::var("SIMULATED_BROKEN_KERNEL").ok(),
+        lost_wait: std::env::var("SIMULATED_LOST_WAIT").ok(),
         count_into,
         visible,
     }

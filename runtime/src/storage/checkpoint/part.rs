@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use super::manifest::{Weight, part_name, state_name};
 use crate::error::{Error, Result};
 use crate::storage::files::unshared;
-use crate::storage::{ShardedWriter, Stored, sharded};
+use crate::storage::{ShardedWriter, Stored};
 
 /// A weight or a buffer, and its optimizer state. The state's tensors are named by their keys.
 pub(crate) struct CheckpointEntry {
@@ -62,8 +62,8 @@ impl Writing {
         if !in_background {
             return Ok(Self::Done(with_checksums(writer.write(&path, &lists))));
         }
-        let copies = writer.copy(&lists)?;
-        Ok(Self::Thread(std::thread::spawn(move || with_checksums(sharded::write_copies(&path, copies)))))
+        let snapshot = writer.copy(&lists)?;
+        Ok(Self::Thread(std::thread::spawn(move || with_checksums(snapshot.write(&path)))))
     }
 
     pub fn is_done(&self) -> bool {

@@ -119,16 +119,24 @@ calls! {
         // SAFETY: the caller passes `size` bytes, and keeps them until they are read.
         let read = move || unsafe { std::slice::from_raw_parts(from as *const u8, size) }.to_vec();
         let mut machine = machine();
-        let is_pinned = machine.pinned.iter().any(|range| range.start <= from && from + size <= range.end);
+        let is_pinned = machine.is_pinned(from, size);
         let access = machine.begin(stream, if is_pinned { "pinned upload" } else { "upload" }, size);
         machine.devices[access.device].totals.uploaded_bytes += size;
         let now = (!is_pinned && !only_counts()).then(read);
         machine.run(access, move |access| access.write(to, &now.unwrap_or_else(read)))
     }
-    /// This blocks. When calls are only counted it gives zeros, with which a step goes on to its optimizer.
+    /// Unless the memory is pinned, this blocks. When calls are only counted it then gives zeros, with which a step goes on to its optimizer.
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, size: usize, stream: usize) {
         let ((hand_over, handed), mut locked) = (mpsc::channel(), machine());
-        let access = locked.begin(stream, "download", size);
+        let (is_pinned, address) = (locked.is_pinned(to.addr(), size), to.expose_provenance());
+        let access = locked.begin(stream, if is_pinned { "pinned download" } else { "download" }, size);
+        locked.devices[access.device].totals.downloaded_bytes += size;
+        if is_pinned {
+            // SAFETY: the caller keeps room for `size` bytes until they are written.
+            let write = move |bytes: Vec<u8>| unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), size) };
+            locked.run(access, move |access| write(access.read(from, size)));
+            return 0;
+        }
         locked.run(access, move |access| drop(hand_over.send(access.read(from, size))));
         drop(locked);
         synchronize(stream);

@@ -2,6 +2,7 @@
 
 use super::{Out, code};
 use crate::machine::{Event, IS_WATCHDOG, Stream, machine, synchronize, wait_for};
+use crate::settings::SETTINGS;
 use crate::violation;
 
 calls! {
@@ -22,6 +23,10 @@ calls! {
         let mut machine = machine();
         machine.begin(handle, "wait", "");
         let (point, stream) = (machine.point_of(event), machine.stream(handle));
+        let is_lost = |call: &str| call == point.after || (call == "start" && stream.has_stored);
+        if SETTINGS.lost_wait.as_deref().is_some_and(is_lost) {
+            return 0;
+        }
         stream.clock.join(&point.clock);
         stream.queue(move || point.reached.wait_until(|reached| reached.is_some()))
     }

@@ -38,6 +38,7 @@ pub struct Totals {
     pub unaligned_products: u64,
     pub synchronisations: u64,
     pub uploaded_bytes: usize,
+    pub downloaded_bytes: usize,
     pub nccl_bytes: usize,
     pub peak_bytes: usize,
 }

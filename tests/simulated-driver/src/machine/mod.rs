@@ -109,6 +109,10 @@ impl Machine {
         device
     }
 
+    pub fn is_pinned(&self, start: usize, size: usize) -> bool {
+        self.pinned.iter().any(|range| range.start <= start && start + size <= range.end)
+    }
+
     pub fn stream(&mut self, handle: usize) -> &mut Stream {
         self.streams.get_mut(&handle).unwrap_or_else(|| violation("a default or destroyed stream is used"))
     }
@@ -124,7 +128,9 @@ impl Machine {
             violation(format_args!("wrong device: {call} on a stream of device {owner}, with {device} current"));
         }
         let memory = self.devices[device].memory.clone();
-        let clock = &mut self.stream(handle).clock;
+        let Stream { clock, last_work, has_stored, .. } = self.stream(handle);
+        *has_stored |= call == "pinned download";
+        *last_work = if ["record", "wait"].contains(&call) { *last_work } else { call };
         let _ = SEEN.try_with(|seen| clock.join(&seen.borrow()));
         clock.tick(handle);
         Access { device, memory, stamp: Stamp { stream: handle, clock: clock.clone() }, what: call }
@@ -164,7 +170,8 @@ impl Machine {
             violation("an event is recorded before NCCL has put its operation on the stream");
         }
         let (device, clock) = (stream.device, stream.clock.clone());
-        let point = Arc::new(Point { device, clock, reached: Watched::default(), is_awaited: false.into() });
+        let after = if stream.has_stored { stream.last_work } else { "" };
+        let point = Arc::new(Point { device, clock, after, reached: Watched::default(), is_awaited: false.into() });
         let queued = point.clone();
         stream.queue(move || queued.reached.set(Some(Instant::now())));
         point

@@ -38,6 +38,8 @@ impl<T: Copy> Watched<T> {
 pub struct Point {
     pub device: usize,
     pub clock: Clock,
+    /// The call that it follows, if its stream is one that copies to pinned memory.
+    pub after: &'static str,
     pub reached: Watched<Option<Instant>>,
     /// Whether the host has begun to wait for it. Polling counts as one wait.
     pub is_awaited: AtomicBool,
@@ -59,6 +61,9 @@ pub struct Stream {
     pub clock: Clock,
     /// NCCL calls that were made for this stream and are not on it yet.
     pub unlaunched: usize,
+    /// Its latest call that is no event's, and whether any has copied to pinned memory.
+    pub last_work: &'static str,
+    pub has_stored: bool,
     queue: mpsc::Sender<Work>,
 }
 
@@ -74,7 +79,7 @@ impl Stream {
             }
         };
         std::thread::Builder::new().name(format!("device {device}")).spawn(serve).expect("a thread can start");
-        Self { device, clock: Clock::default(), unlaunched: 0, queue }
+        Self { device, clock: Clock::default(), unlaunched: 0, last_work: "", has_stored: false, queue }
     }
 
     pub fn queue(&self, work: impl FnOnce() + Send + 'static) {
