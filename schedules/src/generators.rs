@@ -31,12 +31,17 @@ pub(crate) fn generate(
     Schedule::for_placement(placement, (microbatches, slices), rows, true)
 }
 
-/// Forwards only. Microbatches enter one after another, with enough time between two stages for a hop.
-pub(crate) fn forward_only(placement: &Placement, (microbatches, slices): (usize, &Slices)) -> Result<Schedule> {
+/// Forwards only. Microbatches enter one after another, with enough time between two stages for a hop. If it
+/// `is_breadth_first`, all go through a chunk before any goes through the next.
+pub(crate) fn forward_only(
+    placement: &Placement,
+    (microbatches, slices): (usize, &Slices),
+    is_breadth_first: bool,
+) -> Result<Schedule> {
     let mut rows =
         rows(|row| (0..row.chunks()).for_each(|c| row.repeat(row.microbatches, &[(F, c)])), placement, microbatches);
     let pace = placement.chunks();
-    for row in &mut rows {
+    for row in rows.iter_mut().filter(|_| !is_breadth_first) {
         row.sort_by_key(|action| action.microbatch.0 * pace + action.stage.0 * 2);
     }
     Schedule::for_placement(placement, (microbatches, slices), rows, false)

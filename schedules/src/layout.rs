@@ -132,7 +132,7 @@ impl Layout {
         slices.check(microbatches)?;
         limits::check_forwards(self.placement.stages(), microbatches)?;
         Plan::new(
-            forward_only(&self.placement, (microbatches, slices))?,
+            forward_only(&self.placement, (microbatches, slices), self.offload.weights)?,
             self.costs.clone().sizes(&[]),
             &[],
             self.offload,
@@ -146,7 +146,7 @@ impl fmt::Display for Layout {
         let reordered = if self.kind != ScheduleKind::Auto && self.typical.is_some() { ", reordered," } else { "" };
         write!(f, "{}{reordered} on {ranks} rank{}", self.kind, if ranks == 1 { "" } else { "s" })?;
         if chunks > 1 {
-            let shape = if self.placement == Placement::v(ranks, chunks) { " in a V" } else { "" };
+            let shape = if ranks > 1 && self.placement == Placement::v(ranks, chunks) { " in a V" } else { "" };
             write!(f, " of {chunks} chunks{shape}")?;
         }
         write!(f, ", layers per stage {}", comma_separated(self.partition()))

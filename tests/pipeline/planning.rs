@@ -80,7 +80,7 @@ fn offload_is_chosen_only_where_it_is_needed_and_the_host_has_room() {
     assert_eq!(offload("--ranks 4 --memory 70GiB"), "[]");
     assert_eq!(offload("--ranks 4 --memory 22GiB"), r#"["optimizer"]"#);
     assert_eq!(offload("--ranks 4 --offload weights,activations"), r#"["activations","weights"]"#);
-    let alone = summary("llama-8b", &format!("{job} --ranks 1 --memory 22GiB --offload optimizer,weights"));
+    let alone = summary("llama-8b", &format!("{job} --ranks 1 --partition uniform --offload optimizer,weights"));
     assert_near(numbers(&alone, "host_bytes")[0], 18.0 * 8.03e9, 1e-3, "2 + 4 + 12 bytes a weight");
     let refusal = run(&mut plan("llama-8b", &format!("{job} --ranks 1 --memory 22GiB --host-memory 64GiB"))).1;
     let enough = after(&refusal, "by offload, with ");

@@ -103,9 +103,9 @@ fn train_tiny(flags: &str) -> Command {
     let mut command = Command::new(built("pipeline_gpt"));
     command.current_dir(format!("{ROOT}/tests/reference/llama-tiny"));
     command.args(
-        "--model . --data data.jsonl --device cuda --ranks 1 --steps 1 --sample 0 --no-save --batch-size 4".split(' '),
+        "--model . --data data.jsonl --device cuda --ranks 1 --steps 1 --sample 0 --no-save --batch-size 8".split(' '),
     );
-    command.args("--microbatches 4".split(' ').chain(flags.split(' ')));
+    command.args("--microbatches 8".split(' ').chain(flags.split(' ')));
     command
 }
 

@@ -115,15 +115,16 @@ impl Choices {
         let planner =
             Planner::of_parts(self.schedule(), depth, parts.clone()).chunks(self.chunks).max_held(self.max_held);
         let planner = planner.partition(partition).speeds(self.of_ranks(&self.speeds, depth, f64::min));
-        let offload = self.offload.unwrap_or_default();
-        // Only the inputs of recomputed layers are offloaded.
-        let by_default = 0..if offload.activations && !self.has_budget() { parts.layers() } else { 0 };
-        planner.offload(offload).recompute(self.recompute_layers.clone().unwrap_or_else(|| by_default.collect()))
+        planner.offload(self.offload.unwrap_or_default()).recompute(self.recompute_layers.iter().flatten().copied())
     }
 
-    /// On the CPU, all is in the host's memory already.
-    pub(crate) fn suit_device(&mut self, is_gpu: bool) {
+    /// On the CPU, all is in the host's memory already. On a GPU, the activations that can go there are the inputs of
+    /// recomputed layers, so to ask for that is to recompute all unless some are named.
+    pub(crate) fn settle_offload(&mut self, model: &dyn Model, is_gpu: bool) {
         self.offload = if is_gpu { self.offload } else { Some(Offload::default()) };
+        if self.offload.is_some_and(|offload| offload.activations) {
+            self.recompute_layers.get_or_insert_with(|| (0..model.layer_count()).collect());
+        }
     }
 
     pub(crate) fn has_budget(&self) -> bool {

@@ -91,7 +91,7 @@ impl<'m> Planning<'_, 'm> {
     /// Also tells whether the model's layers take slices.
     pub fn plan(&mut self) -> Result<(Planned<'m>, bool)> {
         self.notes.extend(devices::fit(self.comm, self.choices, self.source.checkpoint)?);
-        self.choices.suit_device(self.source.device.is_cuda());
+        self.choices.settle_offload(self.source.model, self.source.device.is_cuda());
         self.choices.hosts = hosts::limits(self.comm, self.choices.host_memory)?;
         let is_limited = self.choices.has_budget() || self.choices.offload.is_some_and(|own| !own.is_none());
         let (is_wanted, target) =

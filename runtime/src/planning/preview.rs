@@ -36,7 +36,7 @@ fn stated_sizing<'m>(model: &'m dyn Model, choices: &Choices, (depth, is_gpu): (
         ));
     };
     let mut choices = Choices { least_slice, ..choices.clone() };
-    choices.suit_device(is_gpu);
+    choices.settle_offload(model, is_gpu);
     Ok(Sizing::new((model, parts), Rc::new(stated), (choices.clone(), depth), (target, u64::MAX)).with(choices, depth))
 }
 
