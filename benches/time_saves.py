@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Print for how long a save of SmolLM2's shape stops training: in the background, and at once.
 
-`--host-memory` leaves the second no room for a copy. The time is rank 0's in the calls that start and publish a save.
+`--host-memory` leaves the second no room for a copy. The time is rank 0's to start a save, to copy what is
+unwritten at the next update, and to publish it.
 """
 
 import argparse
@@ -27,7 +28,7 @@ def stops(programs: Path, folder: Path, flags: str) -> list[float]:
             [*command, "--checkpoint", checkpoints], capture_output=True, text=True, env=variables, check=True
         )
     seconds, step = [0.0] * 18, 0
-    for activity, number, unit in re.findall(r'rank=0 activity="(.*?)".*time.busy=([\d.]+)(\S+)', done.stderr):
+    for activity, number, unit in re.findall(r'rank=0 activity="([^"]*)"}: .*time.busy=([\d.]+)(\S+)', done.stderr):
         step += activity == "finishing a step"
         seconds[step] += float(number) * UNITS[unit] if activity == "saving a checkpoint" else 0
     return [sum(seconds[6:12]), sum(seconds[12:17])]

@@ -153,6 +153,8 @@ fn large_jobs_fit_small_cards_as_foretold() {
             foretold(Command::new(built("girandole")), &Vec::from_iter(planned.split(' ').map(String::from)));
         let peaks = Vec::from_iter((0..ranks).map(|rank| totals(folder.path(), rank, "peak_bytes") as f64));
         assert!(compare(&flags, &foretold, &peaks));
+        let waits = Vec::from_iter((0..ranks).map(|rank| totals(folder.path(), rank, "synchronisations")));
+        assert!(waits.iter().all(|&count| count < 16), "no copy is to pageable memory: {waits:?}");
     }
 }
 

@@ -137,7 +137,8 @@ impl Link {
             times.push((format!("{} {what}", if to_host { "store" } else { "fetch" }), [start, mark()?]));
         }
         let done = stream.record_event(None).w()?;
-        let copying = Copying(Some(Box::new(move || own.wait(&done).w().map(|()| drop(all)))));
+        let tensors: Vec<_> = all.into_iter().map(|(tensor, _)| tensor).collect();
+        let copying = Copying(Some(Box::new(move || own.wait(&done).w().map(|()| drop(tensors)))));
         copied.map(|()| copying)
     }
 }

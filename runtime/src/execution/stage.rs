@@ -22,15 +22,18 @@ enum Kept {
     /// The input of a layer's recomputed parts, and their buffers as they were.
     Input { parts: Range<usize>, input: Boundary, buffers: Buffers },
     /// Of parts that no gradient goes through, such as frozen ones with nothing trainable before them.
-    Nothing { inputs: usize },
+    Nothing { inputs: usize, is_recomputed: bool },
 }
 
 impl StageState {
-    /// The inputs of its recomputed layers, but for those that a graph holds too.
+    /// The inputs of its recomputed layers, but for those that follow other layers, whose graph may hold them too.
     pub fn inputs(&mut self) -> Vec<&mut Tensor> {
         let (mut all, mut follows_graph) = (Vec::new(), false);
         for kept in &mut self.runs {
-            let is_held = std::mem::replace(&mut follows_graph, matches!(kept, Kept::Graph(_)));
+            let is_held = std::mem::replace(
+                &mut follows_graph,
+                matches!(kept, Kept::Graph(_) | Kept::Nothing { is_recomputed: false, .. }),
+            );
             if let (Kept::Input { input, .. }, false) = (kept, is_held) {
                 all.extend(&mut input.tensors);
             }
@@ -146,7 +149,7 @@ impl StagePass<'_> {
             runs.push(match buffers {
                 None if has_graph => Kept::Graph(pass),
                 Some(buffers) if has_graph || self.may_train(&parts, &input) => Kept::Input { parts, input, buffers },
-                _ => Kept::Nothing { inputs: input.tensors.len() },
+                _ => Kept::Nothing { inputs: input.tensors.len(), is_recomputed: is_recomputed(parts.start) },
             });
         }
         Ok((runs, input))
@@ -168,7 +171,7 @@ impl StagePass<'_> {
         for kept in runs.into_iter().rev() {
             let deferred;
             (gradients, deferred) = match kept {
-                Kept::Nothing { inputs } => {
+                Kept::Nothing { inputs, .. } => {
                     gradients = vec![None; inputs];
                     continue;
                 }

@@ -9,7 +9,7 @@ use girandole_comm::{Communicator, Group};
 use super::Pipeline;
 use crate::error::{Error, Result};
 use crate::gather::{gather, gather_written};
-use crate::model::Batch;
+use crate::model::{Batch, Role};
 use crate::parallel::Mesh;
 use crate::parameters::Trained;
 use crate::planning::hosts;
@@ -36,8 +36,8 @@ impl Pipeline<'_> {
         self.begin_save(folder.as_ref(), notes, false)
     }
 
-    /// [`save`](Self::save) in the background: it copies what is to be saved to the host, and returns while threads write
-    /// that. A small checkpoint, and one whose copy does not fit the hosts or a budget, is saved at once.
+    /// [`save`](Self::save) in the background: threads write it, from a copy on the host that is made at once on a GPU, and
+    /// on the CPU of what is unwritten at the next update. A small checkpoint, and one whose copy does not fit the hosts or a budget, is saved at once.
     ///
     /// Only [`poll_save`](Self::poll_save), [`finish_save`](Self::finish_save) or the next save publishes it, and tells
     /// whether it failed. Until then the checkpoints before it stay.
@@ -81,7 +81,12 @@ impl Pipeline<'_> {
                 let state = state.into_iter().map(|(key, tensor)| parameter.stored_state(key, tensor)).collect();
                 let writer = (0..elements.len()).min_by_key(|&at| elements[at]).filter(|_| is_optimized).unwrap_or(0);
                 elements[writer] += parameter.whole().elem_count();
-                entries.push(CheckpointEntry { weight: parameter.stored(name), state, writer });
+                let mut weight = parameter.stored(name);
+                if parameter.role == Role::Buffer {
+                    // The next forward pass changes it.
+                    weight.own = weight.own.copy()?;
+                }
+                entries.push(CheckpointEntry { weight, state, writer });
             }
             let own = entries.iter().filter(|entry| entry.writer == this.mesh.replica).map(CheckpointEntry::bytes);
             let copies = may_copy && this.gains_by_copying(own.sum())?;

@@ -151,7 +151,7 @@ impl Pipeline<'_> {
                 report.exploded = this.checkpointer.judge(report.loss, has_overflowed);
             }
             if report.outcome == Outcome::Applied {
-                this.checkpointer.weights_changed();
+                this.checkpointer.weights_will_change(this.comm.rank())?;
                 if is_inspected {
                     this.show_gradients(report.weight, inspect)?;
                 }

@@ -16,4 +16,5 @@ pub use self::files::replace_file;
 pub use self::lock::FolderLock;
 pub use self::pretrained::Pretrained;
 pub(crate) use self::sharded::{ShardedWriter, Stored};
+use self::snapshot::Snapshot;
 pub use self::tensor_file::TensorFile;

@@ -64,8 +64,8 @@ impl ShardedWriter<'_> {
         (0..lists.iter().map(|list| list.len()).max().unwrap_or(0)).map(round).filter_map(Result::transpose)
     }
 
-    /// A copy of what [`write`](Self::write) would write.
-    pub(super) fn copy(&self, lists: &[&[Stored]]) -> Result<Snapshot> {
+    /// What [`write`](Self::write) would write.
+    pub(super) fn snapshot(&self, lists: &[&[Stored]]) -> Result<Snapshot> {
         Snapshot::take(lists[self.replica], self.wholes(lists))
     }
 

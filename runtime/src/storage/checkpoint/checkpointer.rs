@@ -59,8 +59,11 @@ impl<'m> Checkpointer<'m> {
         exploded
     }
 
-    pub fn weights_changed(&mut self) {
+    /// Call it before an update.
+    pub fn weights_will_change(&mut self, rank: usize) -> Result<()> {
         self.retention.weights_changed();
+        let Some(begun) = &self.unfinished else { return Ok(()) };
+        tracing::info_span!("pipeline", rank, activity = "saving a checkpoint").in_scope(|| begun.part.preserve())
     }
 
     /// Begins a checkpoint, unless this step has one. All ranks call this together, each with the entries that its

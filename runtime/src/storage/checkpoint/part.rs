@@ -1,4 +1,4 @@
-//! One rank's file of a checkpoint, written at once or by a thread from a copy.
+//! One rank's file of a checkpoint, written at once or by a thread from a snapshot.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use super::manifest::{Weight, part_name, state_name};
 use crate::error::{Error, Result};
 use crate::storage::files::unshared;
-use crate::storage::{ShardedWriter, Stored};
+use crate::storage::{ShardedWriter, Snapshot, Stored};
 
 /// A weight or a buffer, and its optimizer state. The state's tensors are named by their keys.
 pub(crate) struct CheckpointEntry {
@@ -28,7 +28,7 @@ type Written = Result<BTreeMap<String, Weight>>;
 
 pub(super) enum Writing {
     Done(Written),
-    Thread(JoinHandle<Written>),
+    Thread(JoinHandle<Written>, Snapshot),
 }
 
 impl Writing {
@@ -62,18 +62,24 @@ impl Writing {
         if !in_background {
             return Ok(Self::Done(with_checksums(writer.write(&path, &lists))));
         }
-        let snapshot = writer.copy(&lists)?;
-        Ok(Self::Thread(std::thread::spawn(move || with_checksums(snapshot.write(&path)))))
+        let snapshot = writer.snapshot(&lists)?;
+        let own = snapshot.clone();
+        Ok(Self::Thread(std::thread::spawn(move || with_checksums(own.write(&path))), snapshot))
+    }
+
+    /// Lets the tensors change.
+    pub fn preserve(&self) -> Result<()> {
+        if let Self::Thread(_, snapshot) = self { snapshot.preserve() } else { Ok(()) }
     }
 
     pub fn is_done(&self) -> bool {
-        !matches!(self, Self::Thread(thread) if !thread.is_finished())
+        !matches!(self, Self::Thread(thread, _) if !thread.is_finished())
     }
 
     pub fn wait(self) -> Written {
         match self {
             Self::Done(written) => written,
-            Self::Thread(thread) => thread.join().map_err(|_| Error::Invalid("writing a part panicked".into()))?,
+            Self::Thread(thread, _) => thread.join().map_err(|_| Error::Invalid("writing a part panicked".into()))?,
         }
     }
 }
