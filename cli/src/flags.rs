@@ -159,10 +159,14 @@ impl LayoutFlags {
         }
     }
 
+    /// The numbers of values in `--memory` and in `--speeds`.
+    fn list_lengths(&self) -> [Option<usize>; 2] {
+        [self.memory.as_ref().map(|list| list.0.len()), self.speeds.as_ref().map(|list| list.0.len())]
+    }
+
     /// The number of values in `--memory` or `--speeds`, if either has several.
     fn listed_ranks(&self) -> Option<usize> {
-        let lengths = [self.memory.as_ref().map(|list| list.0.len()), self.speeds.as_ref().map(|list| list.0.len())];
-        lengths.into_iter().flatten().filter(|&length| length > 1).min()
+        self.list_lengths().into_iter().flatten().filter(|&length| length > 1).min()
     }
 
     /// The depth that flags other than `--ranks` call for.
@@ -179,8 +183,7 @@ impl LayoutFlags {
 
     /// Refuses a list that does not have a value for each rank.
     pub fn check_lists(&self, depth: usize) -> Result<(), String> {
-        let lengths = [self.memory.as_ref().map(|list| list.0.len()), self.speeds.as_ref().map(|list| list.0.len())];
-        for (flag, length) in ["memory", "speeds"].into_iter().zip(lengths) {
+        for (flag, length) in ["memory", "speeds"].into_iter().zip(self.list_lengths()) {
             if let Some(length) = length.filter(|length| ![1, depth, depth * self.replicas()].contains(length)) {
                 return Err(format!(
                     "--{flag} has {length} values, but the pipeline has {depth} ranks: give one, or one for each"

@@ -29,9 +29,6 @@ pub trait HostLink: Send + Sync {
     /// Frees the memory of a tensor that has its storage to itself and its views.
     fn release(&self, tensor: &Tensor) -> Result<()>;
 
-    /// Whether a tensor has no memory.
-    fn is_released(&self, tensor: &Tensor) -> bool;
-
     /// A new released tensor of the same shape and dtype.
     fn released_like(&self, tensor: &Tensor) -> Result<Tensor>;
 

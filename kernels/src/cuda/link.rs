@@ -180,10 +180,6 @@ impl HostLink for Link {
         tensor.inplace_op1(&Replace(0))
     }
 
-    fn is_released(&self, tensor: &Tensor) -> bool {
-        matches!(&*tensor.storage_and_layout().0, Storage::Cuda(storage) if driver::elements(storage) == 0)
-    }
-
     fn released_like(&self, tensor: &Tensor) -> Result<Tensor> {
         let storage = driver::allocate(&self.device, tensor.dtype(), 0)?;
         Ok(Tensor::from_storage(storage, tensor.shape(), BackpropOp::none(), false))
