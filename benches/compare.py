@@ -94,6 +94,8 @@ CASES = {
         first_is_baseline("--lora-rank 16", "--lora-rank 16 --quantize nf4"), "smollm2-shape", {}, 2, 512, 2, untimed=1
     ),
     "4096": beside_transformers("llama-bench", 4096, "--schedule zbv"),
+    "experts": beside_transformers("moe-bench", 1024, ""),
+    "deltanet": beside_transformers("deltanet-bench", 1024, ""),
     "ragged": Case(
         [
             Entry("girandole", "--schedule zbv --microbatches 8", baseline=True, data="even.jsonl"),

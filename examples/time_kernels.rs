@@ -12,8 +12,9 @@ use std::collections::HashMap;
 use girandole::candle_core::{DType, Device, Result, Tensor, Var, bail, safetensors};
 use girandole::{LaunchOptions, Transport};
 use girandole_kernels::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, COMPOSED, Cache, Draw, Kernels, Key, Law, Norm,
-    NormExtras, Packed, Rotation, Rows, Sum, fastest, prepare, time_launches,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attention, Buffer, COMPOSED, Cache, DeltaHeads, DeltaRule, Draw,
+    Grouped, Kernels, Key, Law, Norm, NormExtras, Packed, Rotation, Routed, Router, Rows, Sum, fastest, prepare,
+    time_launches,
 };
 use serde_json::Value;
 
@@ -140,7 +141,10 @@ impl Bench {
                 self.keep([("y", y), ("dx", dx), ("dweight", Buffer::of(sum.or_zeros()?)?)])
             }
             "decode" => {
-                let (packed, x) = (Packed { rows: tokens, width, is_nested: true }, self.input("x", width)?);
+                let (packed, x) = (
+                    Packed { rows: tokens, width, is_nested: true, block: Packed::NF4_BLOCK },
+                    self.input("x", width)?,
+                );
                 if !self.tensors.contains_key("words") {
                     let words = packed.quantize(&x.to_tensor()?)?;
                     let on_host = COMPOSED.decode(&Buffer::of(&words)?, &packed, DType::BF16)?.to_tensor()?;
@@ -149,8 +153,8 @@ impl Bench {
                 self.keep([("y", kernels.decode(&Buffer::of(&self.tensors["words"])?, &packed, DType::BF16)?)])
             }
             "norm" => {
-                let norm =
-                    Norm { weight: self.input_as("weight", (1, width), 1.0, DType::BF16)?, bias: None, epsilon: 1e-5 };
+                let weight = self.input_as("weight", (1, width), 1.0, DType::BF16)?;
+                let norm = Norm { weight, bias: None, offset: 0.0, epsilon: 1e-5 };
                 let ((x, y), mut sum) =
                     (kernels.norm(self.input("x", width)?, None, &norm)?, self.empty_sum(1, width)?);
                 let extras = NormExtras { weight_sum: Some(&mut sum), ..NormExtras::default() };
@@ -159,7 +163,7 @@ impl Bench {
             }
             "rotary" => {
                 let (heads, table) = (self.size("heads"), self.input_as("table", (tokens, width), 1.0, DType::F32)?);
-                let rotation = Rotation { heads, table, reverse: false };
+                let rotation = Rotation { heads, head_width: width, table, reverse: false };
                 let y = kernels.rotate(self.input("x", heads * width)?, &rotation, &rows)?;
                 let dx =
                     kernels.rotate(self.input("dy", heads * width)?, &Rotation { reverse: true, ..rotation }, &rows)?;
@@ -170,9 +174,41 @@ impl Bench {
                 let y = kernels.activate(&x, Activation::SwiGlu)?;
                 self.keep([("y", y), ("dx", kernels.activate_backward(x, dy, Activation::SwiGlu)?.0)])
             }
+            "experts" => self.experts(&rows),
+            "delta" => self.delta_rule(&rows),
             "adamw" => self.update((tokens, width)),
             other => bail!("there is no kernel `{other}`"),
         }
+    }
+
+    /// Routing, and one grouped map with its gradients. A slot's rows are in the order of the experts, and then the tokens.
+    fn experts(&mut self, rows: &Rows) -> Result<()> {
+        let (kernels, [experts, chosen, inputs, outputs]) =
+            (self.kernels, ["experts", "chosen", "width", "outputs"].map(|name| self.size(name)));
+        let (routing, _) =
+            kernels.route(&self.input("logits", experts)?, &Router { experts, chosen, renormalises: true }, rows)?;
+        let weight = self.input_as("weight", (experts * outputs, inputs), (inputs as f64).powf(-0.5), DType::BF16)?;
+        let (x, dy) = (self.input("x", inputs)?, self.input_as("dy", (routing.count(), outputs), 1.0, DType::BF16)?);
+        let map = Grouped { weight, packed: None, inputs, outputs, inputs_first: false };
+        let y = kernels.grouped_product(None, Routed::ByToken(&x), &map, &routing)?;
+        let dx = kernels
+            .collect(&kernels.grouped_product(None, Routed::BySlot(&dy), &map.transposed(), &routing)?, &routing)?;
+        let mut sum = self.empty_sum(experts * outputs, inputs)?;
+        kernels.add_grouped_gradient(Routed::BySlot(&dy), Routed::ByToken(&x), &routing, &mut sum)?;
+        self.keep([("y", y), ("dx", dx), ("dweight", Buffer::of(sum.or_zeros()?)?)])
+    }
+
+    /// Its keys are about 1 long.
+    fn delta_rule(&mut self, rows: &Rows) -> Result<()> {
+        let [heads, key_heads, width] = ["heads", "key_heads", "width"].map(|name| self.size(name));
+        let shape = DeltaHeads { heads, key_heads, key_width: width, value_width: width };
+        let x = self.input_as("x", (rows.tokens(), shape.inputs()), (width as f64).powf(-0.5), DType::BF16)?;
+        let [log_rates, biases] = ["log_rates", "biases"].map(|name| self.input_as(name, (1, heads), 2.0, DType::BF16));
+        let (rule, dy) =
+            (DeltaRule { shape, log_rates: log_rates?, biases: biases? }, self.input("dy", shape.outputs())?);
+        let found = self.kernels.delta_rule(&x, &rule, rows, None)?;
+        let dx = self.kernels.delta_rule_backward(&x, &found.states, &dy, &rule, rows, None)?.input;
+        self.keep([("y", found.output), ("dx", dx)])
     }
 
     /// The first step of AdamW with PyTorch's defaults, but a rate of 0.1.

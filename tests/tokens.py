@@ -188,7 +188,7 @@ class Tokens(Case):
         ]
         for style, model_type in [("split", "gpt2"), ("llama-2", "llama")]:
             file = made(style)
-            for kind in [*classes, "Qwen2Tokenizer", "RobertaTokenizer"]:
+            for kind in [*classes, "Qwen2Tokenizer", "Qwen3_5Tokenizer", "GemmaTokenizer", "RobertaTokenizer"]:
                 for setting in settings:
                     with self.subTest(style=style, kind=kind, setting=setting):
                         config = setting | ({"tokenizer_class": kind} if kind else {})
@@ -196,7 +196,8 @@ class Tokens(Case):
                         self.assert_agrees(self.folder(files, model_type))
 
     def test_the_family_decides_the_class_where_transformers_lets_it(self):
-        for model_type in ["mistral", "qwen2", "qwen3"]:
+        newer = ["mixtral", "qwen3_moe", "gpt_oss", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"]
+        for model_type in ["mistral", "qwen2", "qwen3", *newer]:
             for style in ["split", "llama-2"]:
                 for kind in [None, "PreTrainedTokenizerFast", "LlamaTokenizer", "Qwen2Tokenizer", "GPT2TokenizerFast"]:
                     with self.subTest(model_type=model_type, style=style, kind=kind):

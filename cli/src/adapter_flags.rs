@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use crate::flags::{count, positive, share};
+use crate::flags::{blame, count, positive, share};
 use girandole_models::{LanguageModel, Lora};
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
@@ -15,7 +15,7 @@ pub struct AdapterFlags {
     /// The adapter's output is multiplied by A / R [default: R]
     #[arg(long, value_name = "A", value_parser = positive, requires = "lora_rank", conflicts_with = "adapter")]
     lora_alpha: Option<f64>,
-    /// The ends of the adapted layers' names [default: every linear layer of the blocks]
+    /// The ends of the adapted layers' names [default: every linear layer of the blocks, and their experts]
     #[arg(long, value_name = "q_proj,v_proj", requires = "lora_rank", conflicts_with = "adapter")]
     lora_targets: Option<String>,
     /// Also train all of these embeddings, norms or the head: PEFT's modules_to_save
@@ -51,9 +51,8 @@ impl AdapterFlags {
             model = model.lora(lora).map_err(|error| format!("--{flag}: {error}"))?;
         }
         match self.lora_dropout {
-            Some(probability) => {
-                model.adapter_dropout(probability).map_err(|_| "--lora-dropout needs --lora-rank or --adapter".into())
-            }
+            Some(_) if model.adapter_config().is_none() => Err("--lora-dropout needs --lora-rank or --adapter".into()),
+            Some(probability) => model.adapter_dropout(probability).map_err(blame("lora-dropout")),
             None => Ok(model),
         }
     }

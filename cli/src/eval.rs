@@ -1,6 +1,7 @@
 //! `girandole eval`: a model's loss on some data.
 
 use girandole_models::Dataset;
+use girandole_models::layers::BALANCE_LOSS;
 use girandole_runtime::{Evaluation, Pipeline};
 use serde_json::json;
 
@@ -72,19 +73,23 @@ fn evaluate(args: &EvalArgs, job: &Inference, data: &Dataset, pipeline: &mut Pip
     }
     let loss = total.loss().filter(|loss| loss.is_finite());
     let loss = loss.ok_or("the loss is not finite: the weights are damaged, or have diverged")?;
-    let (perplexity, scored, step) = (loss.exp(), data.scored_tokens(), job.checkpoint.as_ref().map(|own| own.step()));
+    let perplexity = (loss - total.metrics.get(BALANCE_LOSS).unwrap_or(0.0)).exp();
+    let metrics = || total.metrics.iter().filter_map(|(name, metric)| Some((name, metric.mean()?)));
+    let (scored, step) = (data.scored_tokens(), job.checkpoint.as_ref().map(|own| own.step()));
     Ok(match args.format {
         _ if !is_first => String::new(),
         Format::Json => {
             let rows = data.rows();
-            let all =
+            let mut all =
                 json!({ "loss": loss, "perplexity": perplexity, "scored_tokens": scored, "rows": rows, "step": step });
+            metrics().for_each(|(name, value)| all[name] = json!(value));
             format!("{all}\n")
         }
         Format::Text => format!(
-            "{}loss        {loss:.4}\nperplexity  {perplexity:.2}\nscored      {scored} tokens of {} rows\n",
+            "{}loss        {loss:.4}\nperplexity  {perplexity:.2}\nscored      {scored} tokens of {} rows\n{}",
             step.map(|step| format!("step        {step}\n")).unwrap_or_default(),
-            data.rows()
+            data.rows(),
+            metrics().map(|(name, value)| format!("{name}  {value:.4}\n")).collect::<String>(),
         ),
     })
 }

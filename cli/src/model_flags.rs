@@ -7,7 +7,7 @@ use girandole_comm::{Communicator, LaunchOptions, Transport};
 use girandole_data::text_file::{parse_object, read_text};
 use girandole_models::LanguageModel;
 
-use crate::flags::blame;
+use crate::flags::{blame, number, share};
 use crate::inference::Failure;
 
 const SMALL_GPT: &str = r#"{
@@ -33,6 +33,24 @@ pub struct ModelFlags {
     /// Hold the blocks' matrices in 4 bits, as the frozen base of an adapter. It changes results
     #[arg(long)]
     pub quantize: Option<Quantization>,
+}
+
+/// The flags that replace settings of a model's config, which the trainer and `girandole plan` share.
+#[derive(clap::Args, Clone, Copy, Default, PartialEq)]
+pub struct Overrides {
+    /// Overrides the model's config
+    #[arg(long, value_name = "P", value_parser = share, help_heading = "Training")]
+    pub dropout: Option<f64>,
+    /// The coefficient of the experts' balance loss [default: the config's router_aux_loss_coef]
+    #[arg(long, value_name = "C", value_parser = number(0.0..=1e6), help_heading = "Training")]
+    pub balance_loss: Option<f64>,
+}
+
+impl Overrides {
+    pub fn apply(self, model: LanguageModel) -> Result<LanguageModel, String> {
+        let model = self.dropout.into_iter().fold(model, LanguageModel::dropout);
+        self.balance_loss.into_iter().try_fold(model, LanguageModel::balance_loss).map_err(blame("balance-loss"))
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use crate::adapter_flags::AdapterFlags;
-use crate::flags::{LayoutFlags, WINDOW, blame_setting, check_length, count, ranks_of_file, share};
+use crate::flags::{LayoutFlags, WINDOW, blame_setting, check_length, count, ranks_of_file};
 use girandole_comm::Transport;
 use girandole_models::LanguageModel;
 use girandole_runtime::{Error, Preview};
@@ -12,11 +12,12 @@ use girandole_schedules::{Cost, Plan, Planner, Slices};
 use girandole_schedules::{Microbatches, ScheduleKind};
 use serde::Serialize;
 
-use crate::model_flags::{Quantization, quantized};
+use crate::model_flags::{Overrides, Quantization, quantized};
 use crate::plan_json::{Shape, json};
 use crate::{advice, memory};
 
 #[derive(clap::Args)]
+#[command(mut_arg("dropout", |flag| flag.requires("model")), mut_arg("balance_loss", |flag| flag.requires("model")))]
 #[command(allow_negative_numbers = true, args_override_self = true)]
 pub struct PlanArgs {
     /// A Hugging Face folder or id, of which only config.json is read
@@ -47,9 +48,8 @@ pub struct PlanArgs {
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 20), conflicts_with = "model")]
     slices: Option<usize>,
 
-    /// Overrides the model's config
-    #[arg(long, value_name = "P", value_parser = share, requires = "model")]
-    dropout: Option<f64>,
+    #[command(flatten)]
+    overrides: Overrides,
 
     /// With no model: one rank's forward, input gradient and weight gradient for a microbatch of the mean size, and a
     /// hop's latency
@@ -172,10 +172,8 @@ fn for_model(args: &PlanArgs, folder: &Path, schedule: Option<ScheduleKind>) -> 
     let rows = flags.batch_size(args.batch_size)?;
     let folder = &*LanguageModel::config_folder(folder, args.revision.as_deref())
         .map_err(|error| format!("--model: {error}"))?;
-    let mut model = LanguageModel::open_config(folder).map_err(|error| format!("--model: {error}"))?;
-    if let Some(probability) = args.dropout {
-        model = model.dropout(probability);
-    }
+    let model =
+        args.overrides.apply(LanguageModel::open_config(folder).map_err(|error| format!("--model: {error}"))?)?;
     let model = args.adapter.apply(quantized(model, args.quantize))?;
     model.check_trainable().map_err(|error| error.to_string())?;
     check_length(args.seq_len, &model)?;

@@ -63,8 +63,10 @@ pub fn check(model: &LanguageModel, flags: &ModelFlags, checkpoint: &Checkpoint)
     let list = |value: &Value| value.as_array().map_or(vec![text(value)], |all| all.iter().map(text).collect());
     let whole = config.get("modules_to_save").filter(|names| !names.is_null());
     let whole = whole.map(|names| format!(" --lora-train {}", quoted(list(names).join(",")))).unwrap_or_default();
-    let [rank, alpha, targets] = ["r", "lora_alpha", "target_modules"]
-        .map(|key| config.get(key).map_or(String::new(), |value| quoted(list(value).join(","))));
+    let [rank, alpha, targets] = [&["r"][..], &["lora_alpha"], &["target_modules", "target_parameters"]].map(|keys| {
+        let values = keys.iter().filter_map(|&key| config.get(key).filter(|value| !value.is_null()));
+        quoted(values.flat_map(list).collect::<Vec<_>>().join(","))
+    });
     Err(format!(
         "{path} holds an adapter with other settings: give --lora-rank {rank} --lora-alpha {alpha} --lora-targets \
          {targets}{whole}, or the --adapter that the run started from"

@@ -41,6 +41,14 @@ DEVICE float fast_exp2(float x) {
     return power;
 }
 
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(fminf(-x * LOG2_E, 100))); }
+
+// The value and the slope.
+DEVICE float2 silu(float x) {
+    float gate = sigmoid(x);
+    return {x * gate, gate + x * gate * (1 - gate)};
+}
+
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
 // Neighbouring elements in registers. With N above 1, they are loaded and stored 8 or 16 bytes at a time.
@@ -103,6 +111,13 @@ struct Larger {
     DEVICE double operator()(double a, double b) const { return fmax(a, b); }
 };
 
+struct Smaller {
+    DEVICE u32 operator()(u32 a, u32 b) const { return min(a, b); }
+};
+
+DEVICE u32 lane() { return threadIdx.x % WARP; }
+DEVICE u32 warp() { return threadIdx.x / WARP; }
+
 // Combines the values of each run of LANES lanes, and gives the result to all of them.
 template <int LANES = WARP, typename T, typename Join> DEVICE T reduce_lanes(T value, Join join) {
     UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
@@ -116,14 +131,25 @@ template <typename T, typename Join> DEVICE T reduce_block(T value, Join join, T
     __shared__ T of_warps[WARP];
     value = reduce_lanes(value, join);
     if (blockDim.x == WARP) return value;
-    u32 lane = threadIdx.x % WARP;
     __syncthreads();
-    if (lane == 0) of_warps[threadIdx.x / WARP] = value;
+    if (lane() == 0) of_warps[warp()] = value;
     __syncthreads();
-    return reduce_lanes(lane < blockDim.x / WARP ? of_warps[lane] : neutral, join);
+    return reduce_lanes(lane() < blockDim.x / WARP ? of_warps[lane()] : neutral, join);
 }
 
 template <typename T> DEVICE T sum_block(T value) { return reduce_block(value, Plus{}, T{0}); }
+
+// For each lane, the sum of its column of `rows` rows, which the block's warps share. Only the first warp gets it.
+template <int WARPS> DEVICE float sum_column(const float* column, i64 rows, i64 stride) {
+    __shared__ float of_warps[WARPS][WARP];
+    float total = 0;
+    for (i64 row = warp(); row < rows; row += WARPS) total += column[row * stride];
+    of_warps[warp()][lane()] = total;
+    __syncthreads();
+    if (warp() > 0) return 0;
+    UNROLL for (int other = 1; other < WARPS; other++) total += of_warps[other][lane()];
+    return total;
+}
 
 // The rows of a microbatch, as in `src/rows.rs`.
 struct Rows {

@@ -39,13 +39,11 @@ template <typename T, int N> DEVICE void repeat_row(const RepeatArguments<T>& ar
 }
 KERNELS(repeat_row, THREADS, RepeatArguments, repeat_row)
 
-enum class Activation { Gelu, ExactGelu, SwiGlu };
-
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(fminf(-x * LOG2_E, 100))); }
+enum class Activation { Gelu, ExactGelu, SwiGlu, GeGlu };
 
 // The value and the slope of GELU, or of SiLU for SwiGLU.
 template <Activation KIND> DEVICE float2 value_and_slope(float x) {
-    if constexpr (KIND == Activation::Gelu) {
+    if constexpr (KIND == Activation::Gelu || KIND == Activation::GeGlu) {
         // (1 + tanh u) / 2 is sigmoid(2u), and 2u is LINEAR * x + CUBIC * x³.
         constexpr float LINEAR = 1.5957691216057308f, CUBIC = LINEAR * 0.044715f;
         float gate = sigmoid(x * (LINEAR + CUBIC * x * x));
@@ -54,8 +52,7 @@ template <Activation KIND> DEVICE float2 value_and_slope(float x) {
         float gate = 0.5f + 0.5f * erff(x * 0.7071067811865476f);
         return {x * gate, gate + x * 0.3989422804014327f * fast_exp2(x * x * (-0.5f * LOG2_E))};
     } else {
-        float gate = sigmoid(x);
-        return {x * gate, gate + x * gate * (1 - gate)};
+        return silu(x);
     }
 }
 
@@ -64,11 +61,13 @@ template <typename T> struct ActivateArguments {
     T *input, *output;
     // Of the output.
     i64 width;
+    // Of a clamped SwiGLU.
+    float alpha, limit;
 };
 
 template <typename T, int N, Activation KIND, bool BACKWARD>
 DEVICE void activate(const ActivateArguments<T>& arguments) {
-    constexpr bool GATED = KIND == Activation::SwiGlu;
+    constexpr bool GATED = KIND == Activation::SwiGlu || KIND == Activation::GeGlu;
     i64 width = arguments.width, column = first_column<N>();
     if (column >= width) return;
     T* input = arguments.input + blockIdx.x * width * (GATED ? 2 : 1) + column;
@@ -91,18 +90,40 @@ KERNELS(exact_gelu, THREADS, ActivateArguments, activate, Activation::ExactGelu,
 KERNELS(exact_gelu_backward, THREADS, ActivateArguments, activate, Activation::ExactGelu, true)
 KERNELS(swiglu, THREADS, ActivateArguments, activate, Activation::SwiGlu, false)
 KERNELS(swiglu_backward, THREADS, ActivateArguments, activate, Activation::SwiGlu, true)
+KERNELS(geglu, THREADS, ActivateArguments, activate, Activation::GeGlu, false)
+KERNELS(geglu_backward, THREADS, ActivateArguments, activate, Activation::GeGlu, true)
+
+// Its input is pairs of a gate and an up.
+template <typename T, int N, bool BACKWARD> DEVICE void clamp_and_activate(const ActivateArguments<T>& arguments) {
+    auto [input, output, width, alpha, limit] = arguments;
+    i64 column = first_column<N>(), at = blockIdx.x * width + column;
+    if (column >= width) return;
+    Floats<N> pairs[2] = {load<N>(input + 2 * at), load<N>(input + 2 * at + N)}, dy{}, y;
+    if constexpr (BACKWARD) dy = load<N>(output + at);
+    UNROLL for (int i = 0; i < N; i++) {
+        float &gate = pairs[2 * i / N][2 * i % N], &up = pairs[(2 * i + 1) / N][(2 * i + 1) % N];
+        bool is_gate_cut = gate > limit, is_up_cut = fabsf(up) > limit;
+        float2 found = silu(alpha * (is_gate_cut ? limit : gate));
+        float value = __fdividef(found.x, alpha), factor = 1 + (is_up_cut ? (up < 0 ? -limit : limit) : up);
+        y[i] = value * factor, gate = is_gate_cut ? 0 : dy[i] * found.y * factor, up = is_up_cut ? 0 : dy[i] * value;
+    }
+    store(output + at, y);
+    if constexpr (BACKWARD) store(input + 2 * at, pairs[0]), store(input + 2 * at + N, pairs[1]);
+}
+KERNELS(clamped_swiglu, THREADS, ActivateArguments, clamp_and_activate, false)
+KERNELS(clamped_swiglu_backward, THREADS, ActivateArguments, clamp_and_activate, true)
 
 template <typename T> struct RotateArguments {
     T* values;
     const float* table;
     Rows rows;
-    i64 tokens, width, heads, half, heads_per_thread;
+    i64 tokens, width, heads, half, head_width, heads_per_thread;
     double direction;
 };
 
 // A thread reads the angles of N pairs of one token, and turns those pairs in a run of heads. The grid's y is the run.
 template <typename T, int N> DEVICE void rotate(const RotateArguments<T>& arguments) {
-    auto [values, table, rows, tokens, width, heads, half, heads_per_thread, direction] = arguments;
+    auto [values, table, rows, tokens, width, heads, half, head_width, heads_per_thread, direction] = arguments;
     i64 index = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x, token = index / (half / N);
     if (token >= tokens) return;
     i64 pair = index % (half / N) * N, position = rows.position(token, rows.row_of(token));
@@ -110,7 +131,7 @@ template <typename T, int N> DEVICE void rotate(const RotateArguments<T>& argume
               sin = load<N>(table + (position * 2 + 1) * half + pair);
     UNROLL for (int i = 0; i < N; i++) sin[i] *= static_cast<float>(direction);
     for (i64 head = blockIdx.y * heads_per_thread; head < min(heads, (blockIdx.y + 1) * heads_per_thread); head++) {
-        T* first = values + token * width + head * 2 * half + pair;
+        T* first = values + token * width + head * head_width + pair;
         Floats<N> x = load<N>(first), y = load<N>(first + half), new_x, new_y;
         UNROLL for (int i = 0; i < N; i++) {
             new_x[i] = x[i] * cos[i] - y[i] * sin[i];

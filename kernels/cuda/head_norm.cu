@@ -1,12 +1,11 @@
-// RMS norm of each head in a run of columns, in place. Half a warp takes a head of up to 128 elements.
+// RMS norm of each head in a run of columns, in place. A few lanes take a head, with 8 elements each.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
-constexpr int LANES = 16, ITEMS = 8, GROUPS = THREADS / LANES;
-constexpr int HEADS_PER_BLOCK = 16 * GROUPS;
+constexpr int ITEMS = 8, HEADS_PER_BLOCK = 256;
 
 // A thread's share of a head: ITEMS elements in runs of N, with zeros past the head's end.
-template <int N> struct Head : Floats<ITEMS> {
+template <int N, int LANES> struct Head : Floats<ITEMS> {
     static DEVICE int column(int item) { return (item / N * LANES + threadIdx.x % LANES) * N; }
 
     template <typename T> static DEVICE Head read(const T* head, int width) {
@@ -40,37 +39,46 @@ template <typename T> struct HeadNormArguments {
     const T* input;
     T* values;
     const T* weight;
-    double epsilon;
+    double offset, epsilon;
     i64 tokens, stride, heads, width;
     // A row for each block of the backward pass. It may be null.
     float* weight_parts;
+
+    template <typename Share> DEVICE Share factors() const {
+        Share found = Share::read(weight, width);
+        for (float& factor : found.at) factor += static_cast<float>(offset);
+        return found;
+    }
 };
 
 // Calls `work` with where each of the thread's heads starts, and with its width. Past the last head that is 0, since
 // all lanes of a warp must reach its sums.
-template <typename T, typename Work> DEVICE void for_each_head(const HeadNormArguments<T>& arguments, Work work) {
+template <int LANES, typename T, typename Work>
+DEVICE void for_each_head(const HeadNormArguments<T>& arguments, Work work) {
     i64 first = static_cast<i64>(blockIdx.x) * HEADS_PER_BLOCK, count = arguments.tokens * arguments.heads;
-    for (i64 round = first; round < min(count, first + HEADS_PER_BLOCK); round += GROUPS) {
+    for (i64 round = first; round < min(count, first + HEADS_PER_BLOCK); round += THREADS / LANES) {
         i64 index = round + threadIdx.x / LANES, token = index / arguments.heads;
         i64 at = token * arguments.stride + (index - token * arguments.heads) * arguments.width;
         work(at, index < count ? static_cast<int>(arguments.width) : 0);
     }
 }
 
-template <typename T, int N> DEVICE void forward(const HeadNormArguments<T>& arguments) {
-    Head<N> weight = Head<N>::read(arguments.weight, arguments.width);
-    for_each_head(arguments, [&](i64 at, int width) {
-        Head<N> x = Head<N>::read(arguments.input + at, width);
+template <typename T, int N, int LANES> DEVICE void forward(const HeadNormArguments<T>& arguments) {
+    using Share = Head<N, LANES>;
+    Share weight = arguments.template factors<Share>();
+    for_each_head<LANES>(arguments, [&](i64 at, int width) {
+        Share x = Share::read(arguments.input + at, width);
         float scale = rsqrtf(x.dot(x) / arguments.width + static_cast<float>(arguments.epsilon));
         UNROLL for (int item = 0; item < ITEMS; item++) x[item] *= scale * weight[item];
         x.write(arguments.values + at, width);
     });
 }
 
-template <typename T, int N> DEVICE void backward(const HeadNormArguments<T>& arguments) {
-    Head<N> weight = Head<N>::read(arguments.weight, arguments.width), d_weight{};
-    for_each_head(arguments, [&](i64 at, int width) {
-        Head<N> x = Head<N>::read(arguments.input + at, width), dy = Head<N>::read(arguments.values + at, width);
+template <typename T, int N, int LANES> DEVICE void backward(const HeadNormArguments<T>& arguments) {
+    using Share = Head<N, LANES>;
+    Share weight = arguments.template factors<Share>(), d_weight{};
+    for_each_head<LANES>(arguments, [&](i64 at, int width) {
+        Share x = Share::read(arguments.input + at, width), dy = Share::read(arguments.values + at, width);
         float scale = rsqrtf(x.dot(x) / arguments.width + static_cast<float>(arguments.epsilon));
         UNROLL for (int item = 0; item < ITEMS; item++) {
             x[item] = width > 0 ? x[item] * scale : 0;
@@ -82,6 +90,7 @@ template <typename T, int N> DEVICE void backward(const HeadNormArguments<T>& ar
         dy.write(arguments.values + at, width);
     });
     if (!arguments.weight_parts) return;
+    constexpr int GROUPS = THREADS / LANES;
     __shared__ __align__(16) float of_groups[GROUPS][LANES * ITEMS];
     d_weight.write(of_groups[threadIdx.x / LANES], arguments.width);
     __syncthreads();
@@ -91,5 +100,8 @@ template <typename T, int N> DEVICE void backward(const HeadNormArguments<T>& ar
     arguments.weight_parts[blockIdx.x * arguments.width + threadIdx.x] = sum;
 }
 
-KERNELS(head_norm, THREADS, HeadNormArguments, forward)
-KERNELS(head_norm_backward, THREADS, HeadNormArguments, backward)
+// The number is the widest head.
+KERNELS(head_norm_128, THREADS, HeadNormArguments, forward, 16)
+KERNELS(head_norm_backward_128, THREADS, HeadNormArguments, backward, 16)
+KERNELS(head_norm_256, THREADS, HeadNormArguments, forward, 32)
+KERNELS(head_norm_backward_256, THREADS, HeadNormArguments, backward, 32)

@@ -57,8 +57,14 @@ template <int N, int ITEMS> struct Share : Floats<ITEMS> {
 
 template <typename T> struct Weights {
     const T *weight, *bias;
-    double epsilon;
+    double offset, epsilon;
     i64 rows, width;
+
+    template <typename Row> DEVICE Row factors() const {
+        Row found = Row::read(weight, width);
+        for (float& factor : found.at) factor += static_cast<float>(offset);
+        return found;
+    }
 };
 
 template <typename T> struct NormArguments {
@@ -72,7 +78,7 @@ template <typename T, int N, int ITEMS, bool CENTRED> DEVICE void forward(const 
     using Row = Share<N, ITEMS>;
     auto [weights, input, addend, sum, output] = arguments;
     int width = weights.width;
-    Row weight = Row::read(weights.weight, width), bias = CENTRED ? Row::read(weights.bias, width) : Row{};
+    Row weight = weights.template factors<Row>(), bias = CENTRED ? Row::read(weights.bias, width) : Row{};
     i64 first = static_cast<i64>(blockIdx.x) * ROWS_PER_BLOCK;
     for (i64 at = first * width; at < min(weights.rows, first + ROWS_PER_BLOCK) * width; at += width) {
         Row x = Row::read(input + at, width);
@@ -100,7 +106,7 @@ template <typename T, int N, int ITEMS, bool CENTRED> DEVICE void backward(const
     using Row = Share<N, ITEMS>;
     auto [weights, input, gradient, addend, input_gradient, output, weight_parts, bias_parts] = arguments;
     int width = weights.width;
-    Row weight = Row::read(weights.weight, width), bias = CENTRED ? Row::read(weights.bias, width) : Row{};
+    Row weight = weights.template factors<Row>(), bias = CENTRED ? Row::read(weights.bias, width) : Row{};
     Row d_weight{}, d_bias{};
     i64 first = static_cast<i64>(blockIdx.x) * ROWS_PER_BLOCK;
     for (i64 at = first * width; at < min(weights.rows, first + ROWS_PER_BLOCK) * width; at += width) {

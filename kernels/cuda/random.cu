@@ -39,10 +39,6 @@ template <typename T> struct SampleArguments {
     double reach;
 };
 
-struct Smaller {
-    DEVICE u32 operator()(u32 a, u32 b) const { return min(a, b); }
-};
-
 // One block finds the first of the largest logits after Gumbel noise, or NONE if a logit is NaN or infinite.
 template <typename T> DEVICE void sample(const SampleArguments<T>& arguments) {
     auto [logits, token, classes, key, temperature, reach] = arguments;

@@ -56,18 +56,10 @@ struct AddPartsArguments {
 
 // Adds all rows of `parts` to the sum. A block takes 32 columns, and its warps share the rows.
 DEVICE void add_parts_to_sum(const AddPartsArguments& arguments) {
-    constexpr int WARPS = THREADS / WARP;
-    __shared__ float of_warps[WARPS][WARP];
     auto [parts, sum, rows, width, is_first] = arguments;
-    u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    i64 column = static_cast<i64>(blockIdx.x) * WARP + lane;
-    float total = 0;
-    for (i64 row = warp; row < rows && column < width; row += WARPS) total += parts[row * width + column];
-    of_warps[warp][lane] = total;
-    __syncthreads();
-    if (warp > 0 || column >= width) return;
-    UNROLL for (int other = 1; other < WARPS; other++) total += of_warps[other][lane];
-    sum[column] = is_first ? total : sum[column] + total;
+    i64 column = static_cast<i64>(blockIdx.x) * WARP + lane();
+    float total = sum_column<THREADS / WARP>(parts + column, column < width ? rows : 0, width);
+    if (warp() == 0 && column < width) sum[column] = is_first ? total : sum[column] + total;
 }
 KERNEL(add_parts, (THREADS), AddPartsArguments, add_parts_to_sum)
 

@@ -5,9 +5,6 @@
 constexpr int WARPS = 4;
 constexpr int THREADS = WARPS * WARP;
 
-DEVICE u32 lane() { return threadIdx.x % WARP; }
-DEVICE u32 warp() { return threadIdx.x / WARP; }
-
 // Starts a copy of 4 or 16 bytes to shared memory, or of zeros unless `is_valid`.
 template <int BYTES> DEVICE void start_copy(u32 to, const void* from, bool is_valid) {
     u32 read = is_valid ? BYTES : 0;

@@ -110,6 +110,12 @@ impl Buffer {
         Arc::ptr_eq(&self.memory, &other.memory)
     }
 
+    /// With each element multiplied by `scale`.
+    pub fn scaled(self, scale: f64) -> Result<Self> {
+        let shape = (self.rows, self.width);
+        if scale == 1.0 { Ok(self) } else { Self::of(&(self.into_tensor(shape)? * scale)?) }
+    }
+
     /// A tensor of `[rows, width]`.
     pub fn to_tensor(&self) -> Result<Tensor> {
         self.clone().into_tensor((self.rows, self.width))

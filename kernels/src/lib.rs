@@ -9,7 +9,9 @@ mod composed;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod delta;
 mod device;
+mod experts;
 mod key;
 mod limits;
 mod mask;
@@ -27,7 +29,9 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use self::buffer::Buffer;
 pub use self::cache::Cache;
+pub use self::delta::{DeltaGradients, DeltaHeads, DeltaRule, Recurred};
 pub use self::device::{fastest, note_idle, prepare, time_launches, upload, upload_pieces};
+pub use self::experts::{Grouped, Routed, Router, Routing, Tally};
 pub use self::key::Key;
 pub use self::limits::check_size;
 pub use self::mask::Mask;
@@ -71,12 +75,12 @@ pub trait Kernels: Sync {
 
     /// [`linear`](Self::linear) for one map with no bias, times `scale`.
     fn scaled_linear(&self, input: &Buffer, map: &Affine, scale: f64) -> Result<Buffer> {
-        composed::scaled(self.linear(input, std::slice::from_ref(map))?, scale)
+        self.linear(input, std::slice::from_ref(map))?.scaled(scale)
     }
 
     /// [`linear_backward`](Self::linear_backward) for one map, times `scale`.
     fn scaled_linear_backward(&self, gradient: &Buffer, map: &Affine, scale: f64) -> Result<Buffer> {
-        composed::scaled(self.linear_backward(gradient, std::slice::from_ref(map))?, scale)
+        self.linear_backward(gradient, std::slice::from_ref(map))?.scaled(scale)
     }
 
     /// Adds the gradient of one map's weight. `gradient` is that of all the maps' outputs.
@@ -125,6 +129,18 @@ pub trait Kernels: Sync {
     /// The gradient of the non-linearity's input, and its output again.
     fn activate_backward(&self, input: Buffer, gradient: Buffer, activation: Activation) -> Result<(Buffer, Buffer)>;
 
+    /// These columns, and the others.
+    fn split(&self, values: &Buffer, columns: &Columns) -> Result<[Buffer; 2]>;
+
+    /// The reverse of [`split`](Self::split).
+    fn merge(&self, parts: [&Buffer; 2], columns: &Columns) -> Result<Buffer>;
+
+    /// Multiplies values by their gates, of which there is one for each element or one for each row.
+    fn gate(&self, values: Buffer, gates: &Buffer, gate: Gate) -> Result<Buffer>;
+
+    /// The gradients of the values and of the gates, and the output again.
+    fn gate_backward(&self, values: Buffer, gates: Buffer, gradient: Buffer, gate: Gate) -> Result<[Buffer; 3]>;
+
     /// The rotary embedding. Its backward pass is the opposite rotation.
     fn rotate(&self, values: Buffer, rotation: &Rotation, rows: &Rows) -> Result<Buffer>;
 
@@ -155,6 +171,60 @@ pub trait Kernels: Sync {
         rows: &Rows,
         cache: Option<&mut Cache>,
     ) -> Result<Buffer>;
+
+    /// What attention gives if each head also has a key with the score of its sink, and a value of zeros. Its own
+    /// backward pass then holds as it is.
+    fn add_sinks(&self, attended: Attended, sinks: &Buffer) -> Result<Attended>;
+
+    /// Adds the gradient of the sinks, given their result and its gradient.
+    fn add_sinks_gradient(&self, attended: &Attended, gradient: &Buffer, sinks: &Buffer, sum: &mut Sum) -> Result<()>;
+
+    /// SiLU of a causal convolution of each of the first columns, which has a row of `weight`. The others pass through.
+    /// Each row starts from zeros, a slice too.
+    fn convolve(&self, input: &Buffer, weight: &Buffer, rows: &Rows) -> Result<Buffer>;
+
+    /// The gradient of its input. That of the weight is added to `sum`.
+    fn convolve_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        weight: &Buffer,
+        rows: &Rows,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer>;
+
+    /// The gated delta rule within each row. Each state starts at zero, unless the first row is given one.
+    fn delta_rule(&self, input: &Buffer, rule: &DeltaRule, rows: &Rows, first: Option<&Buffer>) -> Result<Recurred>;
+
+    /// Its gradients, from the `states` that it gave. `of_last` is the gradient of the state after the first row.
+    fn delta_rule_backward(
+        &self,
+        input: &Buffer,
+        states: &Buffer,
+        gradient: &Buffer,
+        rule: &DeltaRule,
+        rows: &Rows,
+        of_last: Option<&Buffer>,
+    ) -> Result<DeltaGradients>;
+
+    /// Chooses each token's experts by its logits, and sorts the choices into slots.
+    fn route(&self, logits: &Buffer, router: &Router, rows: &Rows) -> Result<(Routing, Tally)> {
+        router.route_on_host(logits, rows)
+    }
+
+    /// The gradient of the logits, from those of the slots' weights and of the tally's rows.
+    fn route_backward(&self, routing: &Routing, of_weights: &Buffer, of_tally: &Buffer, rows: &Rows) -> Result<Buffer> {
+        routing.backward_on_host(of_weights, of_tally, rows)
+    }
+
+    /// Each slot's vector times its expert's matrix, added to `onto` if there is that.
+    fn grouped_product(&self, onto: Option<Buffer>, input: Routed, map: &Grouped, routing: &Routing) -> Result<Buffer>;
+
+    /// Adds to each expert's matrix of the sum `leftᵀ right`, over that expert's slots.
+    fn add_grouped_gradient(&self, left: Routed, right: Routed, routing: &Routing, sum: &mut Sum) -> Result<()>;
+
+    /// For each token, the sum of its slots' vectors.
+    fn collect(&self, values: &Buffer, routing: &Routing) -> Result<Buffer>;
 
     /// These rows of `table`.
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer>;

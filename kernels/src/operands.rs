@@ -68,6 +68,8 @@ pub struct Norm {
     pub weight: Buffer,
     /// One row.
     pub bias: Option<Buffer>,
+    /// Added to the weight, in f32.
+    pub offset: f64,
     /// Added to the variance.
     pub epsilon: f64,
 }
@@ -92,6 +94,8 @@ pub struct HeadNorm {
     pub weight: Buffer,
     /// Those of the heads.
     pub columns: Range<usize>,
+    /// Added to the weight, in f32.
+    pub offset: f64,
     /// Added to the mean square.
     pub epsilon: f64,
 }
@@ -102,12 +106,12 @@ impl HeadNorm {
     }
 
     pub(crate) fn of_one_head(&self) -> Norm {
-        Norm { weight: self.weight.clone(), bias: None, epsilon: self.epsilon }
+        Norm { weight: self.weight.clone(), bias: None, offset: self.offset, epsilon: self.epsilon }
     }
 }
 
 /// A non-linearity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// GELU in its tanh approximation.
     Gelu,
@@ -115,12 +119,65 @@ pub enum Activation {
     ExactGelu,
     /// `silu(gate) * up`, where each row is `gate` and then `up`.
     SwiGlu,
+    /// The same with [`Gelu`](Self::Gelu) for `silu`.
+    GeGlu,
+    /// `gate * sigmoid(alpha * gate) * (up + 1)`, where each row is pairs of `gate` and `up`.
+    ClampedSwiGlu {
+        /// The sigmoid's steepness.
+        alpha: f32,
+        /// `gate` is first cut to at most this, and `up` to within this of zero.
+        limit: f32,
+    },
 }
 
 impl Activation {
     /// The width of its output.
     pub fn outputs(self, inputs: usize) -> usize {
-        if self == Self::SwiGlu { inputs / 2 } else { inputs }
+        if self.is_gated() { inputs / 2 } else { inputs }
+    }
+
+    /// Whether it takes two elements for each that it gives.
+    pub fn is_gated(self) -> bool {
+        !matches!(self, Self::Gelu | Self::ExactGelu)
+    }
+}
+
+/// What a gate goes through before values are multiplied by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    /// Nothing.
+    Plain,
+    /// `sigmoid(gate)`.
+    Sigmoid,
+    /// `gate * sigmoid(gate)`.
+    Silu,
+}
+
+/// Evenly spaced runs of a matrix's columns.
+#[derive(Clone, Copy, Debug)]
+pub struct Columns {
+    /// Where the first starts.
+    pub start: usize,
+    /// The columns in each.
+    pub run: usize,
+    /// From the start of one to that of the next.
+    pub stride: usize,
+    /// The number of runs.
+    pub count: usize,
+}
+
+impl Columns {
+    /// The columns of all runs.
+    pub fn width(&self) -> usize {
+        self.run * self.count
+    }
+
+    /// All of `width` columns in their order, as runs, each with 0 if it is one of these and 1 if it lies between them.
+    pub(crate) fn runs(&self, width: usize) -> Vec<(usize, Range<usize>)> {
+        let edges = (0..self.count).map(|run| self.start + run * self.stride).flat_map(|at| [at, at + self.run]);
+        let edges: Vec<_> = [0].into_iter().chain(edges).chain([width]).collect();
+        let all = [1, 0].into_iter().cycle().zip(edges.windows(2).map(|pair| pair[0]..pair[1]));
+        all.filter(|(_, run)| !run.is_empty()).collect()
     }
 }
 
@@ -129,7 +186,9 @@ impl Activation {
 pub struct Rotation {
     /// How many heads turn.
     pub heads: usize,
-    /// For each position, the cosines and then the sines, in f32. It is as wide as a head.
+    /// The elements of a head.
+    pub head_width: usize,
+    /// For each position, the cosines and then the sines, in f32. As many of a head's first elements turn.
     pub table: Buffer,
     /// Whether they turn the other way.
     pub reverse: bool,

@@ -1,4 +1,4 @@
-//! Matrices in 4 bits: bitsandbytes' NF4, as one run of 32-bit words.
+//! Matrices in 4 bits: bitsandbytes' NF4 and gpt-oss's MXFP4, as one run of 32-bit words.
 //!
 //! An element is one of 16 values times the scale of its block. A *nested* scale is a byte: one of 256 values, times the
 //! scale of its group of blocks, plus an offset.
@@ -7,6 +7,8 @@
 //! 16 values | offset | rounding | 2 unused | 256 values | codes | scales | if nested, the groups' scales
 //! ```
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Result, Storage, Tensor, WithDType, bail};
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -14,7 +16,7 @@ use rayon::prelude::*;
 use crate::cpu::Element;
 use crate::{Buffer, Key};
 
-// Places among the words, as in `cuda/packed.cu`.
+// Places among the words, as in `cuda/packed.cuh`.
 const OFFSET: usize = 16;
 const ROUNDING: usize = 17;
 const SCALE_VALUES: usize = 20;
@@ -43,6 +45,9 @@ const NF4: [f32; 16] = [
     1.0,
 ];
 
+/// The magnitudes of the format E2M1, in the OCP Microscaling Formats specification. A code's high bit is its sign.
+const FP4: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+
 /// The form of a matrix in 4 bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Packed {
@@ -52,6 +57,8 @@ pub struct Packed {
     pub width: usize,
     /// Whether its scales are quantised again, which makes it 4.13 bits an element in place of 4.5.
     pub is_nested: bool,
+    /// The elements that share a scale: a power of two from 8 on.
+    pub block: usize,
 }
 
 /// The scales of a matrix's blocks.
@@ -92,8 +99,10 @@ fn scale_values() -> Vec<f32> {
 }
 
 impl Packed {
-    /// The elements that share a scale.
-    pub const BLOCK: usize = 64;
+    /// The block of NF4.
+    pub const NF4_BLOCK: usize = 64;
+    /// The block of MXFP4.
+    pub const MXFP4_BLOCK: usize = 32;
     /// The blocks whose nested scales share one.
     pub const GROUP: usize = 256;
 
@@ -103,11 +112,11 @@ impl Packed {
     }
 
     pub(crate) fn blocks(&self) -> usize {
-        self.count().div_ceil(Self::BLOCK)
+        self.count().div_ceil(self.block)
     }
 
     fn scales_start(&self) -> usize {
-        CODES + self.blocks() * Self::BLOCK / 8
+        CODES + self.blocks() * self.block / 8
     }
 
     fn groups_start(&self) -> usize {
@@ -153,6 +162,15 @@ impl Packed {
         Tensor::from_vec(words, self.words(), &Device::Cpu)
     }
 
+    /// [`pack`](Self::pack) for MXFP4, where a byte's first element is in its low half, and a scale is a power of two.
+    pub fn pack_mxfp4(&self, mut codes: Vec<u8>, exponents: Vec<u8>) -> Result<Tensor> {
+        codes.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
+        let values = (-127..=128).map(|power| 2f64.powi(power) as f32).collect();
+        let groups = vec![1.0; exponents.len().div_ceil(Self::GROUP)];
+        let scales = Scales::Nested { bytes: exponents, values, groups, offset: 0.0 };
+        self.pack(&codes, &[FP4, FP4.map(|value| -value)].concat(), &scales, DType::F32)
+    }
+
     /// The words of a matrix of this shape, on the host.
     pub fn quantize(&self, matrix: &Tensor) -> Result<Tensor> {
         let (mut codes, bounds) = (vec![0; matrix.elem_count().div_ceil(2)], midpoints(&NF4));
@@ -166,7 +184,7 @@ impl Packed {
             if block.iter().all(|value| value.is_finite()) { scale } else { f32::NAN }
         };
         let scales: Vec<f32> = on_host(matrix, |all| {
-            codes.par_chunks_mut(Self::BLOCK / 2).zip(all.par_chunks(Self::BLOCK)).map(of_block).collect()
+            codes.par_chunks_mut(self.block / 2).zip(all.par_chunks(self.block)).map(of_block).collect()
         })?;
         if scales.iter().any(|scale| scale.is_nan()) {
             bail!("it has an element that is not finite");
@@ -215,15 +233,21 @@ impl Packed {
     pub(crate) fn decode(&self, words: &Buffer, dtype: DType) -> Result<Buffer> {
         self.check(words)?;
         let storage = on_host(&words.to_tensor()?, |words| match dtype {
-            DType::BF16 => bf16::to_cpu_storage_owned(self.elements(words)),
-            _ => f32::to_cpu_storage_owned(self.elements(words)),
+            DType::BF16 => bf16::to_cpu_storage_owned(self.elements(words, 0..self.count())),
+            _ => f32::to_cpu_storage_owned(self.elements(words, 0..self.count())),
         })?;
         let matrix =
             Buffer::owning(Storage::Cpu(storage), self.rows, self.width).into_tensor((self.rows, self.width))?;
         Buffer::of(&matrix.to_dtype(dtype)?.to_device(&words.device())?)
     }
 
-    fn elements<T: Element>(&self, words: &[u32]) -> Vec<T> {
+    /// Some of the matrix's elements.
+    pub(crate) fn part<T: Element>(&self, words: &Buffer, range: Range<usize>) -> Result<Vec<T>> {
+        self.check(words)?;
+        on_host(&words.to_tensor()?, |words| self.elements(words, range))
+    }
+
+    fn elements<T: Element>(&self, words: &[u32], range: Range<usize>) -> Vec<T> {
         let (float, scales, groups) = (|at: usize| f32::from_bits(words[at]), self.scales_start(), self.groups_start());
         let scale_of = |block: usize| {
             if !self.is_nested {
@@ -232,9 +256,10 @@ impl Packed {
             let byte = words[scales + block / 4].to_le_bytes()[block % 4];
             float(SCALE_VALUES + usize::from(byte)) * float(groups + block / Self::GROUP) + float(OFFSET)
         };
-        let (values, mut all) = (std::array::from_fn::<_, 16, _>(float), T::zeros(self.blocks() * Self::BLOCK));
-        all.par_chunks_mut(Self::BLOCK * Self::GROUP).enumerate().for_each(|(group, all)| {
-            for (block, elements) in (group * Self::GROUP..).zip(all.chunks_exact_mut(Self::BLOCK)) {
+        let blocks = range.start / self.block..range.end.div_ceil(self.block);
+        let (values, mut all) = (std::array::from_fn::<_, 16, _>(float), T::zeros(blocks.len() * self.block));
+        all.par_chunks_mut(self.block * Self::GROUP).enumerate().for_each(|(group, all)| {
+            for (block, elements) in (blocks.start + group * Self::GROUP..).zip(all.chunks_exact_mut(self.block)) {
                 let scale = scale_of(block);
                 let scaled = match ROUNDINGS.get(words[ROUNDING] as usize) {
                     Some(DType::BF16) => values.map(|value| bf16::narrow(value * scale).widen()),
@@ -242,13 +267,14 @@ impl Packed {
                     _ => values.map(|value| value * scale),
                 };
                 let scaled = scaled.map(T::narrow);
-                for (eight, word) in elements.chunks_exact_mut(8).zip(&words[CODES + block * Self::BLOCK / 8..]) {
+                for (eight, word) in elements.chunks_exact_mut(8).zip(&words[CODES + block * self.block / 8..]) {
                     let codes = word.swap_bytes() as usize;
                     (0..8).for_each(|at| eight[at] = scaled[codes >> (28 - 4 * at) & 15]);
                 }
             }
         });
-        all.truncate(self.count());
+        all.drain(..range.start % self.block);
+        all.truncate(range.len());
         all
     }
 }

@@ -85,6 +85,13 @@ impl Rows {
         self.first_positions().chain(later_rows).map(|position| position as u32)
     }
 
+    /// The tokens of the row that has this one.
+    #[inline]
+    pub(crate) fn around(&self, token: usize) -> Range<usize> {
+        let row = self.0.starts.partition_point(|&start| start <= token) - 1;
+        self.0.starts[row]..self.0.starts[row + 1]
+    }
+
     /// The place of a token's row, and the token's position in it.
     #[inline]
     pub fn locate(&self, token: usize) -> (usize, usize) {

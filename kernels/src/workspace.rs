@@ -2,7 +2,8 @@
 
 use candle_core::DType;
 
-use crate::Attention;
+use crate::delta::CHUNK;
+use crate::{Attention, DeltaHeads};
 
 /// Which kernels run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +40,13 @@ impl Attention {
         let Some(width) = self.flash_width(dtype) else { return 1 };
         let blocks = (tokens * self.key_heads * width).div_ceil(TILE_ELEMENTS).max(1);
         WANTED_BLOCKS.div_ceil(blocks).min(self.group() * longest.div_ceil(LEAST_QUERIES)).clamp(1, 8)
+    }
+}
+
+impl DeltaHeads {
+    /// The tokens of a chunk in a GPU's kernels, unless its keys are too wide for them.
+    pub(crate) fn gpu_chunk(&self, dtype: DType) -> Option<usize> {
+        (self.key_width <= 128).then_some(if dtype == DType::BF16 { CHUNK } else { CHUNK / 2 })
     }
 }
 
@@ -90,6 +98,23 @@ impl Backend {
                 [(if attention.mask.is_some() { 8.0 } else { 4.0 }) * scores + row; 2]
             }
         }
+    }
+
+    /// The bytes of the states that the delta rule keeps for `tokens` in `rows`, and what its forward and backward passes
+    /// need beside those and their results.
+    pub fn delta_memory(self, shape: &DeltaHeads, dtype: DType, [tokens, rows]: [f64; 2]) -> [f64; 3] {
+        let (state, heads, element) = (shape.state() as f64, shape.heads as f64, dtype.size_in_bytes() as f64);
+        let of_keys = WIDE * 2.0 * heads * shape.key_width as f64 * tokens;
+        let Some(chunk) = shape.gpu_chunk(dtype).filter(|_| self == Self::Cuda).map(|chunk| chunk as f64) else {
+            // A row's last chunk is half full, on average.
+            let (states, results) =
+                (WIDE * state * (tokens / CHUNK as f64 + rows / 2.0), WIDE * shape.outputs() as f64);
+            let graph = if self == Self::Cpu { 0.0 } else { 8.0 * WIDE * state * tokens.min(CHUNK as f64) };
+            return [states, results * tokens, results * tokens + of_keys + graph];
+        };
+        let chunks = (tokens / chunk).floor() + rows;
+        let (states, solved) = (element * state * chunks, element * 2.0 * chunk * chunk * heads * chunks);
+        [states, solved + WIDE * state, solved + WIDE * state + states + of_keys]
     }
 
     /// The bytes that an element-wise kernel needs, if candle's operations keep `copies` of its `elements` at once.

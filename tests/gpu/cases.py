@@ -11,6 +11,8 @@ from host import PROGRAMS, ROOT, SCRIPTS, is_rehearsal
 NEEDS_CURAND = "random_numbers_have_their_distribution_and_follow_the_seed"
 BF16 = "--dtype bf16"
 ON_REPLICAS = f"zbv --microbatches auto --replicas 2 {BF16}"
+NEWER = ["qwen3-moe-tiny", "qwen3-moe-lora", "mixtral-tiny", "gemma3-tiny", "gpt-oss-tiny", "gpt-oss-mxfp4"]
+NEWER += ["qwen3.5-tiny", "qwen3.5-moe-tiny"]
 # Each reference case in f32 and in bf16, and then more layouts. A layout is a schedule, and then any flags.
 REFERENCES = [
     *[(name, layout) for name in ["llama-tiny", "gpt2-tiny"] for layout in [f"zbv {BF16}", "gpipe"]],
@@ -47,6 +49,10 @@ REFERENCES = [
     ("llama-tiny", f"1f1b --partition 4.5,4.625,0.375,0.5 {BF16}"),
     ("gpt2-tiny", f"auto --microbatches auto --replicas 2 --memory 1000KiB {BF16}"),
     ("llama-tiny", "zb-h2 --recompute-layers 1-3,6,9"),
+    *[(name, layout) for name in NEWER for layout in ["1f1b", "zb-h1 --microbatches auto --replicas 2 --max-slice 37"]],
+    ("gemma3-tiny", ON_REPLICAS),
+    ("qwen3.5-tiny", f"gpipe {BF16}"),
+    ("qwen3.5-moe-tiny", "zbv --recompute --offload activations,optimizer,weights"),
 ]
 
 
@@ -118,6 +124,8 @@ def tuning() -> list[Case]:
         script("times attention", 90, "kernel_checks.py", "times", "attention"),
         *(script(f"times variant {own.name}", 70, "kernel_checks.py", "variant", str(own)) for own in variants),
         script("times others", 130, "kernel_checks.py", "times", "others"),
+        script("values experts and DeltaNet", 70, "kernel_checks.py", "values", "newer"),
+        script("times experts and DeltaNet", 70, "kernel_checks.py", "times", "newer"),
         script("times beside a kernel", 40, "kernel_checks.py", "neighbours"),
         *(steps("llama-1b", "girandole", 50, "--microbatches", count) for count in ["4", "2"]),
         steps("llama-8b-lora", "girandole", 60, "--microbatches", "2"),

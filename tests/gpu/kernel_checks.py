@@ -57,6 +57,11 @@ GROUPS: dict[str, dict[str, Sizes]] = {
         "decode 8b": other("decode", 14336),
         "adamw": other("adamw", 8192),
     },
+    "newer": {
+        "experts 30b": other("experts", 2048, outputs=1536, experts=128, chosen=8),
+        "experts mixtral": other("experts", 4096, outputs=3584, experts=8, chosen=2),
+        "delta 9b": other("delta", 128, heads=32, key_heads=16),
+    },
 }
 
 
@@ -71,6 +76,7 @@ def sized(sizes: Sizes) -> Sizes:
         "window": 7,
         "heads": 2,
         "key_heads": 1,
+        "experts": 9,
         "outputs": 48 + sizes.get("outputs", 0) % 8,
     }
     return sizes | {name: small[name] for name in sizes.keys() & small} | {"width": min(sizes["width"], 256)}
@@ -87,7 +93,9 @@ def run_ours(sizes: Sizes, is_timed: bool, **variables: str) -> tuple[Inputs, li
 
 
 def inputs_of(tensors: Inputs) -> Inputs:
-    return {name: tensors[name] for name in tensors.keys() & {"x", "dy", "weight", "table"}}
+    return {
+        name: tensors[name] for name in tensors.keys() & {"x", "dy", "weight", "table", "logits", "log_rates", "biases"}
+    }
 
 
 def worst_error(found: Tensor, exact: Tensor, vector: int) -> float:
@@ -164,8 +172,10 @@ def time_pytorch(name: str, sizes: Sizes, inputs: Inputs) -> None:
         leaves = [inputs[key].requires_grad_() for key in ["x", "weight"] if key in inputs]
         forward = torch_kernels.FORWARD[sizes["kernel"]]
         time_passes(name, "eager", partial(forward, sizes, inputs), leaves)
-        # A product gains nothing, and one case shows that compiling works on the CPU.
-        if sizes["kernel"] != "linear" and (not is_rehearsal() or sizes["kernel"] == "swiglu"):
+        # Products gain nothing, a loop over chunks takes minutes, and one case shows that compiling works on the CPU.
+        if sizes["kernel"] not in ["linear", "experts", "delta"] and (
+            not is_rehearsal() or sizes["kernel"] == "swiglu"
+        ):
             time_passes(name, "compiled", partial(torch.compile(forward, dynamic=False), sizes, inputs), leaves)
     elif "window" not in sizes:
         time_attention(name, sizes, inputs["x"])

@@ -45,6 +45,42 @@ def swiglu(_: Sizes, inputs: Inputs) -> Tensor:
     return F.silu(gate) * up
 
 
+def experts(sizes: Sizes, inputs: Inputs) -> Tensor:
+    """Of equal logits, the first is chosen."""
+    chosen = inputs["logits"].sort(dim=1, descending=True, stable=True).indices[:, : sizes["chosen"]]
+    of_slots, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(of_slots, torch.arange(sizes["experts"], device=order.device), right=True)
+    x, weights = inputs["x"][order // sizes["chosen"]], inputs["weight"].unflatten(0, (sizes["experts"], -1))
+    if x.dtype == torch.bfloat16 and hasattr(torch, "_grouped_mm"):
+        return torch._grouped_mm(x, weights.mT, ends.int())
+    return torch.cat([F.linear(*own) for own in zip(x.tensor_split(ends[:-1].tolist()), weights.unbind(), strict=True)])
+
+
+def delta(sizes: Sizes, inputs: Inputs) -> Tensor:
+    """The chunked form of kernels/src/delta.rs, with its products in the inputs' dtype and its state in f32."""
+    x, heads, width = inputs["x"], sizes["heads"], sizes["width"]
+    keys = sizes["key_heads"] * width
+    *vectors, b, a = x.split([keys, keys, heads * width, heads, heads], 1)
+    apart = (own.unflatten(1, (-1, width)).transpose(0, 1) for own in vectors)
+    parts = [own.repeat_interleave(heads // len(own), 0) for own in apart]
+    g = -inputs["log_rates"].float().exp() * F.softplus(a.float() + inputs["biases"].float())
+    parts += [b.float().sigmoid().T[..., None], g.T[..., None]]
+    state, outputs = x.new_zeros(heads, width, width, dtype=torch.float32), []
+
+    def times(left: Tensor, right: Tensor) -> Tensor:
+        return (left.to(x.dtype) @ right.to(x.dtype)).float()
+
+    for q, k, v, beta, g in zip(*(own.split(64, 1) for own in parts), strict=True):
+        sums = g.cumsum(1)
+        decays, residual = (sums - sums.mT).tril().exp().tril(), v - sums.exp() * times(k, state)
+        u = torch.linalg.solve_triangular(
+            beta * decays * times(k, k.mT), beta * residual, upper=False, unitriangular=True
+        )
+        outputs.append(sums.exp() * times(q, state) + times(decays * times(q, k.mT), u))
+        state = sums[:, -1:].exp() * state + times(k.mT, (sums[:, -1:] - sums).exp() * u)
+    return torch.cat(outputs, 1).transpose(0, 1).flatten(1).to(x.dtype)
+
+
 FORWARD: dict[str, Callable[[Sizes, Inputs], Tensor]] = {
     "attention": attention,
     "linear": lambda _, inputs: F.linear(inputs["x"], inputs["weight"]),
@@ -52,6 +88,8 @@ FORWARD: dict[str, Callable[[Sizes, Inputs], Tensor]] = {
     "norm": lambda sizes, inputs: F.rms_norm(inputs["x"], [sizes["width"]], inputs["weight"][0], 1e-5),
     "rotary": rotary,
     "swiglu": swiglu,
+    "experts": experts,
+    "delta": delta,
 }
 
 

@@ -139,8 +139,10 @@ fn a_failed_write_is_an_error_on_all_ranks_and_keeps_the_previous_checkpoint() {
         fn set_learning_rate(&mut self, _: f64) {}
 
         fn state(&self, name: &str) -> girandole::candle_core::Result<Tensors> {
-            if self.2 == 2 {
-                let _ = std::os::unix::fs::symlink("/dev/full", self.1.join("unfinished.tmp/part-1.safetensors"));
+            if self.2 == 2 && name == "1.weight" {
+                // Rank 0 makes the folder.
+                let part = self.1.join("unfinished.tmp/part-1.safetensors");
+                crate::programs::wait_until("the folder", || std::os::unix::fs::symlink("/dev/full", &part).is_ok());
             }
             self.0.state(name)
         }

@@ -14,10 +14,24 @@ const WIDE_LLAMA: &str = r#"{"model_type": "llama", "vocab_size": 256, "hidden_s
 const GPT2: &str = r#"{"model_type": "gpt2", "vocab_size": 2000, "n_embd": 128, "n_layer": 6, "n_head": 2}"#;
 const QWEN3: &str = r#"{"model_type": "qwen3", "vocab_size": 512, "hidden_size": 96, "intermediate_size": 256,
     "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}"#;
+const QWEN3_MOE: &str = r#"{"model_type": "qwen3_moe", "vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 4,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "moe_intermediate_size": 64, "num_experts": 16,
+    "num_experts_per_tok": 4}"#;
+const GPT_OSS: &str = r#"{"model_type": "gpt_oss", "vocab_size": 512, "hidden_size": 128, "intermediate_size": 128,
+    "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 8}"#;
+const GEMMA3: &str = r#"{"model_type": "gemma3_text", "vocab_size": 512, "hidden_size": 128, "intermediate_size": 384,
+    "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}"#;
+const QWEN3_5: &str = r#"{"model_type": "qwen3_5_text", "vocab_size": 512, "hidden_size": 128, "intermediate_size": 256,
+    "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2}"#;
+const QWEN3_5_MOE: &str = r#"{"model_type": "qwen3_5_moe_text", "vocab_size": 512, "hidden_size": 128,
+    "num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "num_experts": 8,
+    "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2}"#;
 
 /// A config, and flags that follow `--batch-size 8 --seq-len 256`. On a GPU no rank holds less than the 5 MiB that the
 /// check of the kernels takes at the start.
-pub const CASES: [(&str, &str); 47] = [
+pub const CASES: [(&str, &str); 60] = [
     (LLAMA, "--ranks 1 --microbatches 1"),
     (LLAMA, "--ranks 1 --microbatches 1 --recompute"),
     (LLAMA, "--ranks 2"),
@@ -68,6 +82,19 @@ pub const CASES: [(&str, &str); 47] = [
     (TIED_LLAMA, "--ranks 3 --schedule 1f1b --partition 4.5,0.875,0.625 --batch-size 4"),
     (TIED_LLAMA, "--ranks 4 --batch-size 4 --dtype bf16"),
     (LLAMA, "--ranks 2 --memory 30MiB,12MiB"),
+    (QWEN3_MOE, "--ranks 1 --microbatches 1"),
+    (QWEN3_MOE, "--ranks 2 --schedule zbv --dtype bf16"),
+    (QWEN3_MOE, "--ranks 1 --microbatches 1 --recompute --lora-rank 8 --quantize nf4"),
+    (GPT_OSS, "--ranks 2 --schedule zb-h2"),
+    (GPT_OSS, "--ranks 1 --microbatches 1 --lora-rank 8"),
+    (GEMMA3, "--ranks 2 --schedule zb-h1 --microbatches 4"),
+    (GEMMA3, "--ranks 1 --microbatches 1 --recompute --lora-rank 8"),
+    (QWEN3_5, "--ranks 1 --microbatches 1"),
+    (QWEN3_5, "--ranks 2 --schedule zbv --dtype bf16 --microbatches 4"),
+    (QWEN3_5, "--ranks 1 --microbatches 1 --recompute --lora-rank 8"),
+    (QWEN3_5, "--ranks 2 --batch-size 1 --seq-len 4096 --max-slice 512 --recompute"),
+    (QWEN3_5_MOE, "--ranks 2 --schedule zb-h2"),
+    (QWEN3_5_MOE, "--ranks 1 --microbatches 1 --recompute --dtype bf16"),
 ];
 
 /// Writes the config into `folder`, and returns all the case's flags.

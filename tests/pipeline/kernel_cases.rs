@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use girandole::candle_core::{DType, Device};
 use girandole_kernels::check::{Case, compare};
-use girandole_kernels::{Attention, Key, Mask};
+use girandole_kernels::{Attention, DeltaHeads, Key, Mask, Router};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -33,10 +33,29 @@ fn attention() -> impl Strategy<Value = Attention> {
     )
 }
 
+fn delta_heads() -> impl Strategy<Value = DeltaHeads> {
+    let widths = || select(&[1, 7, 8, 16, 24, 33, 40][..]);
+    (1..3usize, 1..3usize, widths(), widths()).prop_map(|(key_heads, group, key_width, value_width)| DeltaHeads {
+        heads: key_heads * group,
+        key_heads,
+        key_width,
+        value_width,
+    })
+}
+
+/// With the width of its experts' outputs.
+fn router() -> impl Strategy<Value = (Router, usize)> {
+    (1..7usize, 1..4usize, any::<bool>(), select(&[1, 3, 8, 16, 65, 72][..])).prop_map(
+        |(experts, chosen, renormalises, outputs)| {
+            (Router { experts, chosen: chosen.min(experts), renormalises }, outputs)
+        },
+    )
+}
+
 /// Each kernel agrees with the composed one on `cases` random cases, and on a few large ones.
 pub fn assert_kernels_agree(device: &Device, dtype: DType, cases: u32) {
     let width = prop_oneof![1..70usize, select(&[8, 64, 136, 257, 264][..])];
-    let strategy = (lengths(), slice(), width, attention(), any::<u64>());
+    let strategy = (lengths(), slice(), width, attention(), delta_heads(), router(), any::<u64>());
     let config = Config {
         cases,
         rng_seed: RngSeed::Fixed(7),
@@ -44,8 +63,9 @@ pub fn assert_kernels_agree(device: &Device, dtype: DType, cases: u32) {
         max_shrink_iters: 0,
         ..Config::default()
     };
-    let outcome = TestRunner::new(config).run(&strategy, |(lengths, slice, width, attention, seed)| {
-        Ok(compare(device, dtype, &Case { lengths, slice, width, attentions: vec![attention], seed })?)
+    let outcome = TestRunner::new(config).run(&strategy, |(lengths, slice, width, attention, delta, router, seed)| {
+        let (attentions, deltas, routers) = (vec![attention], vec![delta], vec![router]);
+        Ok(compare(device, dtype, &Case { lengths, slice, width, attentions, deltas, routers, seed })?)
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));
 
@@ -70,6 +90,16 @@ fn assert_large_cases_agree(device: &Device, dtype: DType) {
         (vec![9], 2..5, 2056, vec![many_heads]),
     ];
     for (lengths, slice, width, attentions) in cases {
-        compare(device, dtype, &Case { lengths, slice, width, attentions, seed: 1 }).unwrap();
+        compare(device, dtype, &Case { attentions, seed: 1, ..Case::plain(lengths, slice, width) }).unwrap();
+    }
+
+    // The published models' states, over three chunks, and keys that are wider than a GPU's kernels take.
+    let delta = |heads, key_width, value_width| DeltaHeads { heads, key_heads: 1, key_width, value_width };
+    let deltas = vec![delta(4, 128, 128), delta(1, 136, 8)];
+    compare(device, dtype, &Case { deltas, ..Case::plain(vec![131, 2], 0..1, 8) }).unwrap();
+    // Their counts of experts, of which many get no token, and experts with several tiles in each direction.
+    let router = |experts, chosen| Router { experts, chosen, renormalises: experts > 3 };
+    for (lengths, width, router) in [(vec![20, 5], 16, (router(128, 8), 8)), (vec![140], 136, (router(3, 2), 144))] {
+        compare(device, dtype, &Case { routers: vec![router], ..Case::plain(lengths, 0..1, width) }).unwrap();
     }
 }

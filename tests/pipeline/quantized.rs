@@ -114,12 +114,12 @@ fn any_shape_decodes_to_near_its_values_and_a_drawn_matrix_has_its_deviation() {
         |matrix: &Tensor| f64::from(matrix.sqr().unwrap().mean_all().unwrap().to_scalar::<f32>().unwrap().sqrt());
     for (rows, width, is_nested) in [(1, 1, true), (3, 7, false), (5, 13, true), (300, 71, true)] {
         let (packed, matrix) =
-            (Packed { rows, width, is_nested }, noise(&[rows, width], 1).to_dtype(DType::F32).unwrap());
+            (Packed { rows, width, is_nested, block: 64 }, noise(&[rows, width], 1).to_dtype(DType::F32).unwrap());
         assert!(size(&(decode(packed, packed.quantize(&matrix).unwrap()) - &matrix).unwrap()) < 0.12 * size(&matrix));
         assert_eq!(size(&decode(packed, packed.quantize(&matrix.zeros_like().unwrap()).unwrap())), 0.0);
         assert!(packed.quantize(&(matrix / 0.0).unwrap()).is_err());
     }
-    for packed in [false, true].map(|is_nested| Packed { rows: 200, width: 200, is_nested }) {
+    for packed in [false, true].map(|is_nested| Packed { rows: 200, width: 200, is_nested, block: 64 }) {
         assert_near(size(&decode(packed, packed.draw(Key::new(1), 0.02).unwrap())), 0.02, 0.02, "drawn");
     }
 }

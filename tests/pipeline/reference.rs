@@ -72,6 +72,22 @@ fn qwen2_qwen3_mistral_lora_and_nf4_match_under_several_layouts() {
 }
 
 #[test]
+fn experts_gemma_gpt_oss_and_delta_net_match_whole_and_in_slices_under_several_layouts() {
+    for (case, schedule) in NEWER_CASES.into_iter().zip(ScheduleKind::BUILT_IN.into_iter().cycle()) {
+        let setup = Setup { microbatches: "auto", ..Setup::default() };
+        assert_matches(case, &threads(2), &Setup { schedule, partition: Partition::Auto, ..setup.clone() });
+        assert_matches(case, &threads(3), &Setup { microbatches: "3,1,3", composed: true, ..setup.clone() });
+        assert_matches(
+            case,
+            &threads(2),
+            &Setup { schedule: ScheduleKind::ZbH1, max_slice: 2.into(), ..setup.clone() },
+        );
+        let setup = Setup { schedule: ScheduleKind::Zbv, replicas: Some(2), recompute: true, ..setup };
+        assert_matches(case, &tcp(4), &Setup { microbatches: "2", max_slice: 37.into(), ..setup });
+    }
+}
+
+#[test]
 fn every_case_matches_in_slices_of_five() {
     let cases =
         ["llama-long", "qwen2-tiny", "qwen3-tiny", "mistral-tiny", "qwen3-yarn-tiny", "llama-lora", "llama-nf4"];
@@ -176,7 +192,7 @@ fn replicas_match_with_uneven_shares_and_with_none() {
 
 #[test]
 fn bf16_stays_close_and_keeps_f32_weights_and_gradients() {
-    for case in CASES.into_iter().chain(["llama-long", "qwen3-tiny", "llama-lora"]) {
+    for case in CASES.into_iter().chain(["llama-long", "qwen3-tiny", "llama-lora", "gemma3-tiny", "qwen3.5-tiny"]) {
         let (model, batches) = open_case(case, 3);
         let full = unsplit(&model, &batches);
         let half =

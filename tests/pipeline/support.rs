@@ -265,3 +265,15 @@ pub fn assert_colours_are_in_the_legend(svg: &str) {
     let drawn: Vec<_> = drawn.into_iter().filter_map(fill).collect();
     assert!(drawn.len() > 2 && drawn.iter().all(|colour| legend.contains(colour)), "{legend:?} {drawn:?}");
 }
+
+/// The reference cases with experts, DeltaNet or vision.
+pub const NEWER_CASES: [&str; 8] = [
+    "qwen3-moe-tiny",
+    "qwen3-moe-lora",
+    "mixtral-tiny",
+    "gemma3-tiny",
+    "gpt-oss-tiny",
+    "gpt-oss-mxfp4",
+    "qwen3.5-tiny",
+    "qwen3.5-moe-tiny",
+];

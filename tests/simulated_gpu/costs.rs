@@ -78,6 +78,32 @@ fn a_block_with_lora_takes_at_most_55_launches_whatever_its_rank_and_scale() {
 
 #[test]
 #[ignore = "needs the simulated driver"]
+fn a_step_has_the_same_launches_for_8_experts_as_for_128_and_waits_as_a_dense_one_does() {
+    if !is_on_counting_host("90") {
+        return;
+    }
+    let waits = |log: &Log| log.count(0, "download");
+    let adapt: [fn(LanguageModel) -> LanguageModel; 2] =
+        [|model| model, |model| model.quantize_nf4().lora(Lora::new(8)).unwrap()];
+    for (family, adapt) in
+        ["qwen3_moe", "gpt_oss", "qwen3_5_moe_text"].into_iter().flat_map(|own| adapt.map(|adapt| (own, adapt)))
+    {
+        let [few, many] = [8, 128].map(|experts| {
+            let config = format!(
+                r#"{{"model_type": "{family}", "vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 4,
+                    "intermediate_size": 128, "moe_intermediate_size": 128, "num_attention_heads": 8,
+                    "num_key_value_heads": 2, "num_experts": {experts}, "num_experts_per_tok": 4}}"#
+            );
+            step(&adapt(LanguageModel::from_config(&config).unwrap()), 2, 2048)
+        });
+        println!("{family}: {} launches and {} waits", launches(&many), waits(&many));
+        assert_eq!(launches(&few), launches(&many), "{family}");
+        assert_eq!(waits(&many), waits(&step(&llama(1), 2, 2048)), "{family}");
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
 fn no_product_of_gpt2_or_of_a_narrow_adapter_is_unaligned() {
     if !is_on_counting_host("90") {
         return;
@@ -160,7 +186,7 @@ fn kernels_move_little_more_than_they_must() -> Result<()> {
     check("dropout", 4.0);
     kernels.rotate(
         matrix(WIDTH)?,
-        &Rotation { heads: 16, table: Buffer::of(&ones(40, 64, DType::F32)?)?, reverse: false },
+        &Rotation { heads: 16, head_width: 64, table: Buffer::of(&ones(40, 64, DType::F32)?)?, reverse: false },
         &rows,
     )?;
     // Each token also has its angles, which take 4 bytes for an element of one head.
@@ -175,7 +201,7 @@ fn kernels_move_little_more_than_they_must() -> Result<()> {
     }
     let row = Buffer::of(&ones(1, WIDTH, DType::BF16)?)?;
     for (name, bias) in [("rms_norm", None), ("layer_norm", Some(row.clone()))] {
-        let (norm, addend) = (Norm { weight: row.clone(), bias, epsilon: 1e-5 }, matrix(WIDTH)?);
+        let (norm, addend) = (Norm { weight: row.clone(), bias, offset: 0.0, epsilon: 1e-5 }, matrix(WIDTH)?);
         let (input, _) = kernels.norm(matrix(WIDTH)?, Some(&addend), &norm)?;
         check(name, 8.0);
         let mut sums = [(); 2].map(|()| Sum { like: ones(1, WIDTH, DType::F32).unwrap(), value: None });

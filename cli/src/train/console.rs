@@ -66,6 +66,7 @@ impl<'a> Console<'a> {
         }
         let Some(bar) = &self.bar else { return };
         let state = format!("loss {:.4}  lr {lr:.2e}  {:.0} tokens/s", report.loss, self.tokens as f64 / self.seconds);
+        let state = format!("{state}  {}", report.metrics).trim_end().to_string();
         if !bar.is_hidden() {
             bar.set_position(report.step);
             bar.set_message(state);

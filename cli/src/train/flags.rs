@@ -7,7 +7,7 @@ use clap::Parser;
 use crate::adapter_flags::AdapterFlags;
 use crate::data_flags::DataFlags;
 use crate::flags::{ExportDtype, LayoutFlags, count, number, positive, share};
-use crate::model_flags::ModelFlags;
+use crate::model_flags::{ModelFlags, Overrides};
 use crate::saved::Step;
 
 /// Trains a language model through a pipeline. With no flags: a small byte-level GPT-2 on short stories, over 2 ranks.
@@ -67,9 +67,8 @@ pub struct Flags {
     /// The largest norm of the whole gradient; 0 turns clipping off
     #[arg(long, default_value_t = 1.0, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
     pub clip: f64,
-    /// Overrides the model's config
-    #[arg(long, value_name = "P", value_parser = share, help_heading = "Training")]
-    pub dropout: Option<f64>,
+    #[command(flatten)]
+    pub overrides: Overrides,
     /// Of new weights, dropout, the order of rows and the sample
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Training")]
     pub seed: u64,

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
-use girandole_runtime::{Outcome, StepReport};
+use girandole_runtime::{Evaluation, Outcome, StepReport};
 use serde_json::{Value, json};
 
 use super::outputs::{is_stream, replace};
@@ -19,8 +19,8 @@ pub struct MetricsFile {
 /// The step of a line that this program wrote.
 fn step_of(line: &[u8]) -> Option<u64> {
     let line: Value = serde_json::from_slice(line).ok()?;
-    let is_ours =
-        line.get("scored_tokens").is_some() || (line.get("eval_loss").is_some() && line.as_object()?.len() == 2);
+    let is_evaluation = line.as_object()?.keys().all(|key| key == "step" || key.starts_with("eval_"));
+    let is_ours = line.get("scored_tokens").is_some() || (line.get("eval_loss").is_some() && is_evaluation);
     line["step"].as_u64().filter(|_| is_ours)
 }
 
@@ -117,20 +117,30 @@ impl<'a> MetricsWriter<'a> {
             "step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr,
             "tokens": tokens, "scored_tokens": *weight as u64, "seconds": seconds,
         });
+        report.metrics.iter().for_each(|(name, metric)| line[name] = json!(metric.mean()));
         if let Some(reason) = why_skipped(report) {
             line["skipped"] = json!(reason);
         }
         self.write(&line)
     }
 
-    pub fn evaluation(&mut self, step: u64, loss: Option<f64>) -> io::Result<()> {
+    pub fn evaluation(&mut self, step: u64, evaluation: &Evaluation) -> io::Result<()> {
+        let mut line = json!({ "step": step, "eval_loss": evaluation.loss() });
+        evaluation.metrics.iter().for_each(|(name, metric)| line[format!("eval_{name}")] = json!(metric.mean()));
         let is_written = self.last["step"] == step && self.last.get("eval_loss").is_some();
-        if is_written { Ok(()) } else { self.write(&json!({ "step": step, "eval_loss": loss })) }
+        if is_written { Ok(()) } else { self.write(&line) }
     }
 
     fn write(&mut self, line: &Value) -> io::Result<()> {
         let Some(MetricsFile { file, path }) = self.file else { return Ok(()) };
-        (&*file).write_all(format!("{line}\n").as_bytes()).map_err(naming(path)).inspect_err(|_| self.file = None)
+        // Every line starts with one of two keys, by which a torn one is known.
+        let mut entries: Vec<_> = line.as_object().into_iter().flatten().collect();
+        entries.sort_by_key(|(key, _)| !["grad_norm", "eval_loss"].contains(&key.as_str()));
+        let entries: Vec<_> = entries.into_iter().map(|(key, value)| format!("{}:{value}", json!(key))).collect();
+        (&*file)
+            .write_all(format!("{{{}}}\n", entries.join(",")).as_bytes())
+            .map_err(naming(path))
+            .inspect_err(|_| self.file = None)
     }
 }
 

@@ -57,7 +57,8 @@ fn changeable(job: &Job) -> Vec<(&'static str, String)> {
         ("--beta2", flags.beta2.to_string()),
         ("--weight-decay", flags.weight_decay.to_string()),
         ("--clip", flags.clip.to_string()),
-        ("--dropout", optional(flags.dropout)),
+        ("--dropout", optional(flags.overrides.dropout)),
+        ("--balance-loss", optional(flags.overrides.balance_loss)),
         ("--lora-dropout", optional(flags.adapter.lora_dropout)),
         ("--batch-size", job.settings.batch_size.to_string()),
     ]

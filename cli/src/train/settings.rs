@@ -117,9 +117,7 @@ fn check_needs(flags: &Flags) -> Result<(), String> {
 }
 
 fn adapted_model(flags: &Flags) -> Result<LanguageModel, String> {
-    let mut model = flags.model.open(|model| {
-        flags.adapter.apply(if let Some(probability) = flags.dropout { model.dropout(probability) } else { model })
-    })?;
+    let mut model = flags.model.open(|model| flags.adapter.apply(flags.overrides.apply(model)?))?;
     model.check_trainable().map_err(|error| error.to_string())?;
     if flags.merge {
         model = model.merge_on_export().map_err(|_| "--merge needs --lora-rank or --adapter")?;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use girandole_runtime::Metrics;
 use prost::Message;
 
 use crate::paths::naming;
@@ -65,9 +66,10 @@ impl Events {
         self.write(Event { step: first_step, session_log: Some(START), ..Event::default() })
     }
 
-    pub fn scalars(&mut self, step: u64, scalars: &[(&str, f64)]) -> io::Result<()> {
+    pub fn scalars(&mut self, step: u64, group: &str, scalars: &[(&str, f64)], metrics: &Metrics) -> io::Result<()> {
+        let all = scalars.iter().copied().chain(metrics.iter().filter_map(|(name, own)| Some((name, own.mean()?))));
         let values =
-            scalars.iter().map(|&(tag, value)| Scalar { tag: tag.into(), value: Some(value as f32) }).collect();
+            all.map(|(name, value)| Scalar { tag: format!("{group}/{name}"), value: Some(value as f32) }).collect();
         self.write(Event { step, summary: Some(Summary { values }), ..Event::default() })
     }
 

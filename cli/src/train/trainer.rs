@@ -129,9 +129,8 @@ impl<'j> Trainer<'j> {
         self.note_output("metrics", written);
         if report.weight > 0.0 {
             let (loss, norm, rate) = (report.loss, report.grad_norm, tokens as f64 / seconds);
-            let scalars =
-                [("train/loss", loss), ("train/grad_norm", norm), ("train/lr", lr), ("train/tokens_per_second", rate)];
-            let written = self.events.scalars(report.step, &scalars);
+            let scalars = [("loss", loss), ("grad_norm", norm), ("lr", lr), ("tokens_per_second", rate)];
+            let written = self.events.scalars(report.step, "train", &scalars, &report.metrics);
             self.note_output("tensorboard", written);
         }
         self.console.step(&report, lr, tokens, seconds);
@@ -184,21 +183,22 @@ impl<'j> Trainer<'j> {
         }
         self.saves.evaluated(start);
         if is_reported {
-            self.report(step, total.loss());
+            self.report(step, &total);
         }
         self.save_if_best(total.loss())?;
         self.rate(total.loss()).map(|()| true)
     }
 
-    fn report(&mut self, step: u64, loss: Option<f64>) {
-        match (loss, step) {
-            (Some(loss), 0) => self.console.result(format_args!("held out    loss {loss:.4} before step 1")),
-            (Some(loss), _) => self.console.result(format_args!("held out    loss {loss:.4} after step {step}")),
-            (None, _) => self.console.say("warning: the held-out rows have no scored tokens"),
+    fn report(&mut self, step: u64, evaluation: &Evaluation) {
+        let (loss, metrics) = (evaluation.loss(), &evaluation.metrics);
+        let when = if step == 0 { "before step 1".into() } else { format!("after step {step}") };
+        match loss {
+            Some(loss) => self.console.result(format!("held out    loss {loss:.4} {when}  {metrics}").trim_end()),
+            None => self.console.say("warning: the held-out rows have no scored tokens"),
         }
-        let written = self.metrics.evaluation(step, loss);
+        let written = self.metrics.evaluation(step, evaluation);
         self.note_output("metrics", written);
-        let written = loss.map_or(Ok(()), |loss| self.events.scalars(step, &[("eval/loss", loss)]));
+        let written = loss.map_or(Ok(()), |loss| self.events.scalars(step, "eval", &[("loss", loss)], metrics));
         self.note_output("tensorboard", written);
     }
 

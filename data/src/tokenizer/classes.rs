@@ -15,6 +15,8 @@ pub(super) enum Class {
     Gpt2,
     GptNeoX,
     Qwen2,
+    Qwen3_5,
+    Gemma,
     Roberta,
     Llama,
     Bert,
@@ -25,6 +27,8 @@ pub(super) enum Class {
 const END_OF_TEXT: &str = "<|endoftext|>";
 const QWEN2_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// The same, where combining marks are part of a word.
+const QWEN3_5_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 impl Class {
     pub fn named(name: &str) -> Option<Self> {
@@ -33,6 +37,8 @@ impl Class {
             "GPT2Tokenizer" => Self::Gpt2,
             "GPTNeoXTokenizer" => Self::GptNeoX,
             "Qwen2Tokenizer" => Self::Qwen2,
+            "Qwen3_5Tokenizer" => Self::Qwen3_5,
+            "GemmaTokenizer" => Self::Gemma,
             "RobertaTokenizer" => Self::Roberta,
             "LlamaTokenizer" => Self::Llama,
             "BertTokenizer" => Self::Bert,
@@ -53,7 +59,7 @@ impl Class {
 
     /// Whether it can be built from `vocab.json` and `merges.txt`.
     pub fn is_byte_level(self) -> bool {
-        matches!(self, Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Roberta)
+        matches!(self, Self::Gpt2 | Self::GptNeoX | Self::Qwen2 | Self::Qwen3_5 | Self::Roberta)
     }
 
     pub fn set_defaults(self, settings: &mut Settings) {
@@ -62,7 +68,8 @@ impl Class {
             Self::Plain => [""; 7],
             Self::Gpt2 => [END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, "", "", "", ""],
             Self::GptNeoX => [END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, "", "<|padding|>", "", ""],
-            Self::Qwen2 => ["", END_OF_TEXT, END_OF_TEXT, "", END_OF_TEXT, "", ""],
+            Self::Gemma => ["<bos>", "<eos>", "<unk>", "", "<pad>", "", "<mask>"],
+            Self::Qwen2 | Self::Qwen3_5 => ["", END_OF_TEXT, END_OF_TEXT, "", END_OF_TEXT, "", ""],
             Self::Roberta | Self::XlmRoberta => ["<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"],
             Self::Llama => ["<s>", "</s>", "<unk>", "", "", "", ""],
             Self::Bert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
@@ -100,12 +107,22 @@ impl Class {
         let byte_level = |use_regex: bool| json!(ByteLevel::new(prefix_space, true, use_regex));
         let metaspace = |scheme: PrependScheme, split: bool| json!(Metaspace::new('▁', scheme, split));
         let nfc = json!({ "type": "NFC" });
+        let of_pieces = || {
+            let spaces = json!({ "type": "Replace", "pattern": { "String": "▁" }, "content": " " });
+            vec![spaces, json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })]
+        };
 
         let (mut model, normalizer, pre_tokenizer, decoder) = match self {
             Self::Plain | Self::Gpt2 | Self::Roberta => (json!({}), Value::Null, byte_level(true), byte_level(true)),
             Self::GptNeoX => (json!({}), nfc, byte_level(true), byte_level(true)),
-            Self::Qwen2 => {
-                let pattern = json!({ "Regex": QWEN2_WORDS });
+            Self::Gemma => (
+                json!({ "fuse_unk": true, "byte_fallback": true, "unk_token": settings.token("unk_token") }),
+                json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" }),
+                json!({ "type": "Split", "pattern": { "String": " " }, "behavior": "MergedWithPrevious", "invert": false }),
+                json!({ "type": "Sequence", "decoders": of_pieces() }),
+            ),
+            Self::Qwen2 | Self::Qwen3_5 => {
+                let pattern = json!({ "Regex": if self == Self::Qwen2 { QWEN2_WORDS } else { QWEN3_5_WORDS } });
                 let words = json!({ "type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false });
                 (
                     json!({}),
@@ -120,12 +137,8 @@ impl Class {
                     (true, Some(true)) => PrependScheme::Always,
                     (true, _) => PrependScheme::First,
                 };
-                let decoders = json!([
-                    { "type": "Replace", "pattern": { "String": "▁" }, "content": " " },
-                    { "type": "ByteFallback" },
-                    { "type": "Fuse" },
-                    { "type": "Strip", "content": " ", "start": usize::from(prefix_space), "stop": 0 },
-                ]);
+                let strip = json!({ "type": "Strip", "content": " ", "start": usize::from(prefix_space), "stop": 0 });
+                let decoders = [of_pieces(), vec![strip]].concat();
                 let model = json!({ "fuse_unk": true, "byte_fallback": true });
                 (model, Value::Null, metaspace(scheme, false), json!({ "type": "Sequence", "decoders": decoders }))
             }
@@ -162,7 +175,7 @@ impl Class {
             model["merges"] = merges;
         }
         // Any other class sets its own.
-        let keeps_post_processor = matches!(self, Self::Gpt2 | Self::Qwen2 | Self::Llama);
+        let keeps_post_processor = matches!(self, Self::Gpt2 | Self::Qwen2 | Self::Qwen3_5 | Self::Llama | Self::Gemma);
         file.retain(|key, _| key == "post_processor" && keeps_post_processor);
         let parts =
             [("model", model), ("normalizer", normalizer), ("pre_tokenizer", pre_tokenizer), ("decoder", decoder)];

@@ -87,11 +87,15 @@ fn class(settings: &Settings, file: Option<&Object>, config: &Object) -> Result<
         return Err(settings.error(format!("it has {key}, which is not implemented")));
     }
     let named = [&settings.entries, config].iter().find_map(|keys| keys.get("tokenizer_class")?.as_str());
-    // For two families, transformers takes no notice of the class that a folder names.
+    // For some families, transformers takes no notice of the class that a folder names.
     let name = match (config["model_type"].as_str(), named) {
-        (Some("qwen2"), _) | (Some("qwen3"), None) => return Ok(Class::Qwen2),
+        (Some("qwen2"), _) | (Some("qwen3" | "qwen3_moe"), None) => return Ok(Class::Qwen2),
+        (Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text"), _) | (Some("qwen3_5_text"), None) => {
+            return Ok(Class::Qwen3_5);
+        }
+        (Some("gemma3" | "gemma3_text"), None) => return Ok(Class::Gemma),
         (Some("gpt2"), None) => return Ok(Class::Gpt2),
-        (Some("mistral"), _) | (_, None) => return Ok(Class::Plain),
+        (Some("mistral" | "mixtral"), _) | (_, None) => return Ok(Class::Plain),
         (_, Some(name)) => name,
     };
     let is_byte_level = |file: &Object| {

@@ -1,6 +1,8 @@
 //! Compares a device's kernels with the composed ones on the CPU. Tests do so on many cases, and a GPU on a small one
 //! before it trains.
 
+mod delta;
+mod experts;
 mod runner;
 
 use std::ops::Range;
@@ -8,7 +10,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Error, Result, Tensor};
 
 pub use self::runner::run;
-use crate::{Attention, COMPOSED, Key, Mask, fastest};
+use crate::{Attention, COMPOSED, DeltaHeads, Key, Mask, Router, fastest};
 
 /// The sizes of the kernels' inputs.
 #[derive(Clone, Debug)]
@@ -21,6 +23,10 @@ pub struct Case {
     pub width: usize,
     /// The attention kernels to run. Their heads have even widths, since they are also rotated.
     pub attentions: Vec<Attention>,
+    /// The delta rules to run.
+    pub deltas: Vec<DeltaHeads>,
+    /// The mixtures of experts to run, each with the width of its experts' outputs.
+    pub routers: Vec<(Router, usize)>,
     /// Of the values.
     pub seed: u64,
 }
@@ -31,7 +37,14 @@ impl Case {
         let causal = |heads, head_width| Attention { heads, key_heads: 1, head_width, window: None, mask: None };
         let dropped = Attention { window: Some(20), mask: Some(Mask::new(Key::new(0), 0.25)), ..causal(1, 64) };
         let attentions = vec![causal(2, 64), causal(1, 128), causal(1, 256), dropped];
-        Self { lengths: vec![66, 3], slice: 17..20, width: 40, attentions, seed: 0 }
+        let deltas = vec![DeltaHeads { heads: 4, key_heads: 2, key_width: 40, value_width: 8 }];
+        let routers = vec![(Router { experts: 3, chosen: 2, renormalises: true }, 24)];
+        Self { attentions, deltas, routers, ..Self::plain(vec![66, 3], 17..20, 40) }
+    }
+
+    /// With no attention, delta rule or experts.
+    pub fn plain(lengths: Vec<usize>, slice: Range<usize>, width: usize) -> Self {
+        Self { lengths, slice, width, attentions: Vec::new(), deltas: Vec::new(), routers: Vec::new(), seed: 0 }
     }
 }
 

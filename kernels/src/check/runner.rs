@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 
 use super::{Case, Found};
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, COMPOSED, Cache, Draw, HeadNorm, Kernels,
-    Key, Law, Mask, NONE, Norm, NormExtras, Packed, Placed, Rotation, Rows, Sampler, Stack, Sum,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Buffer, COMPOSED, Cache, Columns, Draw, Gate,
+    HeadNorm, Kernels, Key, Law, Mask, NONE, Norm, NormExtras, Packed, Placed, Rotation, Rows, Sampler, Stack, Sum,
 };
 
 /// A row of a norm this wide takes several warps, and so does one of this many classes. The second is no multiple of 8.
@@ -29,6 +29,9 @@ pub fn run(kernels: &dyn Kernels, device: &Device, dtype: DType, case: &Case) ->
         runner.attention(attention)?;
         runner.slice(attention, case.slice.clone())?;
     }
+    case.deltas.iter().try_for_each(|shape| runner.delta_net(shape))?;
+    case.routers.iter().try_for_each(|(router, outputs)| runner.experts(router, *outputs))?;
+    runner.gates()?;
     runner.lookups()?;
     runner.logits()?;
     runner.draws()?;
@@ -36,53 +39,58 @@ pub fn run(kernels: &dyn Kernels, device: &Device, dtype: DType, case: &Case) ->
     Ok(runner.results)
 }
 
-struct Runner<'a> {
-    kernels: &'a dyn Kernels,
-    device: &'a Device,
-    dtype: DType,
-    width: usize,
-    tokens: usize,
-    rows: Rows,
-    key: Key,
+pub(super) struct Runner<'a> {
+    pub kernels: &'a dyn Kernels,
+    pub device: &'a Device,
+    pub dtype: DType,
+    pub width: usize,
+    pub tokens: usize,
+    pub rows: Rows,
+    pub key: Key,
     results: Vec<Found>,
 }
 
 impl Runner<'_> {
     /// New values from -2 to 2.
-    fn on_host(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+    pub fn on_host(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         self.key = self.key.with_text("next");
         let (shape, key) = (shape.into(), self.key);
         let values = (0..shape.elem_count() as u64).map(|index| 4.0 * key.with(index).uniform() as f32 - 2.0);
         Tensor::from_iter(values, &Device::Cpu)?.reshape(shape)?.to_dtype(dtype)
     }
 
-    fn tensor(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+    pub fn tensor(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         self.on_host(shape, dtype)?.to_device(self.device)
     }
 
-    fn buffer(&mut self, rows: usize, width: usize) -> Result<Buffer> {
+    pub fn buffer(&mut self, rows: usize, width: usize) -> Result<Buffer> {
         Buffer::of(&self.tensor((rows, width), self.dtype)?)
     }
 
     /// A sum that is empty, or that already holds something.
-    fn sum(&mut self, shape: impl Into<Shape>, is_empty: bool) -> Result<Sum> {
+    pub fn sum(&mut self, shape: impl Into<Shape>, is_empty: bool) -> Result<Sum> {
         let like = self.tensor(shape, DType::F32)?;
         Ok(Sum { value: (!is_empty).then(|| like.clone()), like })
     }
 
-    fn keep_tensor(&mut self, name: &str, result: &Tensor) -> Result<()> {
+    pub fn keep_tensor(&mut self, name: &str, result: &Tensor) -> Result<()> {
         let (values, vector) =
             (result.detach().flatten_all()?.to_dtype(DType::F32)?, *result.dims().last().unwrap_or(&1));
         self.results.push(Found { name: name.into(), values, vector });
         Ok(())
     }
 
-    fn keep(&mut self, name: &str, result: &Buffer) -> Result<()> {
+    pub fn keep(&mut self, name: &str, result: &Buffer) -> Result<()> {
         self.keep_tensor(name, &result.to_tensor()?)
     }
 
     fn keep_heads(&mut self, name: &str, result: &Buffer, attention: &Attention) -> Result<()> {
         self.keep_tensor(name, &result.to_tensor()?.reshape(((), attention.head_width))?)
+    }
+
+    /// Of a norm's weight.
+    fn offset(&self) -> f64 {
+        (self.key.bits() % 2) as f64
     }
 
     fn linear(&mut self) -> Result<()> {
@@ -111,7 +119,7 @@ impl Runner<'_> {
 
     fn packed(&mut self) -> Result<()> {
         for (is_nested, stored) in [(true, DType::F32), (true, DType::F16), (false, DType::BF16)] {
-            let packed = Packed { rows: self.tokens, width: self.width, is_nested };
+            let packed = Packed { rows: self.tokens, width: self.width, is_nested, block: Packed::NF4_BLOCK };
             // Rows of different sizes, so that their blocks have different scales.
             let matrix = self.on_host((packed.rows, packed.width), stored)?;
             let words = packed.quantize(&matrix.broadcast_mul(&self.on_host((packed.rows, 1), stored)?)?)?;
@@ -142,7 +150,7 @@ impl Runner<'_> {
     fn norms(&mut self, tokens: usize, width: usize) -> Result<()> {
         for (name, is_layer_norm) in [("RMS norm", false), ("layer norm", true)] {
             let bias = is_layer_norm.then(|| self.buffer(1, width)).transpose()?;
-            let norm = Norm { weight: self.buffer(1, width)?, bias, epsilon: 0.1 };
+            let norm = Norm { weight: self.buffer(1, width)?, bias, offset: self.offset(), epsilon: 0.1 };
             // Over the seeds, each norm is tried with and without what it can do on the side.
             let has_extras = !self.key.bits().is_multiple_of(4);
             let addend = has_extras.then(|| self.buffer(tokens, width)).transpose()?;
@@ -170,9 +178,9 @@ impl Runner<'_> {
         let (x, other) = (self.buffer(self.tokens, self.width)?, self.buffer(self.tokens, self.width)?);
         self.keep("a sum", &self.kernels.add(x.clone(), &other)?)?;
         self.keep("dropout", &self.kernels.dropout(x.clone(), Mask::new(self.key, 0.3), &self.rows)?)?;
-        for activation in [Activation::Gelu, Activation::ExactGelu, Activation::SwiGlu] {
-            let x =
-                if activation == Activation::SwiGlu { self.buffer(self.tokens, 2 * self.width)? } else { x.clone() };
+        let clamped = Activation::ClampedSwiGlu { alpha: 1.7, limit: 1.25 };
+        for activation in [Activation::Gelu, Activation::ExactGelu, Activation::SwiGlu, Activation::GeGlu, clamped] {
+            let x = if activation.is_gated() { self.buffer(self.tokens, 2 * self.width)? } else { x.clone() };
             self.keep(&format!("{activation:?}"), &self.kernels.activate(&x, activation)?)?;
             let (dx, y) = self.kernels.activate_backward(x, other.clone(), activation)?;
             [dx, y].iter().try_for_each(|result| self.keep(&format!("the gradient of {activation:?}"), result))?;
@@ -180,12 +188,31 @@ impl Runner<'_> {
         Ok(())
     }
 
+    fn gates(&mut self) -> Result<()> {
+        let (tokens, width) = (self.tokens, self.width);
+        for (gate, count) in [(Gate::Plain, 1), (Gate::Sigmoid, 1), (Gate::Sigmoid, width), (Gate::Silu, width)] {
+            let (x, gates, dy) =
+                (self.buffer(tokens, width)?, self.buffer(tokens, count)?, self.buffer(tokens, width)?);
+            self.keep("a gate", &self.kernels.gate(x.clone(), &gates, gate)?)?;
+            let found = self.kernels.gate_backward(x, gates, dy, gate)?;
+            found.iter().try_for_each(|result| self.keep("the gradient of a gate", result))?;
+        }
+        let (whole, columns) =
+            (self.buffer(3, 7 * width)?, Columns { start: width, run: width, stride: 3 * width, count: 2 });
+        let parts = self.kernels.split(&whole, &columns)?;
+        parts.iter().try_for_each(|part| self.keep("splitting columns", part))?;
+        self.keep("merging columns", &self.kernels.merge(parts.each_ref(), &columns)?)
+    }
+
     fn attention(&mut self, attention: &Attention) -> Result<()> {
         let on_host = self.on_host((self.tokens, attention.inputs()), self.dtype)?;
         let (x, dy) = (Buffer::of(&on_host.to_device(self.device)?)?, self.buffer(self.tokens, attention.outputs())?);
-        let table = Buffer::of(&self.tensor((self.rows.longest(), attention.head_width), DType::F32)?)?;
+        let (head_width, is_partial) = (attention.head_width, self.key.bits().is_multiple_of(3));
+        let turned = if is_partial { head_width.div_ceil(4).next_multiple_of(2) } else { head_width };
+        let table = Buffer::of(&self.tensor((self.rows.longest(), turned), DType::F32)?)?;
         let rotation = Rotation {
             heads: attention.heads + attention.key_heads,
+            head_width,
             table,
             reverse: self.key.bits().is_multiple_of(2),
         };
@@ -196,6 +223,7 @@ impl Runner<'_> {
         let norm = HeadNorm {
             weight: self.buffer(1, width)?,
             columns: first..first + attention.key_heads * width,
+            offset: self.offset(),
             epsilon: 0.1,
         };
         let (gradient, mut sum) = (self.buffer(self.tokens, attention.inputs())?, self.sum(width, first == 0)?);
@@ -226,7 +254,13 @@ impl Runner<'_> {
         let Attended { output, log_sums } = COMPOSED.attention(&Buffer::of(on_host)?, attention, rows, host_cache)?;
         let attended = Attended { output: moved(&output, self.device)?, log_sums: moved(&log_sums, self.device)? };
         let dx = self.kernels.attention_backward(&x, &attended, dy, attention, rows, cache)?;
-        self.keep_heads(&format!("the gradient of {name}"), &dx, attention)
+        self.keep_heads(&format!("the gradient of {name}"), &dx, attention)?;
+
+        let (sinks, mut sum) = (self.buffer(1, attention.heads)?, self.sum(attention.heads, self.offset() == 0.0)?);
+        self.kernels.add_sinks_gradient(&attended, dy, &sinks, &mut sum)?;
+        self.keep_tensor("the gradient of attention's sinks", sum.or_zeros()?)?;
+        let Attended { output, log_sums } = self.kernels.add_sinks(attended, &sinks)?;
+        [output, log_sums].iter().try_for_each(|result| self.keep("attention's sinks", result))
     }
 
     /// A slice whose row has earlier keys, and gradients from later slices. Unless it is one token, a whole row follows.
@@ -240,7 +274,7 @@ impl Runner<'_> {
         let (x, dy) = (Buffer::of(&on_host.to_device(self.device)?)?, self.buffer(rows.tokens(), attention.outputs())?);
 
         let table = Buffer::of(&self.tensor((rows.end(), attention.head_width), DType::F32)?)?;
-        let rotation = Rotation { heads: 1, table, reverse: false };
+        let rotation = Rotation { heads: 1, head_width: attention.head_width, table, reverse: false };
         self.keep("the rotary embedding of a slice", &self.kernels.rotate(x.clone(), &rotation, &rows)?)?;
         self.keep("dropout of a slice", &self.kernels.dropout(dy.clone(), Mask::new(self.key, 0.3), &rows)?)?;
 

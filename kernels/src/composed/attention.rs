@@ -6,7 +6,7 @@ use std::ops::Range;
 use candle_core::{D, Result, Tensor};
 
 use super::{columns, multipliers, narrow, wide};
-use crate::{Attended, Attention, Buffer, Cache, Rows, check_size};
+use crate::{Attended, Attention, Buffer, Cache, Rows, Sum, check_size};
 
 /// The queries whose scores exist at once.
 pub(crate) const QUERY_BLOCK: usize = 256;
@@ -192,4 +192,20 @@ pub(super) fn backward(
         results.push(Tensor::cat(&[join_heads(&Tensor::cat(&d_queries, 1)?)?, of_keys], 1)?);
     }
     narrow(&Tensor::cat(&results, 0)?, input)
+}
+
+pub(super) fn add_sinks(Attended { output, log_sums }: &Attended, sinks: &Buffer) -> Result<Attended> {
+    let (before, sinks) = ((wide(log_sums)? * LN_2)?, wide(sinks)?);
+    let gaps = before.broadcast_sub(&sinks)?.abs()?;
+    let after = (before.broadcast_maximum(&sinks)? + (gaps.neg()?.exp()? + 1.0)?.log()?)?;
+    let heads = wide(output)?.reshape((output.rows(), log_sums.width(), output.width() / log_sums.width()))?;
+    let kept = heads.broadcast_mul(&(before - &after)?.exp()?.unsqueeze(2)?)?;
+    Ok(Attended { output: narrow(&kept.flatten_from(1)?, output)?, log_sums: Buffer::of(&(after * LOG2_E)?)? })
+}
+
+pub(super) fn add_sinks_gradient(attended: &Attended, gradient: &Buffer, sinks: &Buffer, sum: &mut Sum) -> Result<()> {
+    let (heads, terms) = (sinks.width(), (wide(&attended.output)? * wide(gradient)?)?);
+    let means = terms.reshape((gradient.rows(), heads, gradient.width() / heads))?.sum(2)?;
+    let probabilities = wide(sinks)?.broadcast_sub(&(wide(&attended.log_sums)? * LN_2)?)?.exp()?;
+    sum.add(&(probabilities * means)?.sum(0)?.neg()?)
 }

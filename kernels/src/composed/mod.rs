@@ -1,6 +1,8 @@
 //! Each kernel as candle's operations, on any device and in any dtype. It is written to be read, not to be fast.
 
 mod attention;
+mod delta;
+mod experts;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 use std::ops::Range;
@@ -9,8 +11,9 @@ use candle_core::{DType, Device, Result, Tensor};
 
 pub(crate) use self::attention::QUERY_BLOCK;
 use crate::{
-    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, HeadNorm, Kernels, Mask,
-    NONE, Norm, NormExtras, Placed, Rotation, Rows, Stack, Sum, check_size,
+    Activation, AdamWRule, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, Columns, DeltaGradients,
+    DeltaRule, Gate, Grouped, HeadNorm, Kernels, Mask, NONE, Norm, NormExtras, Placed, Recurred, Rotation, Routed,
+    Routing, Rows, Stack, Sum, check_size,
 };
 
 pub(crate) struct Composed;
@@ -45,8 +48,50 @@ fn centre(x: Tensor, norm: &Norm) -> Result<Tensor> {
     if norm.bias.is_some() { x.broadcast_sub(&x.mean_keepdim(1)?) } else { Ok(x) }
 }
 
+fn factors(norm: &Norm, like: &Tensor) -> Result<Tensor> {
+    wide(&norm.weight)?.to_dtype(like.dtype())? + norm.offset
+}
+
+fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    (x * 0.5)?.tanh()?.affine(0.5, 0.5)
+}
+
+/// The value and the slope.
+fn silu(x: &Tensor) -> Result<(Tensor, Tensor)> {
+    let (value, open) = (x.silu()?, sigmoid(x)?);
+    let slope = (&open + (&value * open.affine(-1.0, 1.0)?)?)?;
+    Ok((value, slope))
+}
+
+/// The same for GELU in its tanh approximation.
+fn gelu(x: &Tensor) -> Result<(Tensor, Tensor)> {
+    let (factor, square) = (FRAC_2_SQRT_PI / SQRT_2, x.sqr()?);
+    let tanh = (x * square.affine(0.044715 * factor, factor)?)?.tanh()?;
+    let inner_slope = square.affine(3.0 * 0.044715 * factor, factor)?;
+    Ok((x.gelu()?, (tanh.affine(0.5, 0.5)? + ((x * tanh.sqr()?.affine(-0.5, 0.5)?)? * inner_slope)?)?))
+}
+
+/// The same for a gate.
+fn opening(gates: &Buffer, gate: Gate) -> Result<(Tensor, Tensor)> {
+    let x = wide(gates)?;
+    match gate {
+        Gate::Plain => Ok((x.clone(), x.ones_like()?)),
+        Gate::Sigmoid => Ok((sigmoid(&x)?, (sigmoid(&x)? * sigmoid(&x.neg()?)?)?)),
+        Gate::Silu => silu(&x),
+    }
+}
+
+/// The two factors of a clamped SwiGLU, each with its slope.
+fn clamped_factors(x: &Tensor, alpha: f32, limit: f32) -> Result<[(Tensor, Tensor); 2]> {
+    let (pairs, alpha, limit) = (x.reshape((x.dim(0)?, x.dim(1)? / 2, 2))?, f64::from(alpha), f64::from(limit));
+    let [gate, up] = [0, 1].map(|at| pairs.narrow(2, at, 1)?.squeeze(2)?.contiguous());
+    let (gate, up, is_free) = (gate?, up?, |x: &Tensor| x.le(limit)?.to_dtype(x.dtype()));
+    let (value, slope) = silu(&(gate.minimum(limit)? * alpha)?)?;
+    Ok([((value / alpha)?, (slope * is_free(&gate)?)?), ((up.clamp(-limit, limit)? + 1.0)?, is_free(&up.abs()?)?)])
+}
+
 fn scale_and_shift(normal: &Tensor, norm: &Norm) -> Result<Tensor> {
-    let scaled = normal.broadcast_mul(&wide(&norm.weight)?.to_dtype(normal.dtype())?)?;
+    let scaled = normal.broadcast_mul(&factors(norm, normal)?)?;
     norm.bias.as_ref().map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(&wide(bias)?.to_dtype(normal.dtype())?))
 }
 
@@ -82,10 +127,6 @@ fn split_indices(indices: &[u32], device: &Device) -> Result<(Tensor, Tensor)> {
 
 fn keep_rows(values: &Tensor, valid: &Tensor) -> Result<Tensor> {
     valid.broadcast_as(values.shape())?.where_cond(values, &values.zeros_like()?)
-}
-
-pub(crate) fn scaled(values: Buffer, scale: f64) -> Result<Buffer> {
-    if scale == 1.0 { Ok(values) } else { Buffer::of(&(values.to_tensor()? * scale)?) }
 }
 
 pub(crate) fn stack(stack: &Stack) -> Result<Buffer> {
@@ -153,7 +194,7 @@ impl Kernels for Composed {
         let ((normal, spread), dy) = (normalise(input, norm)?, wide(&gradient)?);
         extras.weight_sum.map_or(Ok(()), |sum| sum.add(&(&dy * &normal)?.sum(0)?))?;
         extras.bias_sum.map_or(Ok(()), |sum| sum.add(&dy.sum(0)?))?;
-        let scaled = dy.broadcast_mul(&wide(&norm.weight)?.to_dtype(dy.dtype())?)?;
+        let scaled = dy.broadcast_mul(&factors(norm, &dy)?)?;
         let along = normal.broadcast_mul(&(&scaled * &normal)?.mean_keepdim(1)?)?;
         let mut dx = (centre(scaled, norm)? - along)?.broadcast_div(&spread)?;
         if let Some(addend) = extras.addend {
@@ -185,6 +226,11 @@ impl Kernels for Composed {
             Activation::Gelu => x.gelu(),
             Activation::ExactGelu => x.gelu_erf(),
             Activation::SwiGlu => columns(&x, 0..half)?.silu()? * columns(&x, half..2 * half)?,
+            Activation::GeGlu => columns(&x, 0..half)?.gelu()? * columns(&x, half..2 * half)?,
+            Activation::ClampedSwiGlu { alpha, limit } => {
+                let [(gate, _), (up, _)] = clamped_factors(&x, alpha, limit)?;
+                gate * up
+            }
         };
         narrow(&y?, input)
     }
@@ -192,40 +238,71 @@ impl Kernels for Composed {
     fn activate_backward(&self, input: Buffer, gradient: Buffer, activation: Activation) -> Result<(Buffer, Buffer)> {
         let (x, dy, half) = (wide(&input)?, wide(&gradient)?, input.width() / 2);
         let dx = match activation {
-            Activation::Gelu => {
-                let (factor, square) = (FRAC_2_SQRT_PI / SQRT_2, x.sqr()?);
-                let tanh = (&x * square.affine(0.044715 * factor, factor)?)?.tanh()?;
-                let inner_slope = square.affine(3.0 * 0.044715 * factor, factor)?;
-                dy * (tanh.affine(0.5, 0.5)? + ((&x * tanh.sqr()?.affine(-0.5, 0.5)?)? * inner_slope)?)?
-            }
+            Activation::Gelu => dy * gelu(&x)?.1,
             Activation::ExactGelu => {
                 let density = ((x.sqr()? * -0.5)?.exp()? * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0))?;
                 dy * ((&x * FRAC_1_SQRT_2)?.erf()?.affine(0.5, 0.5)? + (&x * density)?)?
             }
-            Activation::SwiGlu => {
+            Activation::SwiGlu | Activation::GeGlu => {
                 let (gate, up) = (columns(&x, 0..half)?, columns(&x, half..2 * half)?);
-                let sigmoid = (gate.neg()?.exp()? + 1.0)?.recip()?;
-                let silu = (&gate * &sigmoid)?;
-                let slope = (&sigmoid + (&silu * sigmoid.affine(-1.0, 1.0)?)?)?;
-                Tensor::cat(&[((&dy * up)? * slope)?, (&dy * silu)?], 1)
+                let (value, slope) = if activation == Activation::GeGlu { gelu(&gate) } else { silu(&gate) }?;
+                Tensor::cat(&[((&dy * up)? * slope)?, (&dy * value)?], 1)
+            }
+            Activation::ClampedSwiGlu { alpha, limit } => {
+                let [(gate, gate_slope), (up, up_slope)] = clamped_factors(&x, alpha, limit)?;
+                Tensor::stack(&[((&dy * up)? * gate_slope)?, ((&dy * gate)? * up_slope)?], 2)?.flatten_from(1)
             }
         };
         Ok((narrow(&dx?, &input)?, self.activate(&input, activation)?))
     }
 
+    fn split(&self, values: &Buffer, picked: &Columns) -> Result<[Buffer; 2]> {
+        let (all, mut parts) = (values.to_tensor()?, [Vec::new(), Vec::new()]);
+        for (part, run) in picked.runs(values.width()) {
+            parts[part].push(columns(&all, run)?);
+        }
+        let [picked, rest] = parts.map(|runs| Buffer::of(&Tensor::cat(&runs, 1)?));
+        Ok([picked?, rest?])
+    }
+
+    fn merge(&self, parts: [&Buffer; 2], picked: &Columns) -> Result<Buffer> {
+        let (mut taken, mut runs) = ([0; 2], Vec::new());
+        for (part, run) in picked.runs(parts[0].width() + parts[1].width()) {
+            runs.push(columns(&parts[part].to_tensor()?, taken[part]..taken[part] + run.len())?);
+            taken[part] += run.len();
+        }
+        Buffer::of(&Tensor::cat(&runs, 1)?)
+    }
+
+    fn gate(&self, values: Buffer, gates: &Buffer, gate: Gate) -> Result<Buffer> {
+        narrow(&wide(&values)?.broadcast_mul(&opening(gates, gate)?.0)?, &values)
+    }
+
+    fn gate_backward(&self, values: Buffer, gates: Buffer, gradient: Buffer, gate: Gate) -> Result<[Buffer; 3]> {
+        let terms = (wide(&values)? * wide(&gradient)?)?;
+        let terms = if gates.width() == 1 { terms.sum_keepdim(1)? } else { terms };
+        let of_gates = narrow(&(terms * opening(&gates, gate)?.1)?, &gates)?;
+        Ok([self.gate(gradient, &gates, gate)?, of_gates, self.gate(values, &gates, gate)?])
+    }
+
     fn rotate(&self, values: Buffer, rotation: &Rotation, rows: &Rows) -> Result<Buffer> {
-        let (x, heads, half) = (wide(&values)?, rotation.heads, rotation.table.width() / 2);
+        let (x, half, &Rotation { heads, head_width, .. }) = (wide(&values)?, rotation.table.width() / 2, rotation);
         let positions = Tensor::from_iter(rows.positions(), x.device())?;
         let angles = rotation.table.to_tensor()?.index_select(&positions, 0)?.to_dtype(x.dtype())?.unsqueeze(1)?;
         let (cos, sin) = (angles.narrow(2, 0, half)?, angles.narrow(2, half, half)?);
         let sin = if rotation.reverse { sin.neg()? } else { sin };
 
-        let turned = heads * 2 * half;
-        let pairs = columns(&x, 0..turned)?.reshape((values.rows(), heads, 2 * half))?;
+        let turned = heads * head_width;
+        let pairs = columns(&x, 0..turned)?.reshape((values.rows(), heads, head_width))?;
         let (first, second) = (pairs.narrow(2, 0, half)?, pairs.narrow(2, half, half)?);
-        let new_first = (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?;
-        let new_second = (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?;
-        let mut parts = vec![Tensor::cat(&[new_first, new_second], 2)?.reshape((values.rows(), turned))?];
+        let mut of_head = vec![
+            (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
+            (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?,
+        ];
+        if 2 * half < head_width {
+            of_head.push(pairs.narrow(2, 2 * half, head_width - 2 * half)?.contiguous()?);
+        }
+        let mut parts = vec![Tensor::cat(&of_head, 2)?.reshape((values.rows(), turned))?];
         if turned < values.width() {
             parts.push(columns(&x, turned..values.width())?);
         }
@@ -259,6 +336,59 @@ impl Kernels for Composed {
         cache: Option<&mut Cache>,
     ) -> Result<Buffer> {
         attention::backward(input, attended, gradient, attention, rows, cache)
+    }
+
+    fn add_sinks(&self, attended: Attended, sinks: &Buffer) -> Result<Attended> {
+        attention::add_sinks(&attended, sinks)
+    }
+
+    fn add_sinks_gradient(&self, attended: &Attended, gradient: &Buffer, sinks: &Buffer, sum: &mut Sum) -> Result<()> {
+        attention::add_sinks_gradient(attended, gradient, sinks, sum)
+    }
+
+    fn convolve(&self, input: &Buffer, weight: &Buffer, rows: &Rows) -> Result<Buffer> {
+        narrow(&delta::convolve(&wide(input)?, &wide(weight)?, rows)?, input)
+    }
+
+    fn convolve_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        weight: &Buffer,
+        rows: &Rows,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer> {
+        delta::convolve_backward(input, &gradient, weight, rows, sum)
+    }
+
+    fn delta_rule(&self, input: &Buffer, rule: &DeltaRule, rows: &Rows, first: Option<&Buffer>) -> Result<Recurred> {
+        delta::forward(input, rule, rows, first)
+    }
+
+    fn delta_rule_backward(
+        &self,
+        input: &Buffer,
+        states: &Buffer,
+        gradient: &Buffer,
+        rule: &DeltaRule,
+        rows: &Rows,
+        of_last: Option<&Buffer>,
+    ) -> Result<DeltaGradients> {
+        delta::backward(input, states, gradient, rule, rows, of_last)
+    }
+
+    fn grouped_product(&self, onto: Option<Buffer>, input: Routed, map: &Grouped, routing: &Routing) -> Result<Buffer> {
+        experts::product(onto, input, map, routing)
+    }
+
+    fn add_grouped_gradient(&self, left: Routed, right: Routed, routing: &Routing, sum: &mut Sum) -> Result<()> {
+        experts::add_gradient(left, right, routing, sum)
+    }
+
+    fn collect(&self, values: &Buffer, routing: &Routing) -> Result<Buffer> {
+        let slots = routing.slots.to_tensor()?;
+        let sorted = wide(values)?.index_select(&slots.flatten_all()?, 0)?;
+        narrow(&sorted.reshape((slots.dim(0)?, slots.dim(1)?, values.width()))?.sum(1)?, values)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

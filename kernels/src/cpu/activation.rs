@@ -1,4 +1,4 @@
-//! GELU and SwiGLU.
+//! GELU, and the gated non-linearities.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 
@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::Element;
 use super::element::{from_vec, read, write};
-use super::math::{exp2, rows_per_task, sigmoid, vectorized};
+use super::math::{exp2, rows_per_task, sigmoid, silu, vectorized};
 use crate::{Activation, Buffer};
 
 /// The value and the slope.
@@ -35,6 +35,42 @@ fn exact_gelu(x: f32) -> (f32, f32) {
     (x * gate, gate + x * bell * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
 }
 
+/// The value of a clamped SwiGLU, and its slopes along `gate` and `up`.
+#[inline(always)]
+fn clamped(gate: f32, up: f32, alpha: f32, limit: f32) -> [f32; 3] {
+    let (is_gate_cut, is_up_cut) = (gate > limit, up.abs() > limit);
+    let (scaled, slope) = silu(alpha * if is_gate_cut { limit } else { gate });
+    let (value, factor) = (scaled / alpha, 1.0 + if is_up_cut { limit.copysign(up) } else { up });
+    [value * factor, if is_gate_cut { 0.0 } else { slope * factor }, if is_up_cut { 0.0 } else { value }]
+}
+
+#[inline(always)]
+fn gelu_or_silu<const GELU: bool>(x: f32) -> (f32, f32) {
+    if GELU { gelu(x) } else { silu(x) }
+}
+
+/// Of rows that are `gate` and then `up`.
+#[inline(always)]
+fn gated<T: Element, const GELU: bool>(xs: &[T], ys: &mut [T], width: usize) {
+    for (x, y) in xs.chunks_exact(2 * width).zip(ys.chunks_exact_mut(width)) {
+        for ((gate, up), y) in x.iter().zip(&x[width..]).zip(y) {
+            *y = T::narrow(gelu_or_silu::<GELU>(gate.widen()).0 * up.widen());
+        }
+    }
+}
+
+#[inline(always)]
+fn gated_backward<T: Element, const GELU: bool>(xs: &mut [T], dys: &mut [T], width: usize) {
+    for (x, dy) in xs.chunks_exact_mut(2 * width).zip(dys.chunks_exact_mut(width)) {
+        let (gates, ups) = x.split_at_mut(width);
+        for ((gate, up), dy) in gates.iter_mut().zip(ups).zip(dy) {
+            let ((value, slope), up_value, given) = (gelu_or_silu::<GELU>(gate.widen()), up.widen(), dy.widen());
+            *gate = T::narrow(given * up_value * slope);
+            (*up, *dy) = (T::narrow(given * value), T::narrow(value * up_value));
+        }
+    }
+}
+
 pub(super) fn forward<T: Element>(input: &Buffer, activation: Activation) -> Result<Buffer> {
     let (inputs, width) = (input.width(), activation.outputs(input.width()));
     let (mut output, task) = (T::zeros(input.rows() * width), rows_per_task(inputs));
@@ -50,11 +86,11 @@ pub(super) fn forward<T: Element>(input: &Buffer, activation: Activation) -> Res
                     *y = T::narrow(exact_gelu(x.widen()).0);
                 }
             }
-            Activation::SwiGlu => {
-                for (x, y) in xs.chunks_exact(inputs).zip(ys.chunks_exact_mut(width)) {
-                    for ((gate, up), y) in x.iter().zip(&x[width..]).zip(y) {
-                        *y = T::narrow(gate.widen() * sigmoid(gate.widen()) * up.widen());
-                    }
+            Activation::SwiGlu => gated::<T, false>(xs, ys, width),
+            Activation::GeGlu => gated::<T, true>(xs, ys, width),
+            Activation::ClampedSwiGlu { alpha, limit } => {
+                for ([gate, up], y) in xs.as_chunks().0.iter().zip(ys) {
+                    *y = T::narrow(clamped(gate.widen(), up.widen(), alpha, limit)[0]);
                 }
             }
         });
@@ -84,15 +120,13 @@ pub(super) fn backward<T: Element>(
                     (*x, *dy) = (T::narrow(slope * dy.widen()), T::narrow(value));
                 }
             }
-            Activation::SwiGlu => {
-                for (x, dy) in xs.chunks_exact_mut(inputs).zip(dys.chunks_exact_mut(width)) {
-                    let (gates, ups) = x.split_at_mut(width);
-                    for ((gate, up), dy) in gates.iter_mut().zip(ups).zip(dy) {
-                        let (open, up_value, given) = (sigmoid(gate.widen()), up.widen(), dy.widen());
-                        let silu = gate.widen() * open;
-                        *gate = T::narrow(given * up_value * silu.mul_add(1.0 - open, open));
-                        (*up, *dy) = (T::narrow(given * silu), T::narrow(silu * up_value));
-                    }
+            Activation::SwiGlu => gated_backward::<T, false>(xs, dys, width),
+            Activation::GeGlu => gated_backward::<T, true>(xs, dys, width),
+            Activation::ClampedSwiGlu { alpha, limit } => {
+                for ([gate, up], dy) in xs.as_chunks_mut().0.iter_mut().zip(dys) {
+                    let ([value, of_gate, of_up], given) =
+                        (clamped(gate.widen(), up.widen(), alpha, limit), dy.widen());
+                    (*gate, *up, *dy) = (T::narrow(given * of_gate), T::narrow(given * of_up), T::narrow(value));
                 }
             }
         });

@@ -1,15 +1,16 @@
 //! Attention over a microbatch. A task is one query head of one row.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use candle_core::Result;
 use rayon::prelude::*;
 
 use super::attention_head::{Head, Vectors};
-use super::element::{change_in_place, from_vec, read, write};
+use super::element::{change_in_place, from_vec, read, read_wide, write};
 use super::math::{add, convert, rows_per_task, vectorized};
-use super::{Element, Matrix, decode};
-use crate::{Attended, Attention, Buffer, Cache, Rows};
+use super::{Element, Matrix, change_rows, decode};
+use crate::{Attended, Attention, Buffer, Cache, Rows, Sum};
 
 /// Calls `work` on each head of each row, with the row's tokens. The results are in that order.
 fn for_each_head<T: Element, R: Send>(
@@ -44,7 +45,7 @@ fn for_each_head<T: Element, R: Send>(
 }
 
 /// A buffer whose rows `fill` writes, given the results of the token's row and the token's position.
-fn assemble<T: Element, R: Sync>(
+pub(super) fn assemble<T: Element, R: Sync>(
     results: &[R],
     rows: &Rows,
     width: usize,
@@ -163,4 +164,42 @@ fn add_to_cache(sums: &mut [f32], heads: &[[Vectors; 3]], attention: &Attention,
             }
         });
     });
+}
+
+pub(super) fn add_sinks<T: Element>(Attended { output, mut log_sums }: Attended, sinks: &Buffer) -> Result<Attended> {
+    let (sinks, mut kept) = (read_wide::<T>(sinks)?, Vec::with_capacity(log_sums.count()));
+    for (log_sum, sink) in write::<f32>(&mut log_sums)?.iter_mut().zip(sinks.iter().cycle()) {
+        let (before, sink) = (*log_sum, sink * LOG2_E);
+        *log_sum = before.max(sink) + (-(before - sink).abs()).exp2().ln_1p() * LOG2_E;
+        kept.push((before - *log_sum).exp2());
+    }
+    let width = output.width() / sinks.len();
+    let output = change_rows::<T>(
+        output,
+        #[inline(always)]
+        |token, heads| {
+            for (head, kept) in heads.chunks_exact_mut(width).zip(&kept[token * sinks.len()..]) {
+                head.iter_mut().for_each(|value| *value = T::narrow(value.widen() * kept));
+            }
+        },
+    )?;
+    Ok(Attended { output, log_sums })
+}
+
+pub(super) fn add_sinks_gradient<T: Element>(
+    attended: &Attended,
+    gradient: &Buffer,
+    sinks: &Buffer,
+    sum: &mut Sum,
+) -> Result<()> {
+    let (sinks, width) = (read_wide::<T>(sinks)?, gradient.width() / sinks.width());
+    let (output, gradient, log_sums) =
+        (read::<T>(&attended.output)?, read::<T>(gradient)?, read::<f32>(&attended.log_sums)?);
+    let heads = output.chunks_exact(width).zip(gradient.chunks_exact(width)).zip(log_sums.iter());
+    change_in_place::<f32, _>(sum.or_zeros()?, |sum| {
+        for (head, ((output, gradient), log_sum)) in (0..sinks.len()).cycle().zip(heads) {
+            let mean: f32 = output.iter().zip(gradient).map(|(y, dy)| y.widen() * dy.widen()).sum();
+            sum[head] -= (sinks[head] * LOG2_E - log_sum).exp2() * mean;
+        }
+    })
 }

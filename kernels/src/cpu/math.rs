@@ -58,6 +58,13 @@ pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp2(x * -LOG2_E))
 }
 
+/// The value and the slope.
+#[inline(always)]
+pub(super) fn silu(x: f32) -> (f32, f32) {
+    let open = sigmoid(x);
+    (x * open, (x * open).mul_add(1.0 - open, open))
+}
+
 #[inline(always)]
 pub(super) fn larger(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
@@ -107,6 +114,14 @@ pub(super) fn largest(values: &[f32]) -> f32 {
 pub(super) fn add<T: Element, U: Element>(to: &mut [T], from: &[U]) {
     for (to, from) in to.iter_mut().zip(from) {
         *to = T::narrow(to.widen() + from.widen());
+    }
+}
+
+/// `to += factor * from`, as far as both go.
+#[inline(always)]
+pub(super) fn add_scaled(to: &mut [f32], factor: f32, from: &[f32]) {
+    for (to, from) in to.iter_mut().zip(from) {
+        *to = factor.mul_add(*from, *to);
     }
 }
 

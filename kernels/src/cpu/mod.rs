@@ -3,8 +3,13 @@
 mod activation;
 mod attention;
 mod attention_head;
+mod convolution;
 mod decode;
+mod delta;
+mod delta_chunk;
 mod element;
+mod experts;
+mod gate;
 mod math;
 mod matrix;
 mod norm;
@@ -28,8 +33,8 @@ pub use self::product::product;
 pub(crate) use self::product::scratch_elements;
 pub use self::tiles::{Mode, Output};
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, HeadNorm, Kernels, Mask, NONE, Norm,
-    NormExtras, Rotation, Rows, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, Columns, DeltaGradients, DeltaRule,
+    Gate, Grouped, HeadNorm, Kernels, Mask, NONE, Norm, NormExtras, Recurred, Rotation, Routed, Routing, Rows, Sum,
 };
 
 /// The backend for activations and weights of type `T`. Gradient sums and the optimizer's tensors are f32.
@@ -158,6 +163,22 @@ impl<T: Element> Kernels for Cpu<T> {
         activation::backward::<T>(input, gradient, activation)
     }
 
+    fn split(&self, values: &Buffer, columns: &Columns) -> Result<[Buffer; 2]> {
+        gate::split::<T>(values, columns)
+    }
+
+    fn merge(&self, parts: [&Buffer; 2], columns: &Columns) -> Result<Buffer> {
+        gate::merge::<T>(parts, columns)
+    }
+
+    fn gate(&self, values: Buffer, gates: &Buffer, gate: Gate) -> Result<Buffer> {
+        gate::forward::<T>(values, gates, gate)
+    }
+
+    fn gate_backward(&self, values: Buffer, gates: Buffer, gradient: Buffer, gate: Gate) -> Result<[Buffer; 3]> {
+        gate::backward::<T>(values, gates, gradient, gate)
+    }
+
     fn rotate(&self, values: Buffer, rotation: &Rotation, rows: &Rows) -> Result<Buffer> {
         let (table, width) = (read::<f32>(&rotation.table)?, rotation.table.width());
         let (table, direction) = (Matrix::new(&table, width), if rotation.reverse { -1.0 } else { 1.0 });
@@ -166,7 +187,7 @@ impl<T: Element> Kernels for Cpu<T> {
             #[inline(always)]
             |token, vector| {
                 let (cosines, sines) = table.row(rows.locate(token).1).split_at(width / 2);
-                for head in vector.chunks_exact_mut(width).take(rotation.heads) {
+                for head in vector.chunks_exact_mut(rotation.head_width).take(rotation.heads) {
                     let (firsts, seconds) = head.split_at_mut(width / 2);
                     for (((first, second), cos), sin) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
                         let (x, y, sin) = (first.widen(), second.widen(), sin * direction);
@@ -212,6 +233,57 @@ impl<T: Element> Kernels for Cpu<T> {
         cache: Option<&mut Cache>,
     ) -> Result<Buffer> {
         attention::backward::<T>(input, attended, gradient, attention, rows, cache)
+    }
+
+    fn add_sinks(&self, attended: Attended, sinks: &Buffer) -> Result<Attended> {
+        attention::add_sinks::<T>(attended, sinks)
+    }
+
+    fn add_sinks_gradient(&self, attended: &Attended, gradient: &Buffer, sinks: &Buffer, sum: &mut Sum) -> Result<()> {
+        attention::add_sinks_gradient::<T>(attended, gradient, sinks, sum)
+    }
+
+    fn convolve(&self, input: &Buffer, weight: &Buffer, rows: &Rows) -> Result<Buffer> {
+        convolution::forward::<T>(input, weight, rows)
+    }
+
+    fn convolve_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        weight: &Buffer,
+        rows: &Rows,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer> {
+        convolution::backward::<T>(input, gradient, weight, rows, sum)
+    }
+
+    fn delta_rule(&self, input: &Buffer, rule: &DeltaRule, rows: &Rows, first: Option<&Buffer>) -> Result<Recurred> {
+        delta::forward::<T>(input, rule, rows, first)
+    }
+
+    fn delta_rule_backward(
+        &self,
+        input: &Buffer,
+        states: &Buffer,
+        gradient: &Buffer,
+        rule: &DeltaRule,
+        rows: &Rows,
+        of_last: Option<&Buffer>,
+    ) -> Result<DeltaGradients> {
+        delta::backward::<T>(input, states, gradient, rule, rows, of_last)
+    }
+
+    fn grouped_product(&self, onto: Option<Buffer>, input: Routed, map: &Grouped, routing: &Routing) -> Result<Buffer> {
+        experts::multiply::<T>(onto, input, map, routing)
+    }
+
+    fn add_grouped_gradient(&self, left: Routed, right: Routed, routing: &Routing, sum: &mut Sum) -> Result<()> {
+        experts::add_gradient::<T>(left, right, routing, sum)
+    }
+
+    fn collect(&self, values: &Buffer, routing: &Routing) -> Result<Buffer> {
+        experts::collect::<T>(values, routing)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

@@ -18,7 +18,7 @@ struct Weights {
 
 impl Weights {
     fn read<T: Element>(norm: &Norm) -> Result<Self> {
-        let weight = read_wide::<T>(&norm.weight)?;
+        let weight: Vec<_> = read::<T>(&norm.weight)?.iter().map(|own| own.widen() + norm.offset as f32).collect();
         let bias = norm.bias.as_ref().map_or_else(|| Ok(vec![0.0; weight.len()]), read_wide::<T>)?;
         Ok(Self { weight, bias, is_centred: norm.bias.is_some(), epsilon: norm.epsilon as f32 })
     }

@@ -1,15 +1,18 @@
-//! Launches of `cuda/flash_attention.cu` and `cuda/simple_attention.cu`.
+//! Launches of `cuda/flash_attention.cu`, `cuda/simple_attention.cu` and `cuda/sinks.cu`.
 
 use candle_core::{DType, Result, bail};
 
 use super::copies::{Placement, place};
-use super::expect_dtype;
 use super::flash::Pass;
 use super::launch::{Arguments, Gpu, Offset};
-use crate::{Attended, Attention, Buffer, COMPOSED, Cache, Rows};
+use super::linear::add_column_sums;
+use super::{exclusive, expect_dtype};
+use crate::{Attended, Attention, Buffer, COMPOSED, Cache, Rows, Sum};
 
 const THREADS: usize = 128;
 const WIDEST_HEAD: usize = 256;
+/// The lanes that take one query in `cuda/sinks.cu`.
+const SINK_LANES: usize = 8;
 
 /// What all passes on some rows of an input share. A slice has launches of its own, which read the cache.
 struct Call<'a> {
@@ -160,4 +163,32 @@ pub fn backward(
         call.backward(attended, gradient, [&result, &means], sums.take())?;
     }
     Ok(result)
+}
+
+/// With a `gradient`, it writes each query's term of its sink's gradient. With none, it changes `attended`.
+fn launch_sinks(gpu: &Gpu, attended: &Attended, sinks: &Buffer, gradient: Option<[&Buffer; 2]>) -> Result<()> {
+    let (Attended { output, log_sums }, heads) = (attended, sinks.width());
+    expect_dtype(output.dtype(), gradient.iter().map(|[own, _]| *own).chain([sinks]))?;
+    let mut arguments =
+        gpu.arguments(&[output, log_sums, sinks, &log_sums.count(), &heads, &(output.width() / heads)])?;
+    arguments.extend(&[&gradient.map(|own| own[0]), &gradient.map(|own| own[1])])?;
+    let kernel = arguments.form(output.dtype(), &[output.width() / heads]).name("sinks");
+    arguments.launch(&kernel, [log_sums.count().div_ceil(THREADS / SINK_LANES), 1], THREADS)
+}
+
+pub fn add_sinks(gpu: &Gpu, Attended { output, log_sums }: Attended, sinks: &Buffer) -> Result<Attended> {
+    let attended = Attended { output: exclusive(output)?, log_sums: exclusive(log_sums)? };
+    launch_sinks(gpu, &attended, sinks, None).map(|()| attended)
+}
+
+pub fn add_sinks_gradient(
+    gpu: &Gpu,
+    attended: &Attended,
+    gradient: &Buffer,
+    sinks: &Buffer,
+    sum: &mut Sum,
+) -> Result<()> {
+    let terms = gpu.allocate_like(&attended.log_sums)?;
+    launch_sinks(gpu, attended, sinks, Some([gradient, &terms]))?;
+    add_column_sums(gpu, &terms, 0..terms.width(), sum)
 }

@@ -7,7 +7,7 @@ use super::linear::add_parts;
 use super::{exclusive, expect_dtype};
 use crate::{Buffer, COMPOSED, HeadNorm, Sum};
 
-const WIDEST_HEAD: usize = 128;
+const WIDEST_HEAD: usize = 256;
 const HEADS_PER_BLOCK: usize = 256;
 
 fn blocks(values: &Buffer, norm: &HeadNorm) -> usize {
@@ -23,9 +23,11 @@ fn launch(
 ) -> Result<()> {
     expect_dtype(values.dtype(), [input, &norm.weight])?;
     let (first, width, stride) = (norm.columns.start, norm.weight.width(), values.width());
-    let mut arguments = gpu.arguments(&[&Offset(input, first), &Offset(values, first), &norm.weight, &norm.epsilon])?;
-    arguments.extend(&[&values.rows(), &stride, &norm.heads(), &width, &parts])?;
-    let kernel = arguments.form(values.dtype(), &[width, stride]).name(kernel);
+    let mut arguments = gpu.arguments(&[&Offset(input, first), &Offset(values, first), &norm.weight, &norm.offset])?;
+    arguments.extend(&[&norm.epsilon, &values.rows(), &stride, &norm.heads(), &width, &parts])?;
+    let kernel = arguments
+        .form(values.dtype(), &[width, stride])
+        .name(&format!("{kernel}_{}", width.next_power_of_two().max(128)));
     arguments.launch(&kernel, [blocks(values, norm), 1], THREADS)
 }
 

@@ -9,7 +9,7 @@ use candle_core::{CudaDevice, DType, Device, Result, Tensor, bail};
 use super::modules::Modules;
 use super::timing::timed;
 use super::{driver, staging};
-use crate::{Buffer, Mask, Rows, Sum};
+use crate::{Buffer, Mask, Packed, Rows, Sum};
 
 /// The elements that a thread of a wide kernel takes at once.
 const WIDE: usize = 8;
@@ -231,6 +231,14 @@ impl Argument for Rows {
     fn append_to(&self, arguments: &mut Arguments) -> Result<()> {
         let table = self.on_device(|table| arguments.gpu.upload(table))?;
         arguments.extend(&[table, &self.count(), &self.first_positions().start])
+    }
+}
+
+/// With `None` it has no elements.
+impl Argument for Option<Packed> {
+    fn append_to(&self, arguments: &mut Arguments) -> Result<()> {
+        let Some(packed) = self else { return arguments.extend(&[&0u64, &0u64, &0u64]) };
+        arguments.extend(&[&packed.count(), &u64::from(packed.is_nested), &u64::from(packed.block.ilog2())])
     }
 }
 

@@ -3,10 +3,14 @@
 //! Nothing here waits for the device, and nothing adds with atomics, so results repeat bit for bit.
 
 mod attention;
+mod convolution;
 mod copies;
+mod delta;
 #[allow(unsafe_code)]
 mod driver;
+mod experts;
 mod flash;
+mod gate;
 mod head_norm;
 mod launch;
 mod linear;
@@ -28,8 +32,9 @@ use self::modules::Modules;
 pub(crate) use self::staging::{is_open, reset, upload, upload_pieces};
 pub(crate) use self::timing::time_launches;
 use crate::{
-    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, Draw, HeadNorm, Kernels, Mask, NONE,
-    Norm, NormExtras, Packed, Placed, Rotation, Rows, Sampler, Stack, Sum,
+    Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, Columns, DeltaGradients, DeltaRule,
+    Draw, Gate, Grouped, HeadNorm, Kernels, Mask, NONE, Norm, NormExtras, Packed, Placed, Recurred, Rotation, Routed,
+    Router, Routing, Rows, Sampler, Stack, Sum, Tally,
 };
 
 /// As in `cuda/elementwise.cu`.
@@ -81,11 +86,14 @@ fn cross_entropy(gpu: &Gpu, logits: Buffer, classes: usize, targets: &[u32]) -> 
     Ok((total(gpu, &losses, DType::F32)?, logits))
 }
 
-fn activation_kernel(activation: Activation) -> &'static str {
+/// Its name, and the numbers that it takes.
+fn activation_kernel(activation: Activation) -> (&'static str, [f32; 2]) {
     match activation {
-        Activation::Gelu => "gelu",
-        Activation::ExactGelu => "exact_gelu",
-        Activation::SwiGlu => "swiglu",
+        Activation::Gelu => ("gelu", [0.0; 2]),
+        Activation::ExactGelu => ("exact_gelu", [0.0; 2]),
+        Activation::SwiGlu => ("swiglu", [0.0; 2]),
+        Activation::GeGlu => ("geglu", [0.0; 2]),
+        Activation::ClampedSwiGlu { alpha, limit } => ("clamped_swiglu", [alpha, limit]),
     }
 }
 
@@ -102,7 +110,7 @@ impl Kernels for Cuda {
         packed.check(words)?;
         let (gpu, count) = (Gpu::of(&words.device())?, packed.count());
         let matrix = gpu.allocate(dtype, packed.rows, packed.width)?;
-        let arguments = gpu.arguments(&[words, &matrix, &count, &u64::from(packed.is_nested)])?;
+        let arguments = gpu.arguments(&[words, &Some(*packed), &matrix])?;
         let form = arguments.form(dtype, &[count]);
         arguments.launch(&form.name("decode"), [count.div_ceil(form.run * THREADS), 1], THREADS)?;
         Ok(matrix)
@@ -176,27 +184,49 @@ impl Kernels for Cuda {
     fn activate(&self, input: &Buffer, activation: Activation) -> Result<Buffer> {
         let (gpu, width) = (Gpu::of(&input.device())?, activation.outputs(input.width()));
         let output = gpu.allocate(input.dtype(), input.rows(), width)?;
-        let arguments = gpu.arguments(&[input, &output, &width])?;
-        arguments.launch_over_rows(activation_kernel(activation), input.dtype(), input.rows(), &[width])?;
+        let (kernel, numbers) = activation_kernel(activation);
+        gpu.arguments(&[input, &output, &width, &numbers])?.launch_over_rows(
+            kernel,
+            input.dtype(),
+            input.rows(),
+            &[width],
+        )?;
         Ok(output)
     }
 
     fn activate_backward(&self, input: Buffer, gradient: Buffer, activation: Activation) -> Result<(Buffer, Buffer)> {
         expect_dtype(input.dtype(), [&gradient])?;
         let (gpu, input, gradient) = (Gpu::of(&input.device())?, exclusive(input)?, exclusive(gradient)?);
-        let (kernel, width) = (format!("{}_backward", activation_kernel(activation)), gradient.width());
-        let arguments = gpu.arguments(&[&input, &gradient, &width])?;
-        arguments.launch_over_rows(&kernel, input.dtype(), input.rows(), &[width])?;
+        let ((kernel, numbers), width) = (activation_kernel(activation), gradient.width());
+        let arguments = gpu.arguments(&[&input, &gradient, &width, &numbers])?;
+        arguments.launch_over_rows(&format!("{kernel}_backward"), input.dtype(), input.rows(), &[width])?;
         Ok((input, gradient))
     }
 
-    fn rotate(&self, values: Buffer, Rotation { heads, table, reverse }: &Rotation, rows: &Rows) -> Result<Buffer> {
+    fn split(&self, values: &Buffer, columns: &Columns) -> Result<[Buffer; 2]> {
+        gate::split(&Gpu::of(&values.device())?, values, columns)
+    }
+
+    fn merge(&self, parts: [&Buffer; 2], columns: &Columns) -> Result<Buffer> {
+        gate::merge(&Gpu::of(&parts[0].device())?, parts, columns)
+    }
+
+    fn gate(&self, values: Buffer, gates: &Buffer, gate: Gate) -> Result<Buffer> {
+        gate::forward(&Gpu::of(&values.device())?, values, gates, gate)
+    }
+
+    fn gate_backward(&self, values: Buffer, gates: Buffer, gradient: Buffer, gate: Gate) -> Result<[Buffer; 3]> {
+        gate::backward(&Gpu::of(&values.device())?, values, gates, gradient, gate)
+    }
+
+    fn rotate(&self, values: Buffer, rotation: &Rotation, rows: &Rows) -> Result<Buffer> {
+        let Rotation { heads, head_width, table, reverse } = rotation;
         expect_dtype(DType::F32, [table])?;
         let (gpu, values, half) = (Gpu::of(&values.device())?, exclusive(values)?, table.width() / 2);
         let (runs, direction) = ((heads / HEADS_PER_THREAD).max(1), if *reverse { -1f64 } else { 1f64 });
         let mut arguments = gpu.arguments(&[&values, table, rows, &values.rows(), &values.width(), heads, &half])?;
-        arguments.extend(&[&heads.div_ceil(runs), &direction])?;
-        let form = arguments.form(values.dtype(), &[half, values.width()]);
+        arguments.extend(&[head_width, &heads.div_ceil(runs), &direction])?;
+        let form = arguments.form(values.dtype(), &[half, *head_width, values.width()]);
         let blocks = (values.rows() * half / form.run).div_ceil(THREADS);
         arguments.launch(&form.name("rotate"), [blocks, runs], THREADS)?;
         Ok(values)
@@ -230,6 +260,65 @@ impl Kernels for Cuda {
         cache: Option<&mut Cache>,
     ) -> Result<Buffer> {
         attention::backward(&Gpu::of(&input.device())?, input, attended, gradient, attention, rows, cache)
+    }
+
+    fn add_sinks(&self, attended: Attended, sinks: &Buffer) -> Result<Attended> {
+        attention::add_sinks(&Gpu::of(&sinks.device())?, attended, sinks)
+    }
+
+    fn add_sinks_gradient(&self, attended: &Attended, gradient: &Buffer, sinks: &Buffer, sum: &mut Sum) -> Result<()> {
+        attention::add_sinks_gradient(&Gpu::of(&sinks.device())?, attended, gradient, sinks, sum)
+    }
+
+    fn convolve(&self, input: &Buffer, weight: &Buffer, rows: &Rows) -> Result<Buffer> {
+        convolution::forward(&Gpu::of(&input.device())?, input, weight, rows)
+    }
+
+    fn convolve_backward(
+        &self,
+        input: &Buffer,
+        gradient: Buffer,
+        weight: &Buffer,
+        rows: &Rows,
+        sum: Option<&mut Sum>,
+    ) -> Result<Buffer> {
+        convolution::backward(&Gpu::of(&input.device())?, input, gradient, weight, rows, sum)
+    }
+
+    fn delta_rule(&self, input: &Buffer, rule: &DeltaRule, rows: &Rows, first: Option<&Buffer>) -> Result<Recurred> {
+        delta::forward(&Gpu::of(&input.device())?, input, rule, rows, first)
+    }
+
+    fn delta_rule_backward(
+        &self,
+        input: &Buffer,
+        states: &Buffer,
+        gradient: &Buffer,
+        rule: &DeltaRule,
+        rows: &Rows,
+        of_last: Option<&Buffer>,
+    ) -> Result<DeltaGradients> {
+        delta::backward(&Gpu::of(&input.device())?, input, states, gradient, rule, rows, of_last)
+    }
+
+    fn route(&self, logits: &Buffer, router: &Router, rows: &Rows) -> Result<(Routing, Tally)> {
+        experts::route(&Gpu::of(&logits.device())?, logits, router, rows)
+    }
+
+    fn route_backward(&self, routing: &Routing, of_weights: &Buffer, of_tally: &Buffer, rows: &Rows) -> Result<Buffer> {
+        experts::route_backward(&Gpu::of(&of_weights.device())?, routing, of_weights, of_tally, rows)
+    }
+
+    fn grouped_product(&self, onto: Option<Buffer>, input: Routed, map: &Grouped, routing: &Routing) -> Result<Buffer> {
+        experts::multiply(&Gpu::of(&routing.weights.device())?, onto, input, map, routing)
+    }
+
+    fn add_grouped_gradient(&self, left: Routed, right: Routed, routing: &Routing, sum: &mut Sum) -> Result<()> {
+        experts::add_gradient(&Gpu::of(&routing.weights.device())?, left, right, routing, sum)
+    }
+
+    fn collect(&self, values: &Buffer, routing: &Routing) -> Result<Buffer> {
+        experts::collect(&Gpu::of(&values.device())?, values, routing)
     }
 
     fn gather(&self, table: &Buffer, indices: &[u32]) -> Result<Buffer> {

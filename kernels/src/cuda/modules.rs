@@ -12,6 +12,7 @@ use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIB
 use candle_core::{CudaDevice, Error, Result};
 use parking_lot::Mutex;
 
+use super::delta;
 use super::flash::Flash;
 
 macro_rules! modules {
@@ -20,9 +21,9 @@ macro_rules! modules {
     };
 }
 
-static MODULES: [(&str, &str); 11] = modules!(
-    "copies" "cross_entropy" "elementwise" "flash_attention" "head_norm" "norm" "optimizer" "packed" "random"
-    "simple_attention" "sums"
+static MODULES: [(&str, &str); 17] = modules!(
+    "convolution" "copies" "cross_entropy" "delta_rule" "elementwise" "flash_attention" "gate" "grouped_product"
+    "head_norm" "norm" "optimizer" "packed" "random" "routing" "simple_attention" "sinks" "sums"
 );
 
 /// By their context, which they keep open.
@@ -67,9 +68,9 @@ impl Modules {
             }
         }
         let mut flash: Vec<_> = functions.keys().filter_map(|name| Flash::named(name)).collect();
-        for kernel in &flash {
-            let bytes = kernel.shared_bytes() as i32;
-            functions[&kernel.name].set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes).w()?;
+        let of_delta = functions.keys().filter_map(|name| Some((name, delta::shared_bytes(name)?)));
+        for (name, bytes) in flash.iter().map(|kernel| (&kernel.name, kernel.shared_bytes())).chain(of_delta) {
+            functions[name].set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as i32).w()?;
         }
         let shared_bytes = context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR).w()?;
         flash.sort_by_key(|kernel| kernel.preference(shared_bytes as usize));

@@ -24,7 +24,7 @@ fn capacity<'a>(gpu: &Gpu, norm: &'a Norm, given: impl IntoIterator<Item = &'a B
 
 fn arguments<'a>(gpu: &'a Gpu, norm: &Norm, rows: usize, rest: &[&dyn Argument]) -> Result<Arguments<'a>> {
     let mut arguments =
-        gpu.arguments(&[&norm.weight, &norm.bias.as_ref(), &norm.epsilon, &rows, &norm.weight.width()])?;
+        gpu.arguments(&[&norm.weight, &norm.bias.as_ref(), &norm.offset, &norm.epsilon, &rows, &norm.weight.width()])?;
     arguments.extend(rest)?;
     Ok(arguments)
 }

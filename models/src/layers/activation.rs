@@ -44,7 +44,7 @@ pub(crate) struct Activate(pub Activation);
 impl Operation for Activate {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let (activation, kernels) = (self.0, call.kernels);
-        if activation == Activation::SwiGlu && input.width() % 2 == 1 {
+        if activation.is_gated() && input.width() % 2 == 1 {
             bail!("SwiGLU takes vectors of even width, but got {}", input.width());
         }
         let input = call.context.save(input.into_values(call)?);
@@ -59,7 +59,7 @@ impl Operation for Activate {
     }
 
     fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
-        let width = if self.0 == Activation::SwiGlu { input.width / 2 } else { input.width };
+        let width = self.0.outputs(input.width);
         let temporaries = |copies| sizes.target.backend.temporaries(copies, sizes.microbatch.tokens * width as f64);
         // The backward pass overwrites the input with its gradient, and the output's gradient with the output.
         OperationCost {

@@ -87,6 +87,12 @@ impl Adapted {
         linears.map(|(linear, index)| Self { linear, branch: branch.clone(), index })
     }
 
+    /// A layer that is a branch of its own.
+    pub fn alone(layer: (Linear, Vec<LowRank>)) -> Self {
+        let [alone] = Self::branch([layer]);
+        alone
+    }
+
     pub(super) fn linear(&self) -> &Linear {
         &self.linear
     }

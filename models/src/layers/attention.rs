@@ -1,11 +1,11 @@
 //! Causal self-attention, with grouped queries and a sliding window.
 
-use candle_core::{Result, bail};
+use candle_core::{Result, Tensor, bail};
 use girandole_kernels::{Attended, Attention, Buffer, Cache, Key};
 use girandole_runtime::operation::{
     Backward, Call, Hidden, Kept, MicrobatchSize, Operation, OperationCost, Origin, Sizes, Vectors,
 };
-use girandole_runtime::{Slice, Slicing};
+use girandole_runtime::{Gradient, Slice, Slicing};
 use girandole_schedules::Cost;
 
 use super::Dropout;
@@ -61,8 +61,37 @@ impl CausalAttention {
     }
 }
 
-impl Operation for CausalAttention {
+/// [`CausalAttention`] in which each head has a sink: a score that takes part in its softmax, with no value.
+pub(crate) struct SinkAttention {
+    pub attention: CausalAttention,
+    pub sinks: Tensor,
+}
+
+impl Operation for SinkAttention {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        self.attention.attend(input, Some((Buffer::of(&self.sinks)?, call.context.gradient(&self.sinks))), call)
+    }
+
+    fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
+        self.attention.cost(input, sizes)
+    }
+
+    fn is_trainable(&self) -> bool {
+        self.sinks.is_variable()
+    }
+
+    fn slicing(&self) -> Slicing {
+        Slicing::Carried
+    }
+}
+
+impl CausalAttention {
+    fn attend(
+        &self,
+        input: Hidden,
+        sinks: Option<(Buffer, Option<Gradient>)>,
+        call: &Call,
+    ) -> Result<(Hidden, Backward)> {
         input.expect_width(self.shape.inputs(), "attention")?;
         let (kernels, context, rows) = (call.kernels, call.context, call.rows.clone());
         let attention = Attention { mask: self.dropout.and_then(|dropout| dropout.mask(context)), ..self.shape };
@@ -72,13 +101,20 @@ impl Operation for CausalAttention {
         if let Some((cache, slice)) = cache.as_mut().zip(context.slice()) {
             self.make_room(cache, slice, input.buffer(), call)?;
         }
-        let Attended { output, log_sums } =
+        let attended =
             kernels.attention(input.buffer(), &attention, &rows, cache.as_deref_mut().and_then(Option::as_mut))?;
         drop(cache);
+        let Attended { output, log_sums } = match &sinks {
+            Some((sinks, _)) => kernels.add_sinks(attended, sinks)?,
+            None => attended,
+        };
         let (output, log_sums) = (context.save(output), context.save(log_sums));
         let hidden = Hidden::new(output.buffer().clone(), Origin::Saved(output.clone()));
         let backward: Backward = Box::new(move |gradient, _| {
             let attended = Attended { output: output.into_buffer(), log_sums: log_sums.into_buffer() };
+            if let Some((sinks, Some(sum))) = &sinks {
+                sum.update(|sum| kernels.add_sinks_gradient(&attended, &gradient.values, sinks, sum))?;
+            }
             let mut cache = state.as_ref().map(|state| state.lock());
             let cache = cache.as_deref_mut().and_then(Option::as_mut);
             Ok(kernels
@@ -86,6 +122,12 @@ impl Operation for CausalAttention {
                 .into())
         });
         Ok((hidden, backward))
+    }
+}
+
+impl Operation for CausalAttention {
+    fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        self.attend(input, None, call)
     }
 
     fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {

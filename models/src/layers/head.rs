@@ -33,8 +33,7 @@ impl Head {
     }
 
     pub(crate) fn adapted(norm: Norm, linear: Linear, adapters: Vec<LowRank>) -> Self {
-        let [linear] = Adapted::branch([(linear, adapters)]);
-        Self { norm, linear }
+        Self { norm, linear: Adapted::alone((linear, adapters)) }
     }
 
     fn operations(&self) -> [&dyn Operation; 2] {

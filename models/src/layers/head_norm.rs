@@ -1,4 +1,4 @@
-//! RMS norms of each query head and each key head.
+//! RMS norms of each head.
 
 use candle_core::{Result, Tensor};
 use candle_nn::{Init, VarBuilder};
@@ -8,31 +8,33 @@ use girandole_runtime::operation::{Backward, Call, Hidden, Operation, OperationC
 
 use super::weights::with_sum;
 
-/// For attention's input. All query heads share one weight, and all key heads another.
-pub(crate) struct QueryKeyNorm {
+/// Of runs of heads, from a vector's start on: attention's queries and then its keys, say. A run has one weight.
+pub(crate) struct HeadNorms {
     /// Each weight, and how many heads it is for.
-    runs: [(Tensor, usize); 2],
+    runs: Vec<(Tensor, usize)>,
+    /// Added to the weights.
+    offset: f64,
     epsilon: f64,
 }
 
-impl QueryKeyNorm {
-    /// `runs` has the queries' and then the keys' `VarBuilder` and heads.
-    pub fn new([queries, keys]: [(VarBuilder, usize); 2], head_width: usize, epsilon: f64) -> Result<Self> {
-        let run = |(vb, heads): (VarBuilder, usize)| {
-            vb.get_with_hints(head_width, "weight", Init::Const(1.0)).map(|weight| (weight, heads))
+impl HeadNorms {
+    /// `runs` has each one's `VarBuilder` and heads.
+    pub fn new(runs: &[(VarBuilder, usize)], head_width: usize, offset: f64, epsilon: f64) -> Result<Self> {
+        let run = |(vb, heads): &(VarBuilder, usize)| {
+            vb.get_with_hints(head_width, "weight", Init::Const(1.0 - offset)).map(|weight| (weight, *heads))
         };
-        Ok(Self { runs: [run(queries)?, run(keys)?], epsilon })
+        Ok(Self { runs: runs.iter().map(run).collect::<Result<_>>()?, offset, epsilon })
     }
 }
 
-impl Operation for QueryKeyNorm {
+impl Operation for HeadNorms {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
         let (kernels, input) = (call.kernels, call.context.save(input.into_values(call)?));
         let (mut output, mut norms, mut start) = (input.buffer().clone(), Vec::new(), 0);
         for (weight, heads) in &self.runs {
             let columns = start..start + heads * weight.elem_count();
             start = columns.end;
-            let norm = HeadNorm { weight: Buffer::of(weight)?, columns, epsilon: self.epsilon };
+            let norm = HeadNorm { weight: Buffer::of(weight)?, columns, offset: self.offset, epsilon: self.epsilon };
             output = kernels.norm_heads(output, &norm)?;
             norms.push((norm, call.context.gradient(weight)));
         }

@@ -15,6 +15,8 @@ pub struct Norm {
     weight: Tensor,
     /// Layer norm has a bias and subtracts the mean. RMS norm does neither.
     bias: Option<Tensor>,
+    /// Added to the weight.
+    offset: f64,
     epsilon: f64,
 }
 
@@ -27,7 +29,12 @@ impl Norm {
 
     /// RMS norm, with a `weight`.
     pub fn rms(width: usize, epsilon: f64, vb: VarBuilder) -> Result<Self> {
-        Ok(Self { weight: vb.get_with_hints(width, "weight", Init::Const(1.0))?, bias: None, epsilon })
+        Self::offset_rms(width, 0.0, epsilon, vb)
+    }
+
+    /// RMS norm that scales by `offset + weight`, as Gemma's does with an offset of 1.
+    pub fn offset_rms(width: usize, offset: f64, epsilon: f64, vb: VarBuilder) -> Result<Self> {
+        Ok(Self { weight: vb.get_with_hints(width, "weight", Init::Const(1.0 - offset))?, bias: None, offset, epsilon })
     }
 
     /// The output, and what the backward pass needs, which includes the input.
@@ -37,7 +44,8 @@ impl Norm {
         // Only the composed kernels take weights of another dtype.
         let kernels = if input.dtype() == self.weight.dtype() { call.kernels } else { COMPOSED };
         let bias = self.bias.as_ref().map(Buffer::of).transpose()?;
-        let norm = kernels::Norm { weight: Buffer::of(&self.weight)?, bias, epsilon: self.epsilon };
+        let norm =
+            kernels::Norm { weight: Buffer::of(&self.weight)?, bias, offset: self.offset, epsilon: self.epsilon };
         let (input, output) = kernels.norm(input, addend.as_ref(), &norm)?;
         let backward = NormBackward {
             kernels,

@@ -41,6 +41,7 @@ impl Angles {
 /// Element `i` of a head is paired with element `i + half`, as in transformers' Llama.
 pub struct Rotary {
     heads: usize,
+    head_width: usize,
     angles: Arc<Angles>,
 }
 
@@ -50,13 +51,19 @@ impl Rotary {
         if heads == 0 || frequencies.is_empty() {
             bail!("a rotary embedding needs at least one head and one frequency");
         }
-        Ok(Self { heads, angles: Angles::shared(frequencies, 1.0) })
+        Ok(Self { heads, head_width: 2 * frequencies.len(), angles: Angles::shared(frequencies, 1.0) })
     }
 
     /// Also multiplies the heads that it turns by this, as YaRN does.
     #[must_use]
     pub fn scale(self, scale: f32) -> Self {
         Self { angles: Angles::shared(self.angles.frequencies.clone(), scale), ..self }
+    }
+
+    /// For heads of this width, of which only the first elements turn.
+    #[must_use]
+    pub fn partial(self, head_width: usize) -> Self {
+        Self { head_width: head_width.max(self.head_width), ..self }
     }
 
     fn table_positions(length: usize) -> usize {
@@ -82,14 +89,14 @@ impl Rotary {
 
 impl Operation for Rotary {
     fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
-        let (heads, head_width, width) = (self.heads, 2 * self.angles.frequencies.len(), input.width());
+        let (heads, head_width, width) = (self.heads, self.head_width, input.width());
         if width < heads * head_width {
             bail!("a rotary embedding of {heads} heads of {head_width} got vectors of width {width}");
         }
         let (kernels, rows, input) = (call.kernels, call.rows.clone(), input.into_values(call)?);
         let whole = call.context.slice().and_then(|slice| slice.row_length).unwrap_or(0);
         let table = self.table(rows.end().max(whole), &input.device())?;
-        let rotation = Rotation { heads, table, reverse: false };
+        let rotation = Rotation { heads, head_width, table, reverse: false };
         let output = kernels.rotate(input, &rotation, &rows)?;
         let backward: Backward = Box::new(move |gradient, _| {
             Ok(kernels.rotate(gradient.values, &Rotation { reverse: true, ..rotation }, &rows)?.into())

@@ -9,7 +9,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::config::Config;
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Packing, weight_of};
+use super::mxfp4;
 use crate::{Error, Result};
 
 pub(super) const KEY: &str = "quantization_config";
@@ -28,30 +29,38 @@ struct State {
     nested_offset: Option<f64>,
 }
 
-/// The modules that a config says are in 4 bits, and whether their scales are nested. Other quantisations are refused.
-pub(super) fn modules_of_config(config: &Config, decoder: &Decoder) -> Result<BTreeMap<String, bool>> {
+/// The modules that a config says are in 4 bits. Other quantisations than NF4, and MXFP4 in gpt-oss, are refused.
+pub(super) fn modules_of_config(config: &Config, decoder: &Decoder) -> Result<BTreeMap<String, Packing>> {
     let Some(settings) = config.section(KEY)? else { return Ok(BTreeMap::new()) };
     let given = |key: &str, default: Value| settings.find(&[key]).map_or(default, |(_, value)| value.clone());
     let [four, eight] = ["load_in_4bit", "load_in_8bit"].map(|key| given(key, json!(false)) == true);
     let method = given("quant_method", json!(if four || eight { "bitsandbytes" } else { "none that is named" }));
+    if method == mxfp4::METHOD && decoder.family.experts.inputs_first {
+        return Ok(decoder.expert_modules().map(|module| (module.name, Packing::Mxfp4)).collect());
+    }
     let other = match given("bnb_4bit_quant_type", json!("fp4")) {
         _ if method != "bitsandbytes" => Some(format!("the quant_method {method}")),
         _ if !four => Some("bitsandbytes in 8 bits".into()),
         kind => (kind != "nf4").then(|| format!("bitsandbytes with the bnb_4bit_quant_type {kind}")),
     };
     if let Some(other) = other {
-        let advice = "Only bitsandbytes' nf4 is: take such a folder, or the plain weights with --quantize nf4";
+        let advice = "Only bitsandbytes' nf4 and gpt-oss's mxfp4 are: take such a folder, or the plain weights with --quantize nf4";
         return Err(config.error(format!("its {KEY} asks for {other}, which is not implemented. {advice}")));
     }
     let (skipped, is_nested) =
         (given("llm_int8_skip_modules", json!([])), settings.flag("bnb_4bit_use_double_quant", false)?);
     let skipped = || skipped.as_array().into_iter().flatten().filter_map(Value::as_str);
     let is_packed = |module: &String| !skipped().any(|part| format!(".{module}.").contains(&format!(".{part}.")));
-    Ok(decoder.linear_modules().map(|module| module.name).filter(is_packed).map(|name| (name, is_nested)).collect())
+    Ok(decoder
+        .linear_modules()
+        .map(|module| module.name)
+        .filter(is_packed)
+        .map(|name| (name, Packing::Nf4 { is_nested }))
+        .collect())
 }
 
 /// The same by the files, which decide if there are any.
-pub(super) fn modules_of_files(weights: &Pretrained, decoder: &Decoder) -> Result<BTreeMap<String, bool>> {
+pub(super) fn modules_of_files(weights: &Pretrained, decoder: &Decoder) -> Result<BTreeMap<String, Packing>> {
     let has = |module: &str, end: &str| weights.place(&format!("{module}.weight{end}"));
     if let Some((file, _)) = has(decoder.table_modules()[1], STATE) {
         return Err(Error::file(
@@ -60,12 +69,12 @@ pub(super) fn modules_of_files(weights: &Pretrained, decoder: &Decoder) -> Resul
         ));
     }
     let packed = decoder.linear_modules().map(|module| module.name).filter(|module| has(module, STATE).is_some());
-    Ok(packed.map(|module| (module.clone(), has(&module, PARTS[4]).is_some())).collect())
+    Ok(packed.map(|module| (module.clone(), Packing::Nf4 { is_nested: has(&module, PARTS[4]).is_some() })).collect())
 }
 
 /// The names of all the tensors that may stand for a module's weight.
 pub(super) fn tensors(module: &str) -> impl Iterator<Item = String> {
-    PARTS.into_iter().chain([STATE]).map(move |end| format!("{module}.weight{end}"))
+    PARTS.into_iter().chain([STATE]).map(move |end| weight_of(module) + end)
 }
 
 /// The weight of a module, in the files of a folder.
@@ -84,7 +93,7 @@ impl<'a> Stored<'a> {
         let refuse = |reason: String| Error::file(file.path(), format!("{name} {reason}"));
         let state: State = serde_json::from_slice(&file.bytes(stored)?)
             .map_err(|error| refuse(format!("has a quant_state that cannot be read: {error}")))?;
-        let (shape, sizes) = ([packed.rows, packed.width], (Packed::BLOCK, packed.is_nested.then_some(Packed::GROUP)));
+        let (shape, sizes) = ([packed.rows, packed.width], (packed.block, packed.is_nested.then_some(Packed::GROUP)));
         let mut parts = PARTS[..if packed.is_nested { 5 } else { 3 }].iter().map(|end| format!("{name}{end}"));
         match parts.find(|part| weights.place(part).is_none()) {
             Some(missing) => Err(refuse(format!("is in 4 bits, but there is no {missing}"))),

@@ -1,19 +1,17 @@
-//! Builds the decoder's layers from its description.
+//! Builds the decoder's first and last layers from its description, and the maps that its blocks are made of.
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::{Init, VarBuilder};
 use girandole_kernels::Packed;
 use girandole_runtime::operation::{LayerCost, Sizes};
 use girandole_runtime::{Activations, Context, Layer, Setting, Slicing};
 
-use super::decoder::{AttentionSpec, Block, Decoder, FeedForwardSpec, LowRankSize, Positions};
+use super::decoder::{Decoder, LowRankSize, Positions};
 use super::lora::{TOKEN_ROWS, TableAdapter};
 use super::quantized::WORDS;
-use crate::layers::{
-    Activate, Adapted, CausalAttention, Dropout, Embedding, Head, Linear, LowRank, Norm, QueryKeyNorm, Rotary, Sequence,
-};
+use crate::layers::{Dropout, Embedding, GroupedLinear, GroupedLowRank, Head, Linear, LowRank, Norm};
 
 impl Decoder {
     /// The embedding, each block, and the head with its final norm. The embedding carries the model's `settings`.
@@ -22,7 +20,7 @@ impl Decoder {
             return Ok(Box::new(self.embedding(vb, settings)?));
         }
         if index <= self.blocks.len() {
-            return Ok(Box::new(Sequence::new().then(self.half(index, 0, vb)?).then(self.half(index, 1, vb)?)));
+            return self.block(index - 1, 0..2, vb);
         }
         let (table, head) = (self.head_table(), self.table_modules()[1]);
         let weight = self.table(vb, &format!("{table}.weight"), self.vocabulary)?;
@@ -36,13 +34,6 @@ impl Decoder {
         }
         let norm = self.norm(vb.pp(self.family.final_norm))?;
         Ok(Box::new(Head::adapted(norm, Linear::from_weights(weight, None)?, adapters)))
-    }
-
-    /// Of the block that is this layer: 0 is its attention, and 1 its feed-forward.
-    pub fn half(&self, layer: usize, half: usize, vb: &VarBuilder) -> Result<Sequence> {
-        let (Block { attention, feed_forward }, vb) =
-            (&self.blocks[layer - 1], vb.pp(self.family.blocks).pp(layer - 1));
-        if half == 0 { self.attention(attention, &vb) } else { self.feed_forward(feed_forward, &vb) }
     }
 
     /// The rows that an adapter puts in place of a table's, and their tokens.
@@ -80,59 +71,22 @@ impl Decoder {
         let adapters = self.table_adapters(vb, &tokens)?;
         let embedding = Embedding::new(tokens, positions)?.padding(self.padding);
         let dropout = Dropout::new(self.dropouts.embedding.unwrap_or(0.0), "embedding")?;
-        Ok(InputLayer { embedding, adapters, padding: self.padding, dropout, settings })
-    }
-
-    fn attention(&self, spec: &AttentionSpec, vb: &VarBuilder) -> Result<Sequence> {
-        let (family, queries, keys) = (self.family, spec.heads * spec.head_width, spec.key_heads * spec.head_width);
-        let widths =
-            if family.attention_inputs.len() == 1 { &[queries + 2 * keys][..] } else { &[queries, keys, keys] };
-        let norm = self.norm(vb.pp(family.attention_norm))?;
-        let [inputs, output] = Adapted::branch([
-            self.input_maps(vb, family.attention_inputs, widths, spec.bias)?,
-            self.output_map(vb.pp(family.attention_output), queries, spec.output_bias)?,
-        ]);
-        let mut branch = Sequence::residual().then(norm).then(inputs);
-        if let Some([of_queries, of_keys]) = family.head_norms {
-            let runs = [(vb.pp(of_queries), spec.heads), (vb.pp(of_keys), spec.key_heads)];
-            branch = branch.then(QueryKeyNorm::new(runs, spec.head_width, self.epsilon)?);
-        }
-        if let Positions::Rotary(frequencies, scale) = &self.positions {
-            branch = branch.then(Rotary::new(spec.heads + spec.key_heads, frequencies.clone())?.scale(*scale));
-        }
-        let attention = CausalAttention::new(spec.heads, spec.key_heads, spec.head_width)?;
-        let attention = spec.window.map_or(Ok(attention), |positions| attention.window(positions))?;
-        Ok(branch
-            .then(attention.dropout(Dropout::new(self.dropouts.attention, "probabilities")?))
-            .then(output)
-            .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "attention")?))
-    }
-
-    fn feed_forward(&self, spec: &FeedForwardSpec, vb: &VarBuilder) -> Result<Sequence> {
-        let (family, bias) = (self.family, spec.bias);
-        let norm = self.norm(vb.pp(family.feed_forward_norm))?;
-        let [inputs, output] = Adapted::branch([
-            self.input_maps(vb, family.feed_forward_inputs, &[spec.intermediate_size; 2], bias)?,
-            self.output_map(vb.pp(family.feed_forward_output), spec.intermediate_size, bias)?,
-        ]);
-        Ok(Sequence::residual()
-            .then(norm)
-            .then(inputs)
-            .then(Activate(spec.activation))
-            .then(output)
-            .then(Dropout::new(self.dropouts.residual.unwrap_or(0.0), "feed-forward")?))
+        Ok(InputLayer { embedding, adapters, padding: self.padding, scale: self.embedding_scale, dropout, settings })
     }
 
     fn table(&self, vb: &VarBuilder, name: &str, rows: usize) -> Result<Tensor> {
         vb.get_with_hints((rows, self.width), name, Init::Randn { mean: 0.0, stdev: self.init_std })
     }
 
-    fn norm(&self, vb: VarBuilder) -> Result<Norm> {
-        (if self.family.has_layer_norms { Norm::layer } else { Norm::rms })(self.width, self.epsilon, vb)
+    pub fn norm(&self, vb: VarBuilder) -> Result<Norm> {
+        match self.family.has_layer_norms {
+            true => Norm::layer(self.width, self.epsilon, vb),
+            false => Norm::offset_rms(self.width, self.family.norm_offset, self.epsilon, vb),
+        }
     }
 
     /// Maps from the residual stream to these widths, joined.
-    fn input_maps(
+    pub fn input_maps(
         &self,
         vb: &VarBuilder,
         names: &[&str],
@@ -149,7 +103,7 @@ impl Decoder {
     }
 
     /// A map back to the residual stream.
-    fn output_map(&self, vb: VarBuilder, inputs: usize, bias: bool) -> Result<(Linear, Vec<LowRank>)> {
+    pub fn output_map(&self, vb: VarBuilder, inputs: usize, bias: bool) -> Result<(Linear, Vec<LowRank>)> {
         let linear = self.linear(vb.clone(), (inputs, self.width), bias, self.residual_init_std)?;
         Ok((linear, self.adapter(vb, inputs, 0..self.width)?.into_iter().collect()))
     }
@@ -164,7 +118,6 @@ impl Decoder {
         prefix[prefix.rfind(self.family.blocks).unwrap_or(0)..].into()
     }
 
-    /// New weights are drawn as PEFT draws them.
     fn adapter_of(
         &self,
         module: &str,
@@ -173,9 +126,7 @@ impl Decoder {
         columns: Range<usize>,
     ) -> Result<Option<LowRank>> {
         let Some(&LowRankSize { rank, scale }) = self.adapters.get(module) else { return Ok(None) };
-        let bound = (inputs as f64).sqrt().recip();
-        let down = vb.get_with_hints((rank, inputs), "lora_A.weight", Init::Uniform { lo: -bound, up: bound })?;
-        let up = vb.get_with_hints((columns.len(), rank), "lora_B.weight", Init::Const(0.0))?;
+        let [down, up] = factors(&vb, (rank, inputs), (columns.len(), rank))?;
         Ok(Some(LowRank {
             down,
             up,
@@ -186,11 +137,42 @@ impl Decoder {
         }))
     }
 
+    /// A module's weight, if that is in 4 bits.
+    fn words(&self, vb: &VarBuilder, rows: usize, width: usize) -> Result<Option<(Tensor, Packed)>> {
+        let Some(packed) = self.packed.get(&self.module(vb)).map(|own| own.form(rows, width)) else { return Ok(None) };
+        Ok(Some((vb.get_with_hints_dtype(packed.words(), WORDS, Init::Const(0.0), DType::U32)?, packed)))
+    }
+
+    /// The experts' map `name` of a block.
+    pub fn grouped_linear(
+        &self,
+        block: &VarBuilder,
+        name: &str,
+        [experts, inputs, outputs]: [usize; 3],
+        bias: bool,
+    ) -> Result<GroupedLinear> {
+        let (vb, inputs_first) = (block.pp(name), self.family.experts.inputs_first);
+        let shape = if inputs_first { (experts, inputs, outputs) } else { (experts, outputs, inputs) };
+        let (weight, packed) = match self.words(&vb, experts * outputs, inputs)? {
+            Some((words, packed)) => (words, Some(packed)),
+            None => (block.get_with_hints(shape, name, Init::Randn { mean: 0.0, stdev: self.init_std })?, None),
+        };
+        let bias = bias
+            .then(|| block.get_with_hints((experts, outputs), &format!("{name}_bias"), Init::Const(0.0)))
+            .transpose()?;
+        let adapter = |&LowRankSize { rank, scale }: &LowRankSize| {
+            let [down, up] = factors(&vb, (experts * rank, inputs), (experts, outputs, rank))?;
+            Ok::<_, candle_core::Error>(GroupedLowRank { down, up, scale })
+        };
+        let adapter = self.adapters.get(&self.module(&vb)).map(adapter).transpose()?;
+        // Blocks of 4 bits run along the inputs.
+        let inputs_first = inputs_first && packed.is_none();
+        Ok(GroupedLinear { weight, packed, experts, inputs, outputs, inputs_first, bias, adapter })
+    }
+
     fn linear(&self, vb: VarBuilder, (inputs, outputs): (usize, usize), bias: bool, stdev: f64) -> Result<Linear> {
         let bias = bias.then(|| vb.get_with_hints(outputs, "bias", Init::Const(0.0))).transpose()?;
-        if let Some(&is_nested) = self.packed.get(&self.module(&vb)) {
-            let packed = Packed { rows: outputs, width: inputs, is_nested };
-            let words = vb.get_with_hints_dtype(packed.words(), WORDS, Init::Const(0.0), DType::U32)?;
+        if let Some((words, packed)) = self.words(&vb, outputs, inputs)? {
             return Linear::from_packed(words, packed, bias);
         }
         let weight = |shape: (usize, usize)| vb.get_with_hints(shape, "weight", Init::Randn { mean: 0.0, stdev });
@@ -201,10 +183,18 @@ impl Decoder {
     }
 }
 
+/// An adapter's `A` and `B`. New ones are drawn as PEFT draws them.
+fn factors(vb: &VarBuilder, down: (usize, usize), up: impl Into<Shape>) -> Result<[Tensor; 2]> {
+    let bound = (down.1 as f64).sqrt().recip();
+    let down = vb.get_with_hints(down, "lora_A.weight", Init::Uniform { lo: -bound, up: bound })?;
+    Ok([down, vb.get_with_hints(up, "lora_B.weight", Init::Const(0.0))?])
+}
+
 struct InputLayer {
     embedding: Embedding,
     adapters: Vec<TableAdapter>,
     padding: Option<u32>,
+    scale: f64,
     dropout: Dropout,
     settings: Vec<Setting>,
 }
@@ -213,13 +203,15 @@ impl Layer for InputLayer {
     fn run(&self, input: Activations, context: &Context) -> Result<Activations> {
         let ids = input.single()?;
         let adapt = |vectors, adapter: &TableAdapter| adapter.apply(vectors, ids, self.padding, context);
-        self.dropout.run(self.adapters.iter().try_fold(self.embedding.apply(ids, context)?, adapt)?.into(), context)
+        let vectors = self.adapters.iter().try_fold(self.embedding.apply(ids, context)?, adapt)?;
+        self.dropout.run(if self.scale == 1.0 { vectors } else { (vectors * self.scale)? }.into(), context)
     }
 
     fn layer_cost(&self, width: usize, sizes: &Sizes) -> Option<LayerCost> {
         let mut cost = self.embedding.layer_cost(width, sizes)?;
         let copies =
             self.adapters.len() as f64 * TableAdapter::COPIES * sizes.microbatch.tokens * 4.0 * cost.width as f64;
+        let copies = copies + if self.scale == 1.0 { 0.0 } else { cost.memory.output };
         cost.memory.graph += copies;
         cost.memory.backward_workspace += copies;
         cost.memory.split_workspace += copies;

@@ -20,6 +20,7 @@ fn in_words(note: &str) -> &str {
         "slowest_rotary_frequency" => "the slowest rotary frequency, which rope_theta and rope_scaling set,",
         "sliding_window" => "the sliding window",
         "adapter_scale" => "the adapter's alpha over its rank",
+        "experts_per_token" => "the number of experts that a token takes",
         other => other,
     }
 }
@@ -27,7 +28,8 @@ fn in_words(note: &str) -> &str {
 impl LanguageModel {
     /// Gives it what a checkpoint's run added to its model: a [chat template](Self::chat_template), what it
     /// [learned to stop](Self::learn_to_stop) with, and a base [in 4 bits](Self::quantize_nf4).
-    pub fn as_trained(self, checkpoint: &Checkpoint) -> Result<Self> {
+    pub fn as_trained(mut self, checkpoint: &Checkpoint) -> Result<Self> {
+        self.has_mxfp4 &= checkpoint.note(quantized::NOTE).is_some();
         let taught: Vec<u32> =
             checkpoint.note(TAUGHT).and_then(|list| serde_json::from_str(list).ok()).unwrap_or_default();
         let model = self.stop_at(taught).with_rows_of(checkpoint)?;

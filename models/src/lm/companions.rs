@@ -11,11 +11,14 @@ use crate::{Error, Result};
 
 pub(super) const GENERATION: &str = "generation_config.json";
 pub(super) const GENERATION_FILES: [&str; 2] = [GENERATION, "chat_template.jinja"];
+/// Those of a model with vision, which only its exports need.
+pub(super) const PROCESSOR_FILES: [&str; 4] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "chat_template.json"];
 /// The folder of all templates but the first.
 pub(super) const TEMPLATES: &str = "additional_chat_templates";
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
-    VOCABULARY_FILES.into_iter().chain(SETTINGS_FILES).chain(GENERATION_FILES)
+    VOCABULARY_FILES.into_iter().chain(SETTINGS_FILES).chain(GENERATION_FILES).chain(PROCESSOR_FILES)
 }
 
 /// They are read when the model is opened, so that an export has those that training had. One that cannot be read is
@@ -26,7 +29,7 @@ pub(super) struct Companions(BTreeMap<String, Result<Vec<u8>, (PathBuf, String)>
 impl Companions {
     /// Takes a folder's files in place of the earlier ones, but for settings of generation that it lacks.
     pub fn read(&mut self, folder: &Path) {
-        self.0.retain(|name, _| name == GENERATION);
+        self.0.retain(|name, _| name == GENERATION || PROCESSOR_FILES[..3].contains(&name.as_str()));
         let templates = fs::read_dir(folder.join(TEMPLATES)).into_iter().flatten().flatten();
         let templates = templates.filter(|entry| entry.path().is_file());
         let templates = templates.filter_map(|entry| Some(format!("{TEMPLATES}/{}", entry.file_name().to_str()?)));
@@ -38,7 +41,7 @@ impl Companions {
 
     /// Puts this template in place of all others.
     pub fn set_template(&mut self, source: &str) {
-        self.0.retain(|name, _| !name.starts_with(TEMPLATES));
+        self.0.retain(|name, _| !name.starts_with(TEMPLATES) && name != PROCESSOR_FILES[3]);
         self.0.insert(GENERATION_FILES[1].into(), Ok(source.into()));
     }
 

@@ -11,6 +11,11 @@ use girandole_data::text_file::{parse_object, read_text};
 const SIZE_LIMIT: u64 = 1 << 24;
 const BLOCK_LIMIT: usize = 4096;
 
+/// Whether a key's null means something else than its absence.
+pub(super) fn null_is_telling(key: &str) -> bool {
+    key.ends_with("_token_id") || ["sliding_window", "num_key_value_heads"].contains(&key)
+}
+
 #[derive(Clone)]
 pub(super) struct Config {
     pub path: PathBuf,
@@ -35,6 +40,17 @@ impl Config {
     pub fn section(&self, key: &str) -> Result<Option<Self>> {
         let section = self.typed(&[key], "an object", |value| value.as_object().cloned())?;
         Ok(section.map(|entries| Self { path: self.path.clone(), entries }))
+    }
+
+    /// The same with the entries of the object `defaults` for the keys that it lacks.
+    pub fn or_defaults(&self, defaults: Value) -> Self {
+        let mut config = self.clone();
+        for (key, default) in defaults.as_object().into_iter().flatten() {
+            if config.entries.get(key).is_none_or(|own| own.is_null() && !null_is_telling(key)) {
+                config.entries.insert(key.clone(), default.clone());
+            }
+        }
+        config
     }
 
     fn typed<T>(&self, keys: &[&str], expected: &str, convert: impl Fn(&Value) -> Option<T>) -> Result<Option<T>> {
@@ -64,6 +80,13 @@ impl Config {
         }
     }
 
+    /// The kind of each of these many blocks, if it lists them.
+    pub fn layer_types(&self, blocks: usize) -> Result<Option<&[Value]>> {
+        let Some((key, types)) = self.find(&["layer_types"]) else { return Ok(None) };
+        let types = types.as_array().filter(|types| types.len() == blocks);
+        Ok(Some(types.ok_or_else(|| self.error(format!("{key} must be a list of {blocks} types")))?))
+    }
+
     pub fn count(&self, key: &str, default: usize) -> Result<usize> {
         let count = self.typed(&[key], "a whole number of 0 or more", |value| value.as_u64()?.try_into().ok())?;
         Ok(count.unwrap_or(default))
@@ -86,6 +109,11 @@ impl Config {
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         self.typed(&[key], "a number above 0", |value| value.as_f64().filter(|&number| number > 0.0))
+    }
+
+    pub fn number(&self, key: &str, default: f64) -> Result<f64> {
+        let in_range = |value: &Value| value.as_f64().filter(|&number| number >= 0.0);
+        Ok(self.typed(&[key], "a number of 0 or more", in_range)?.unwrap_or(default))
     }
 
     pub fn probability(&self, key: &str, default: f64) -> Result<f64> {

@@ -7,8 +7,8 @@ use candle_core::DType;
 use girandole_runtime::{Checkpoint, Export, Pipeline, Trained};
 use serde_json::{Map, Value, json};
 
-use super::decoder::Positions;
-use super::families::rope;
+use super::config::{Config, null_is_telling};
+use super::families::{TEXT_CONFIG, text_config};
 use super::{LanguageModel, bitsandbytes, companions, lora};
 use crate::{Error, Result};
 use girandole_data::text_file::{is_present, parse_object};
@@ -104,38 +104,53 @@ impl LanguageModel {
         }
         let export = Export::new(folder).dtype(self.export_dtype).run(self.run.clone());
         let export = export.reserve(companions::names().chain(OTHER_WEIGHTS).chain([companions::TEMPLATES]));
+        let own = self.shapes().into_iter().filter(|(name, _)| !lora::is_adapters(name)).collect();
+        let export = if is_whole { self.arrangement.apply(export, &self.decoder, own) } else { export };
         let files = self.files_beside_weights(is_whole)?;
         Ok(files.into_iter().fold(export, |export, (name, bytes)| export.file(name, bytes)))
     }
 
-    fn files_beside_weights(&self, is_whole: bool) -> Result<BTreeMap<String, Vec<u8>>> {
-        // transformers has other defaults for nulls and old spellings, so what we took them for is written out.
-        let mut config = self.config.clone();
-        if matches!(self.decoder.positions, Positions::Rotary(..)) {
-            rope::in_earlier_form(&mut config)?;
-        }
-        let context = config.size(&[self.decoder.family.context_key], self.context())?;
-        let mut config = config.entries;
-        let is_telling = |key: &str| ["sliding_window", "num_key_value_heads"].contains(&key);
-        config.retain(|key, value| {
-            !["torch_dtype", "transformers_weights", bitsandbytes::KEY].contains(&key.as_str())
-                && (!value.is_null() || key.ends_with("_token_id") || is_telling(key))
-        });
-        config.insert("architectures".into(), json!([self.decoder.family.class]));
-        config.insert(self.decoder.family.context_key.into(), json!(context));
-        config.insert("vocab_size".into(), json!(self.vocabulary()));
-        config.insert("tie_word_embeddings".into(), json!(self.decoder.tied));
+    /// Whether its folder is of a model with vision, whose other tensors it carries.
+    pub(super) fn has_vision(&self) -> bool {
+        self.config.entries.contains_key(TEXT_CONFIG)
+            && self.arrangement.carried.names().any(|name| !name.starts_with("mtp."))
+    }
+
+    fn exported_config(&self) -> Result<Map<String, Value>> {
         let dtype = match self.export_dtype {
             DType::F32 => "float32",
             DType::BF16 => "bfloat16",
             DType::F16 => "float16",
             other => return Err(Error::Invalid(format!("weights are exported as F32, BF16 or F16, not {other:?}"))),
         };
-        config.insert("dtype".into(), json!(dtype));
+        // transformers has other defaults for nulls and old spellings, so what we took them for is written out.
+        let written_out = |Config { mut entries, .. }| {
+            entries.retain(|key, value| {
+                !["torch_dtype", "transformers_weights", bitsandbytes::KEY].contains(&key.as_str())
+                    && (!value.is_null() || null_is_telling(key))
+            });
+            entries.insert("tie_word_embeddings".into(), json!(self.decoder.tied));
+            entries.insert("dtype".into(), json!(dtype));
+            entries
+        };
+        let (family, mut text) = (self.decoder.family, text_config(&self.config)?.unwrap_or(self.config.clone()));
+        (family.settle_config)(&mut text)?;
+        let (context, mut text) = (text.size(&[family.context_key], self.context())?, written_out(text));
+        text.insert(family.context_key.into(), json!(context));
+        text.insert("vocab_size".into(), json!(self.vocabulary()));
+        if !self.has_vision() {
+            text.insert("architectures".into(), json!([family.class]));
+            return Ok(text);
+        }
+        let mut whole = written_out(self.config.clone());
+        whole.insert(TEXT_CONFIG.into(), text.into());
+        Ok(whole)
+    }
 
+    fn files_beside_weights(&self, is_whole: bool) -> Result<BTreeMap<String, Vec<u8>>> {
         let (name, text) = match &self.adapter {
-            _ if is_whole => ("config.json", format!("{:#}\n", Value::Object(config))),
-            Some(adapter) => (lora::CONFIG, adapter.config_text(self.name.as_deref())),
+            _ if is_whole => ("config.json", format!("{:#}\n", Value::Object(self.exported_config()?))),
+            Some(adapter) => (lora::CONFIG, adapter.config_text(self.name.as_deref(), self.has_vision())),
             None => return Err(Error::Invalid("the model has no adapter".into())),
         };
         let mut files = self.companions.files()?;

@@ -1,6 +1,8 @@
 //! Causal language models, read from and written to Hugging Face folders.
 
+mod arrangement;
 mod bitsandbytes;
+mod blocks;
 mod building;
 mod checkpoint;
 mod companions;
@@ -11,6 +13,7 @@ mod families;
 #[cfg(feature = "hub")]
 mod hub;
 mod lora;
+mod mxfp4;
 mod quantized;
 mod sample;
 mod text;
@@ -21,12 +24,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use candle_core::DType;
-use girandole_runtime::{Model, Pretrained, TensorSpecs};
+use girandole_runtime::{Model, Pretrained, TensorSpec, TensorSpecs};
 
+use self::arrangement::Arrangement;
 use self::companions::Companions;
 use self::config::Config;
-use self::decoder::Decoder;
-use self::families::read_decoder;
+use self::decoder::{Decoder, Packing, module_of};
+use self::families::{read_decoder, text_config};
 use self::lora::Adapter;
 pub use self::lora::Lora;
 pub use self::sample::Sampling;
@@ -37,14 +41,16 @@ const HEAD: &str = "lm_head.weight";
 /// The shape of each of a model's tensors.
 type Shapes = BTreeMap<String, Vec<usize>>;
 
-/// GPT-2, Llama, Mistral, Qwen2 or Qwen3. Its layers are the embedding, each block, and the head with its final norm.
+/// GPT-2, Llama, Mistral, Mixtral, Gemma 3, gpt-oss, Qwen2, Qwen3 or Qwen3.5, with or without experts. Of a model that has
+/// vision too, it is the text model. Its layers are the embedding, each block, and the head with its final norm.
 ///
 /// It takes token ids of `[rows, length]`, and labels of the same shape that are already shifted by one: the batches
 /// of a [`Dataset`](crate::Dataset), whose rows it takes with no padding. Opening one reads no weights; each rank later
 /// reads its own.
 ///
 /// A model of your own that calls this one's `build_layer` gets padded rows between the layers, and logits from the last.
-/// It must hand on `pretrained` or `initial_value` too, and `role` if there is an adapter.
+/// It must hand on `pretrained` or `initial_value` too, and `role` if there is an adapter. Between the first block
+/// that has experts and the last, a second tensor travels with the rows for the [balance loss](Self::balance_loss).
 pub struct LanguageModel {
     decoder: Decoder,
     config: Config,
@@ -60,6 +66,9 @@ pub struct LanguageModel {
     weights: Option<Pretrained>,
     /// The files that its weights in 4 bits come from.
     packed_weights: Option<Pretrained>,
+    /// Whether its experts are published in MXFP4, but are to be decoded.
+    has_mxfp4: bool,
+    arrangement: Arrangement,
     is_pretrained: bool,
     adapter: Option<Adapter>,
     is_frozen: bool,
@@ -107,7 +116,9 @@ impl LanguageModel {
     fn open_whole(folder_or_id: &Path, revision: Option<&str>) -> Result<Self> {
         let (folder, lacks_cached_tokenizer) = locate(folder_or_id, revision, false)?;
         let mut model = Self::new(Config::read(&folder.join("config.json"))?)?;
-        if let Some(mut weights) = weights::open(&folder, model.decoder.family.token_table)? {
+        if let Some(mut weights) = weights::open(&folder)? {
+            (model.arrangement, weights) = Arrangement::read(weights, &model.decoder, &model.shapes())?;
+            (weights, model.has_mxfp4) = mxfp4::decoding(weights, &model.decoder, &model.shapes())?;
             if model.decoder.tied {
                 weights = weights::tie(weights, model.decoder.family.token_table)?;
                 model.decoder.tied = weights.place(HEAD).is_none();
@@ -118,7 +129,7 @@ impl LanguageModel {
             model.set_packed(bitsandbytes::modules_of_files(&weights, &model.decoder)?);
             model.check_packed(&weights)?;
             let mut plain = model.shapes();
-            plain.retain(|name, _| !model.decoder.packed.contains_key(name.trim_end_matches(".weight")));
+            plain.retain(|name, _| !model.decoder.packed.contains_key(module_of(name)));
             let listing = weights::listing(&folder);
             model.weights.iter().try_for_each(|weights| weights::check(weights, &plain, (&listing, "config.json")))?;
         }
@@ -164,9 +175,13 @@ impl LanguageModel {
     fn new(config: Config) -> Result<Self> {
         let (mut decoder, tokenizer) = (read_decoder(&config)?, Tokenizer::bytes());
         decoder.packed = bitsandbytes::modules_of_config(&config, &decoder)?;
+        let has_mxfp4 = decoder.packed.extract_if(.., |_, packing| *packing == Packing::Mxfp4).count() > 0;
+        let of_text = text_config(&config)?.filter(|_| config.end_tokens().is_empty());
         let model = Self {
             decoder,
-            end_tokens: config.end_tokens(),
+            has_mxfp4,
+            arrangement: Arrangement::default(),
+            end_tokens: of_text.as_ref().unwrap_or(&config).end_tokens(),
             config: config.clone(),
             tensors: TensorSpecs::default(),
             product_weights: 0,
@@ -197,8 +212,13 @@ impl LanguageModel {
             layer.map_err(|error| config.error(error))?;
         }
         self.decoder.packed = packed;
-        let after_lookups = tensors.0.values().filter(|spec| spec.layers != [0] && spec.stand_in.rank() == 2);
-        let product_weights = after_lookups.map(|spec| spec.stand_in.elem_count()).sum();
+        let router = self.decoder.mixtures().next().map(|(_, experts)| experts.router);
+        let met = |(name, spec): (&String, &TensorSpec)| match (spec.stand_in.elem_count(), router) {
+            (count, Some(router)) if name.contains(".experts.") => count / router.experts * router.chosen,
+            (count, _) if spec.layers != [0] && spec.stand_in.rank() == 2 => count,
+            _ => 0,
+        };
+        let product_weights = tensors.0.iter().map(met).sum();
         Ok(Self { tensors, product_weights, ..self })
     }
 
@@ -213,9 +233,23 @@ impl LanguageModel {
         self
     }
 
+    /// Replaces the config's `router_aux_loss_coef`. The loss of a model with experts includes this times transformers'
+    /// balance loss of each row alone, weighted by the row's scored tokens, so it is the same under any microbatches.
+    pub fn balance_loss(mut self, coefficient: f64) -> Result<Self> {
+        if self.decoder.mixtures().next().is_none() {
+            return Err(Error::Invalid("the model has no experts to balance".into()));
+        }
+        if !(coefficient.is_finite() && coefficient >= 0.0) {
+            return Err(Error::Invalid(format!("the balance loss's coefficient must be 0 or more, not {coefficient}")));
+        }
+        self.decoder.balance_loss = coefficient;
+        Ok(self)
+    }
+
     /// Trains nothing, so that a pipeline which only evaluates or generates holds the weights alone.
     #[must_use]
-    pub fn frozen(self) -> Self {
+    pub fn frozen(mut self) -> Self {
+        self.keep_mxfp4();
         Self { is_frozen: true, ..self }
     }
 

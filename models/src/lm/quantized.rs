@@ -9,7 +9,8 @@ use candle_nn::Init;
 use girandole_kernels::{Buffer, COMPOSED, Key, Packed};
 use girandole_runtime::Pretrained;
 
-use super::{LanguageModel, bitsandbytes};
+use super::decoder::{Packing, module_of, weight_of};
+use super::{LanguageModel, bitsandbytes, mxfp4};
 use crate::{Error, Result};
 
 /// What a module calls the tensor that holds its weight in 4 bits.
@@ -26,13 +27,22 @@ impl LanguageModel {
     /// Holds the matrices of its blocks in 4 bits, as bitsandbytes' NF4 with nested scales. Each rank quantises its own as
     /// it loads them. It can then train [an adapter](Self::lora), or be [frozen](Self::frozen).
     ///
-    /// A folder that bitsandbytes saved is so already, and stays as it is.
+    /// A folder that bitsandbytes saved, or whose experts are in MXFP4, is in 4 bits already, and stays as it is.
     #[must_use]
     pub fn quantize_nf4(mut self) -> Self {
+        self.keep_mxfp4();
         if !self.is_quantized() {
-            self.set_packed(self.decoder.linear_modules().map(|module| (module.name, true)).collect());
+            let modules = self.decoder.linear_modules().chain(self.decoder.expert_modules());
+            self.set_packed(modules.map(|module| (module.name, Packing::Nf4 { is_nested: true })).collect());
         }
         self
+    }
+
+    /// Experts that are published in MXFP4 are decoded for training, and stay as they are once they are not trained.
+    pub(super) fn keep_mxfp4(&mut self) {
+        if std::mem::take(&mut self.has_mxfp4) {
+            self.set_packed(self.decoder.expert_modules().map(|module| (module.name, Packing::Mxfp4)).collect());
+        }
     }
 
     /// Whether any of its weights are in 4 bits.
@@ -50,7 +60,7 @@ impl LanguageModel {
     }
 
     /// Takes the files' tensors of these modules out of those that layers get as they are.
-    pub(super) fn set_packed(&mut self, modules: BTreeMap<String, bool>) {
+    pub(super) fn set_packed(&mut self, modules: BTreeMap<String, Packing>) {
         self.packed_weights = self.weights.clone().filter(|_| self.is_pretrained && !modules.is_empty());
         let tensors = modules.keys().flat_map(|module| bitsandbytes::tensors(module));
         self.weights = self.weights.take().map(|weights| weights.without(tensors));
@@ -64,10 +74,17 @@ impl LanguageModel {
     }
 
     fn packed_form(&self, module: &str) -> Option<Packed> {
-        let is_nested = *self.decoder.packed.get(module)?;
-        let (first, second) = self.tensors.0[&format!("{module}.weight")].stand_in.dims2().ok()?;
-        let (rows, width) = if self.decoder.family.inputs_first { (second, first) } else { (first, second) };
-        Some(Packed { rows, width, is_nested })
+        let (packing, shape) = (self.decoder.packed.get(module)?, self.shape_of_words(module));
+        Some(packing.form(shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]))
+    }
+
+    /// The shape of a module's weight with its inputs last.
+    fn shape_of_words(&self, module: &str) -> Vec<usize> {
+        let mut shape = self.tensors.0[&weight_of(module)].stand_in.dims().to_vec();
+        if let (true, [.., inputs, outputs]) = (self.decoder.is_inputs_first(module), &mut shape[..]) {
+            std::mem::swap(inputs, outputs);
+        }
+        shape
     }
 
     /// The value of a tensor that is a module's words. With no files it is drawn from its name alone.
@@ -75,7 +92,7 @@ impl LanguageModel {
         let Some((module, packed)) = module_of_words(tensor).and_then(|own| Some((own, self.packed_form(own)?))) else {
             return Ok(None);
         };
-        let name = format!("{module}.weight");
+        let name = weight_of(module);
         let Some(weights) = &self.packed_weights else {
             let Init::Randn { stdev, .. } = self.tensors.0[&name].init else {
                 unreachable!("matrices start as normal")
@@ -85,8 +102,12 @@ impl LanguageModel {
         if let Some(stored) = bitsandbytes::Stored::open(weights, module, packed)? {
             return stored.words().map(Some);
         }
-        let (file, stored) = weights.place(&name).expect("the files were checked");
-        let words = packed.quantize(&self.turned(file.read(stored)?)?);
+        if self.decoder.packed[module] == Packing::Mxfp4 {
+            let parts = weights.parts(&name).map(|(file, stored)| file.read(stored));
+            return Ok(Some(mxfp4::words(&parts.collect::<Result<Vec<_>, _>>()?, packed)?));
+        }
+        let ((file, _), plain) = weights.parts(&name).next().zip(weights.read(&name)?).expect("the files were checked");
+        let words = packed.quantize(&self.turned(module, plain)?);
         words.map(Some).map_err(|error| Error::file(file.path(), format!("{name} cannot be quantised: {error}")))
     }
 
@@ -96,16 +117,14 @@ impl LanguageModel {
         name: &str,
         read: impl FnOnce(&str) -> girandole_runtime::Result<Tensor>,
     ) -> girandole_runtime::Result<Option<Tensor>> {
-        let Some((module, packed)) = name.strip_suffix(".weight").and_then(|own| Some((own, self.packed_form(own)?)))
-        else {
-            return Ok(None);
-        };
+        let module = module_of(name);
+        let Some(packed) = self.packed_form(module) else { return Ok(None) };
         let matrix = COMPOSED.decode(&Buffer::of(&read(&format!("{module}.{WORDS}"))?)?, &packed, DType::F32)?;
-        Ok(Some(self.turned(matrix.into_tensor((packed.rows, packed.width))?)?))
+        Ok(Some(self.turned(module, matrix.into_tensor(self.shape_of_words(module))?)?))
     }
 
     /// Between the family's layout of a matrix and that of its words, which is `[outputs, inputs]`.
-    fn turned(&self, matrix: Tensor) -> candle_core::Result<Tensor> {
-        if self.decoder.family.inputs_first { matrix.t()?.contiguous() } else { Ok(matrix) }
+    fn turned(&self, module: &str, matrix: Tensor) -> candle_core::Result<Tensor> {
+        if self.decoder.is_inputs_first(module) { matrix.t()?.contiguous() } else { Ok(matrix) }
     }
 }

@@ -62,7 +62,7 @@ impl Model for LanguageModel {
             return self.build_layer(layer, vb);
         }
         self.check_values(layer, &vb)?;
-        Ok(Box::new(self.decoder.half(layer, part, &vb)?))
+        self.decoder.block(layer - 1, part..part + 1, &vb)
     }
 
     /// Of logits, or of the rows' losses that its last layer gives.
@@ -79,7 +79,7 @@ impl Model for LanguageModel {
 
     /// Three products for each weight, or two for a frozen one, and seven over attention's triangle of scores.
     fn unpadded_row_cost(&self, length: usize) -> Option<f64> {
-        let scores = self.decoder.blocks.iter().map(|block| {
+        let scores = self.decoder.blocks.iter().filter(|block| block.delta_net.is_none()).map(|block| {
             let seen = block.attention.window.map_or(length, |window| length.min(2 * window));
             (block.attention.heads * block.attention.head_width) as f64 * seen as f64
         });

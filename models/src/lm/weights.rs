@@ -27,8 +27,8 @@ pub(super) fn shards(index: &Path) -> Result<Vec<String>> {
     Ok(names.into_iter().collect())
 }
 
-/// The files' tensors under the model's names, or `None` if the folder has no weights.
-pub(super) fn open(folder: &Path, token_table: &str) -> Result<Option<Pretrained>> {
+/// The files' tensors, or `None` if the folder has no weights.
+pub(super) fn open(folder: &Path) -> Result<Option<Pretrained>> {
     let is_there = |name: &str| is_present(&folder.join(name));
     let names = match (is_there(SINGLE), is_there(INDEX)) {
         (true, _) => vec![SINGLE.into()],
@@ -36,11 +36,7 @@ pub(super) fn open(folder: &Path, token_table: &str) -> Result<Option<Pretrained
         (false, false) => return refuse_other_formats(folder).map(|()| None),
     };
     let add = |all: Pretrained, name: &String| all.join(TensorFile::open(&folder.join(name))?.into());
-    // A base model's file leaves out the prefix that its language model adds.
-    let prefix = token_table.split_inclusive('.').next().unwrap_or_default();
-    let whole_name =
-        |name: &str| format!("{}{name}", if name == HEAD || name.starts_with(prefix) { "" } else { prefix });
-    Ok(Some(names.iter().try_fold(Pretrained::default(), add)?.without(DERIVED).rename(whole_name)?))
+    Ok(Some(names.iter().try_fold(Pretrained::default(), add)?.without(DERIVED)))
 }
 
 /// The file that names all of a folder's tensors.
@@ -64,20 +60,27 @@ pub(super) fn tie(weights: Pretrained, token_table: &str) -> Result<Pretrained> 
 /// Refuses weights unless they have exactly these shapes, which follow from the file `config`. `listing` names them all.
 pub(super) fn check(weights: &Pretrained, shapes: &Shapes, (listing, config): (&Path, &str)) -> Result<()> {
     for (name, (file, stored)) in weights.names().filter_map(|name| Some((name, weights.place(name)?))) {
-        let reason = match (shapes.get(name), file.form(stored)?) {
-            (None, _) => format!("it holds {stored}, which the model of {config} does not have"),
-            (Some(wanted), (_, shape)) if wanted != shape => {
-                format!("{stored} is {shape:?}, but {config} makes it {wanted:?}")
-            }
-            (_, (DType::F32 | DType::F16 | DType::BF16 | DType::F64, _)) => continue,
-            (_, (dtype, _)) => format!("{stored} is {dtype:?}, but weights must be f32, f16, bf16 or f64"),
-        };
-        return Err(Error::file(file.path(), reason));
+        let unknown =
+            || Error::file(file.path(), format!("it holds {stored}, which the model of {config} does not have"));
+        check_one(weights, name, shapes.get(name).ok_or_else(unknown)?, config)?;
     }
-    match shapes.keys().find(|name| weights.place(name).is_none()) {
+    match shapes.keys().find(|name| !weights.contains(name)) {
         Some(missing) => Err(Error::file(listing, format!("it has no {missing}, which the model of {config} needs"))),
         None => Ok(()),
     }
+}
+
+/// Refuses a tensor that is missing, that is no float, or that has another shape than the file `config` gives it.
+pub(super) fn check_one(weights: &Pretrained, name: &str, wanted: &[usize], config: &str) -> Result<()> {
+    let Some((file, stored)) = weights.place(name) else {
+        return Err(Error::Invalid(format!("the weights have no {name}, which the model of {config} needs")));
+    };
+    let reason = match file.form(stored)? {
+        (_, shape) if wanted != shape => format!("{stored} is {shape:?}, but {config} makes it {wanted:?}"),
+        (DType::F32 | DType::F16 | DType::BF16 | DType::F64, _) => return Ok(()),
+        (dtype, _) => format!("{stored} is {dtype:?}, but weights must be f32, f16, bf16 or f64"),
+    };
+    Err(Error::file(file.path(), reason))
 }
 
 /// Drawing random weights for a folder that has trained ones would be a silent misread.

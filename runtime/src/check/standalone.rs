@@ -100,6 +100,7 @@ impl Standalone {
     /// What to pass to [`Layer::run`] and [`Model::loss`].
     pub fn context(&self) -> Context<'_> {
         Context {
+            batch: None,
             settings: self.settings,
             rows: &self.rows,
             layer: 0,

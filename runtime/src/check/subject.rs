@@ -90,7 +90,8 @@ impl<'a> Subject<'a> {
         self.buffers.restore()?;
         // Some layers add to the sums in their forward pass.
         self.local_layers.parameters.optimized().for_each(|(_, parameter)| drop(parameter.gradient.take()));
-        let input = PassInput { boundary: input, labels: is_scored.then_some(&sample.labels), rows: &sample.rows };
+        let input =
+            PassInput { boundary: input, labels: is_scored.then_some(&sample.labels), rows: &sample.rows, batch: None };
         Ok(self.local_layers.forward(
             layers,
             input,

@@ -205,6 +205,7 @@ impl Interpreter<'_> {
             local_layers: self.local_layers,
             parts,
             rows,
+            batch: Some(self.batch).filter(|_| !matches!(self.goal, Goal::Predict(_))),
             settings: PassSettings { checks_coupling, ..self.settings },
             labels: if is_scored { Some(&labels) } else { None },
         };

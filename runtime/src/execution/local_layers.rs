@@ -108,9 +108,11 @@ impl<'m> LocalLayers<'m> {
         let OnDevice { input: mut output, leaves, labels, uploads } = OnDevice::of(input, self.device())?;
         let (deferred, terms, carrying) =
             (Deferred::new(self.saved_bytes.clone()), Mutex::default(), Carrying::default());
+        let batch = input.batch.map(send_wrapper::SendWrapper::new);
         let context = |part, host_labels| Context {
             settings,
             rows: input.rows,
+            batch: batch.as_ref(),
             layer: self.parts.layer_of(part),
             part,
             row_states: &self.row_states,

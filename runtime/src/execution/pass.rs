@@ -7,7 +7,7 @@ use super::{Boundary, BoundaryGradients, LocalLayers};
 use crate::autograd::{Deferred, node, storage_of, wants_gradient};
 use crate::device::upload;
 use crate::error::catching;
-use crate::model::{Activations, Carrying, Loss, MicrobatchRows, Term, with_auxiliary_losses};
+use crate::model::{Activations, Batch, Carrying, Loss, MicrobatchRows, Term, with_auxiliary_losses};
 
 /// What a forward pass is given.
 #[derive(Clone, Copy)]
@@ -16,6 +16,8 @@ pub(crate) struct PassInput<'a> {
     /// With these, the pass ends in the loss.
     pub labels: Option<&'a Activations>,
     pub rows: &'a MicrobatchRows,
+    /// That of the rows, if a loss follows on any rank.
+    pub batch: Option<&'a dyn Batch>,
 }
 
 /// A forward pass, holding what its backward pass needs.

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use super::share::Share;
 use super::{Boundary, BoundaryGradients, LocalLayers, Pass, PassInput};
 use crate::autograd::{Deferred, wants_gradient};
-use crate::model::{Activations, LossSums, MicrobatchRows, PassSettings};
+use crate::model::{Activations, Batch, LossSums, MicrobatchRows, PassSettings};
 use crate::parameters::Buffers;
 
 /// What a stage keeps of a microbatch for its backward pass, from its first part to its last.
@@ -47,6 +47,7 @@ pub(crate) struct StagePass<'a> {
     pub local_layers: &'a LocalLayers<'a>,
     pub parts: Range<usize>,
     pub rows: &'a MicrobatchRows,
+    pub batch: Option<&'a dyn Batch>,
     pub settings: PassSettings,
     /// A stage that has the last layer, or a share of it, can make these.
     pub labels: Option<&'a dyn Fn() -> Result<Activations>>,
@@ -123,7 +124,7 @@ impl StagePass<'_> {
 
     fn run(&self, parts: Range<usize>, boundary: &Boundary, needs_gradients: bool) -> Result<Pass> {
         let labels = self.labels.filter(|_| parts.end == self.parts.end).map(|labels| labels()).transpose()?;
-        let input = PassInput { boundary, labels: labels.as_ref(), rows: self.rows };
+        let input = PassInput { boundary, labels: labels.as_ref(), rows: self.rows, batch: self.batch };
         self.local_layers.forward(parts, input, PassSettings { needs_gradients, ..self.settings })
     }
 

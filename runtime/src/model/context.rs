@@ -4,8 +4,9 @@ use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, TensorId};
 use girandole_kernels::{Buffer, Kernels, Key, Rows, check_size};
 use parking_lot::Mutex;
+use send_wrapper::SendWrapper;
 
-use super::{Activations, Carrying, Kind, MicrobatchRows, RowStates, Span, Term};
+use super::{Activations, Batch, Carrying, Kind, MicrobatchRows, RowStates, Span, Term};
 use crate::autograd::{Deferred, Gradient, GradientsById, Saved, node, nodes, wants_gradient};
 use crate::device::kernels;
 
@@ -34,6 +35,8 @@ impl PassSettings {
 pub struct Context<'a> {
     pub(crate) settings: PassSettings,
     pub(crate) rows: &'a MicrobatchRows,
+    /// A context may be shared between threads, but a batch need not be `Sync`.
+    pub(crate) batch: Option<&'a SendWrapper<&'a dyn Batch>>,
     pub(crate) layer: usize,
     pub(crate) part: usize,
     pub(crate) row_states: &'a RowStates,
@@ -82,6 +85,15 @@ impl Context<'_> {
         Some(self.unpadded_rows()?.spans().map(|(_, tokens)| tokens.len()).collect())
     }
 
+    /// The batch, and the number there of each of the microbatch's [spans](Self::spans)' rows, so that any layer can see a
+    /// whole row's labels. It is `None` where no loss follows, as in prediction, and outside a pipeline.
+    ///
+    /// # Panics
+    /// On another thread than the one that runs the layer.
+    pub fn batch(&self) -> Option<(&dyn Batch, Vec<usize>)> {
+        Some((**self.batch?, self.rows.rows().collect()))
+    }
+
     /// Randomness for this seed, step and layer. Mix in each [`row`](Self::row), and the result does not depend on how
     /// the batch was split.
     pub fn key(&self) -> Key {
@@ -112,8 +124,7 @@ impl Context<'_> {
     /// tokens that the weight counts, and by your coefficient. The report's loss includes it, in training and in
     /// evaluation, and its [metrics](crate::Metrics) have it under `name`. Terms of one name are added up.
     ///
-    /// A loss over statistics of the rows, such as the balance loss of a mixture of experts, sees one microbatch at a
-    /// time, so it depends on how the batch is split.
+    /// A loss over statistics of several rows sees one microbatch at a time, so it depends on how the batch is split.
     ///
     /// ```
     /// # fn run(logits: &candle_core::Tensor, context: &girandole_runtime::Context) -> candle_core::Result<()> {

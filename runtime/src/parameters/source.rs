@@ -42,7 +42,7 @@ impl Source<'_, '_> {
     pub fn has_value(&self, name: &str) -> bool {
         match self.checkpoint_for(name) {
             Some(checkpoint) => checkpoint.form(name).is_ok(),
-            None if self.model.pretrained().is_some_and(|weights| weights.place(name).is_some()) => true,
+            None if self.model.pretrained().is_some_and(|weights| weights.contains(name)) => true,
             None => matches!(self.model.initial_value(name), Ok(Some(_))),
         }
     }

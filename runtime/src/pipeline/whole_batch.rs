@@ -78,7 +78,7 @@ impl Pipeline<'_> {
             MicrobatchRows::new(batch, 0..batch.rows(), 0, None),
         );
         let (labels, end) = (rows.labels(batch)?, self.layout.parts().count());
-        let input = PassInput { boundary: &boundary, labels: Some(&labels), rows: &rows };
+        let input = PassInput { boundary: &boundary, labels: Some(&labels), rows: &rows, batch: None };
         let pass = self.local_layers.forward(
             end..end,
             input,

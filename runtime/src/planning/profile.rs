@@ -123,8 +123,9 @@ fn measure_layer(
 ) -> Result<Layer> {
     let local_layers = LocalLayers::build(parts, layer..layer + 1, source)?;
     let (settings, saved) = (PassSettings::training(source.seed, 0), || local_layers.saved_bytes.now() as f64);
-    let forward =
-        |settings| local_layers.forward(layer..layer + 1, PassInput { boundary: input, labels, rows }, settings);
+    let forward = |settings| {
+        local_layers.forward(layer..layer + 1, PassInput { boundary: input, labels, rows, batch: None }, settings)
+    };
     // The input counts as the output of the layer before, or as the batch's.
     let of_input: f64 = input.tensors.iter().map(bytes).sum();
     let beside_input = || if saved() > of_input { saved() - of_input } else { saved() };

@@ -26,10 +26,26 @@ use crate::error::{Error, Result, some_of};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Pretrained {
-    /// For each of the model's names, its file and its name there.
-    places: BTreeMap<String, (Arc<TensorFile>, String)>,
+    /// By the model's names.
+    places: BTreeMap<String, Place>,
     may_be_missing: Vec<WildMatch>,
     may_be_unused: Vec<WildMatch>,
+}
+
+type Combine = dyn Fn(Vec<Tensor>) -> candle_core::Result<Tensor> + Send + Sync;
+
+/// Where a tensor's value comes from.
+#[derive(Clone)]
+struct Place {
+    /// Each with its name in its file. There is one, unless they are combined.
+    parts: Vec<(Arc<TensorFile>, String)>,
+    combined: Option<(Vec<usize>, Arc<Combine>)>,
+}
+
+impl std::fmt::Debug for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} of {}", self.parts[0].1, self.parts[0].0.path().display())
+    }
 }
 
 impl Pretrained {
@@ -63,10 +79,23 @@ impl Pretrained {
         Ok(self)
     }
 
-    fn insert(&mut self, name: String, place: (Arc<TensorFile>, String)) -> Result<()> {
+    fn insert(&mut self, name: String, place: Place) -> Result<()> {
         let Some(earlier) = self.places.insert(name.clone(), place.clone()) else { return Ok(()) };
-        let [first, second] = [earlier, place].map(|(file, stored)| format!("{stored} of {}", file.path().display()));
-        Err(Error::Invalid(format!("both {first} and {second} would be the model's {name}")))
+        Err(Error::Invalid(format!("both {earlier:?} and {place:?} would be the model's {name}")))
+    }
+
+    /// Replaces the tensors `parts` by one of this name and shape, which `make` computes from them whenever it is read.
+    pub fn combine(
+        mut self,
+        (name, shape): (&str, &[usize]),
+        parts: &[String],
+        make: impl Fn(Vec<Tensor>) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let take = |part: &String| self.places.remove(part).filter(|place| place.combined.is_none())?.parts.pop();
+        let Some(parts) = parts.iter().map(take).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty()) else {
+            return Err(Error::Invalid(format!("the files lack a part of {name}")));
+        };
+        self.insert(name.into(), Place { parts, combined: Some((shape.into(), Arc::new(make))) }).map(|()| self)
     }
 
     /// Lets the tensor `name`, if it is here, be the value of `other` too.
@@ -78,6 +107,13 @@ impl Pretrained {
     pub fn without(mut self, patterns: impl IntoIterator<Item: AsRef<str>>) -> Self {
         let patterns = compile(patterns);
         self.places.retain(|name, _| !fits(&patterns, name));
+        self
+    }
+
+    /// Only these tensors.
+    pub fn only(mut self, patterns: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        let patterns = compile(patterns);
+        self.places.retain(|name, _| fits(&patterns, name));
         self
     }
 
@@ -98,14 +134,27 @@ impl Pretrained {
         self.places.keys().map(String::as_str)
     }
 
-    /// A tensor's file, and its name there.
+    /// Whether it has this tensor.
+    pub fn contains(&self, name: &str) -> bool {
+        self.places.contains_key(name)
+    }
+
+    /// A tensor's file, and its name there, unless it is [combined](Self::combine).
     pub fn place(&self, name: &str) -> Option<(&TensorFile, &str)> {
-        self.places.get(name).map(|(file, stored)| (&**file, stored.as_str()))
+        self.parts(name).next().filter(|_| self.places[name].combined.is_none())
+    }
+
+    /// The same for each tensor that it is made of.
+    pub fn parts<'a>(&'a self, name: &str) -> impl Iterator<Item = (&'a TensorFile, &'a str)> + use<'a> {
+        self.places.get(name).into_iter().flat_map(|place| &place.parts).map(|(file, stored)| (&**file, &**stored))
     }
 
     /// Reads a tensor to the host, if it is here.
     pub fn read(&self, name: &str) -> Result<Option<Tensor>> {
-        self.place(name).map(|(file, stored)| file.read(stored)).transpose()
+        let Some(place) = self.places.get(name) else { return Ok(None) };
+        let mut parts = self.parts(name).map(|(file, stored)| file.read(stored)).collect::<Result<Vec<_>>>()?;
+        let Some((shape, make)) = &place.combined else { return Ok(parts.pop()) };
+        Ok(Some(make(parts)?.reshape(&shape[..])?))
     }
 
     /// `drawn` has the names that got no value, and `is_used` tells those that a layer asked for.
@@ -127,7 +176,8 @@ impl Pretrained {
 impl From<TensorFile> for Pretrained {
     fn from(file: TensorFile) -> Self {
         let file = Arc::new(file);
-        let places = file.names().into_iter().map(|name| (name.clone(), (file.clone(), name))).collect();
+        let place = |name: String| (name.clone(), Place { parts: vec![(file.clone(), name)], combined: None });
+        let places = file.names().into_iter().map(place).collect();
         Self { places, ..Self::default() }
     }
 }

@@ -25,7 +25,8 @@ pub(crate) struct Stored {
 
 impl Stored {
     pub(super) fn form(&self) -> Form<'_> {
-        Form { name: &self.name, dtype: self.dtype, shape: self.whole.as_ref().unwrap_or(self.own.shape()) }
+        let shape = self.whole.as_ref().unwrap_or(self.own.shape());
+        Form { name: &self.name, dtype: self.dtype, shape, pieces: &[] }
     }
 }
 
@@ -71,12 +72,17 @@ impl ShardedWriter<'_> {
 
     /// Each replica writes its own entry of `lists`, if that has any tensors, and gets their checksums.
     pub(super) fn write(&self, path: &Path, lists: &[&[Stored]]) -> Result<BTreeMap<String, u32>> {
+        let own = lists.get(self.replica).copied().unwrap_or_default();
+        self.write_as(path, lists, &own.iter().map(Stored::form).collect::<Vec<_>>())
+    }
+
+    /// The same, where the file's header has these forms.
+    pub(super) fn write_as(&self, path: &Path, lists: &[&[Stored]], forms: &[Form]) -> Result<BTreeMap<String, u32>> {
         let mut wholes = self.wholes(lists);
         let own = lists.get(self.replica).copied().unwrap_or_default();
         let mut checksums = Ok(Vec::new());
         if !own.is_empty() {
-            let forms: Vec<_> = own.iter().map(Stored::form).collect();
-            checksums = tensor_file::write(path, &forms, wholes.by_ref().take(own.len()));
+            checksums = tensor_file::write(path, forms, wholes.by_ref().take(own.len()));
         }
         // The other replicas need this one's shards, even if its own file has failed.
         wholes.try_for_each(|whole| whole.map(drop))?;

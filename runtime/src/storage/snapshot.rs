@@ -79,7 +79,8 @@ impl Snapshot {
         if self.forms.is_empty() {
             return Ok(BTreeMap::new());
         }
-        let forms: Vec<_> = self.forms.iter().map(|(name, dtype, shape)| Form { name, dtype: *dtype, shape }).collect();
+        let forms: Vec<_> =
+            self.forms.iter().map(|(name, dtype, shape)| Form { name, dtype: *dtype, shape, pieces: &[] }).collect();
         let bytes = self.tensors.iter().map(|slot| {
             // It is locked for as long as it is read.
             let mut slot = slot.lock();

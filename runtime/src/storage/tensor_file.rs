@@ -120,13 +120,22 @@ impl TensorFile {
 }
 
 /// What a file's header says of a tensor.
+#[derive(Clone, Copy)]
 pub(crate) struct Form<'a> {
     pub name: &'a str,
     pub dtype: DType,
     pub shape: &'a Shape,
+    /// Unless there are none, the header lists these in its place. Their elements are its own, in their order.
+    pub pieces: &'a [(String, Vec<usize>)],
 }
 
 impl Form<'_> {
+    /// The names and the shapes under which it is listed.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        let own = self.pieces.is_empty().then(|| (self.name, self.shape.dims()));
+        own.into_iter().chain(self.pieces.iter().map(|(name, shape)| (&**name, &**shape)))
+    }
+
     pub fn bytes(&self) -> usize {
         self.shape.elem_count() * self.dtype.size_in_bytes()
     }
@@ -157,17 +166,15 @@ fn write_whole(
     tensors: impl Iterator<Item = Result<impl AsRef<[u8]>>>,
 ) -> Result<Vec<u32>> {
     let mut end = 0;
-    let locate = |Form { name, dtype, shape }: &Form| {
+    let locate = |(dtype, (name, shape)): (DType, (&str, &[usize]))| {
         let start = end;
-        end += shape.elem_count() * dtype.size_in_bytes();
-        (
-            name.to_string(),
-            TensorInfo { dtype: (*dtype).into(), shape: shape.dims().into(), data_offsets: (start, end) },
-        )
+        end += shape.iter().product::<usize>() * dtype.size_in_bytes();
+        (name.to_string(), TensorInfo { dtype: dtype.into(), shape: shape.into(), data_offsets: (start, end) })
     };
+    let entries = forms.iter().flat_map(|form| form.entries().map(|entry| (form.dtype, entry)));
     // Older versions of transformers refuse a file without this entry.
     let notes = HashMap::from([("format".into(), "pt".into())]);
-    let header = Metadata::new(Some(notes), forms.iter().map(locate).collect()).map_err(candle_core::Error::from)?;
+    let header = Metadata::new(Some(notes), entries.map(locate).collect()).map_err(candle_core::Error::from)?;
     let mut header = serde_json::to_vec(&header).map_err(candle_core::Error::wrap)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 

@@ -49,7 +49,7 @@ fn a_matrix_in_4_bits_is_decoded_to_the_hosts_bits() -> candle_core::Result<()> 
 
     let device = prepared();
     for (stored, is_nested, width) in [(DType::F32, true, 200), (DType::F16, true, 201), (DType::BF16, false, 3)] {
-        let packed = Packed { rows: 91, width, is_nested };
+        let packed = Packed { rows: 91, width, is_nested, block: Packed::NF4_BLOCK };
         let words = packed.quantize(&random(1, &[packed.rows, width], stored))?;
         for dtype in [DType::F32, DType::BF16] {
             let [found, expected] = [&device, &Device::Cpu].map(|device| {
@@ -72,7 +72,7 @@ fn the_widest_norms_and_heads_agree_too() -> candle_core::Result<()> {
     for (width, dtype) in [(4096, DType::BF16), (4104, DType::BF16), (8192, DType::F32), (8200, DType::F32)] {
         let results = |kernels: &dyn Kernels, device: &Device| {
             let buffer = |seed, rows| Buffer::of(&random(seed, &[rows, width], dtype).to_device(device)?);
-            let norm = Norm { weight: buffer(0, 1)?, bias: None, epsilon: 1e-5 };
+            let norm = Norm { weight: buffer(0, 1)?, bias: None, offset: 0.0, epsilon: 1e-5 };
             let (input, output) = kernels.norm(buffer(1, 2)?, None, &norm)?;
             let gradient = kernels.norm_backward(&input, buffer(2, 2)?, &norm, NormExtras::default())?.0;
             candle_core::Tensor::cat(&[output.to_tensor()?, gradient.to_tensor()?], 0)
@@ -81,11 +81,7 @@ fn the_widest_norms_and_heads_agree_too() -> candle_core::Result<()> {
         super::assert_close("a wide norm", &found, &expected, super::tolerance(dtype));
     }
     let wide = |head_width| Attention { heads: 1, key_heads: 1, head_width, window: None, mask: None };
-    compare(
-        &device,
-        DType::F32,
-        &Case { lengths: vec![5], slice: 2..4, width: 4, attentions: vec![wide(256), wide(258)], seed: 0 },
-    )
+    compare(&device, DType::F32, &Case { attentions: vec![wide(256), wide(258)], ..Case::plain(vec![5], 2..4, 4) })
 }
 
 #[test]

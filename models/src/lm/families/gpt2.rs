@@ -3,6 +3,7 @@
 use girandole_kernels::Activation;
 use serde_json::json;
 
+use super::llama::LLAMA;
 use crate::Result;
 use crate::lm::config::Config;
 use crate::lm::decoder::{AttentionSpec, Block, Decoder, Dropouts, Family, FeedForwardSpec, Positions};
@@ -12,17 +13,18 @@ const GPT2: Family = Family {
     context_key: "n_positions",
     reads_token_types: true,
     has_layer_norms: true,
+    settle_config: |_| Ok(()),
     inputs_first: true,
     token_table: "transformer.wte.weight",
     blocks: "transformer.h",
     attention_norm: "ln_1",
     attention_inputs: &["attn.c_attn"],
-    head_norms: None,
     attention_output: "attn.c_proj",
     feed_forward_norm: "ln_2",
     feed_forward_inputs: &["mlp.c_fc"],
     feed_forward_output: "mlp.c_proj",
     final_norm: "transformer.ln_f",
+    ..LLAMA
 };
 
 /// transformers' names of GELU, and of its tanh approximation.
@@ -58,6 +60,8 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
             activation: if is_exact { Activation::ExactGelu } else { Activation::Gelu },
             bias: true,
         },
+        delta_net: None,
+        experts: None,
     };
     Ok(Decoder {
         family: &GPT2,
@@ -67,6 +71,9 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
         blocks: vec![block; blocks],
         epsilon: config.positive("layer_norm_epsilon")?.unwrap_or(1e-5),
         positions: Positions::Learned("transformer.wpe.weight"),
+        windowed_positions: None,
+        embedding_scale: 1.0,
+        balance_loss: 0.0,
         dropouts: Dropouts {
             embedding: Some(config.probability("embd_pdrop", 0.1)?),
             attention: config.probability("attn_pdrop", 0.1)?,

@@ -6,13 +6,23 @@ use serde_json::json;
 use super::rope;
 use crate::Result;
 use crate::lm::config::Config;
-use crate::lm::decoder::{AttentionSpec, Block, Decoder, Dropouts, Family, FeedForwardSpec};
+use crate::lm::decoder::{AttentionSpec, Block, Decoder, Dropouts, ExpertLayout, Family, FeedForwardSpec};
 
 pub(super) const LLAMA: Family = Family {
     class: "LlamaForCausalLM",
     context_key: "max_position_embeddings",
     reads_token_types: false,
     has_layer_norms: false,
+    norm_offset: 0.0,
+    has_sinks: false,
+    gates_attention: false,
+    experts: ExpertLayout {
+        router: "mlp.gate",
+        inputs_first: false,
+        apart: Some(("mlp", ["gate_proj", "up_proj", "down_proj"])),
+    },
+    carried: &[],
+    settle_config: rope::in_earlier_form,
     inputs_first: false,
     token_table: "model.embed_tokens.weight",
     blocks: "model.layers",
@@ -23,6 +33,7 @@ pub(super) const LLAMA: Family = Family {
     feed_forward_norm: "post_attention_layernorm",
     feed_forward_inputs: &["mlp.gate_proj", "mlp.up_proj"],
     feed_forward_output: "mlp.down_proj",
+    output_norms: None,
     final_norm: "model.norm",
 };
 
@@ -34,11 +45,19 @@ pub(super) struct Defaults {
     pub context: usize,
     pub key_heads: Option<usize>,
     pub head_width: Option<usize>,
+    /// The share of a head that the rotary embedding turns, in a family that can turn less than all.
+    pub turned_share: Option<f64>,
 }
 
 impl Defaults {
-    pub const LLAMA: Self =
-        Self { vocabulary: 32000, intermediate_size: 11008, context: 2048, key_heads: None, head_width: None };
+    pub const LLAMA: Self = Self {
+        vocabulary: 32000,
+        intermediate_size: 11008,
+        context: 2048,
+        key_heads: None,
+        head_width: None,
+        turned_share: None,
+    };
 }
 
 pub(super) fn read(config: &Config) -> Result<Decoder> {
@@ -51,7 +70,7 @@ pub(super) fn read(config: &Config) -> Result<Decoder> {
         );
     }
     let (bias, feed_forward_bias) = (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
-    for Block { attention, feed_forward } in &mut decoder.blocks {
+    for Block { attention, feed_forward, .. } in &mut decoder.blocks {
         (attention.bias, attention.output_bias, feed_forward.bias) = (bias, bias, feed_forward_bias);
     }
     Ok(decoder)
@@ -78,9 +97,12 @@ pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Def
     let block = Block {
         attention: AttentionSpec { heads, key_heads, head_width, window: None, bias: false, output_bias: false },
         feed_forward: FeedForwardSpec { intermediate_size, activation: Activation::SwiGlu, bias: false },
+        delta_net: None,
+        experts: None,
     };
+    let turned = rope::turned_width(config, head_width, defaults.turned_share)?;
     let (positions, context) =
-        rope::read(config, head_width, config.size(&["max_position_embeddings"], defaults.context)?)?;
+        rope::read(config, turned, config.size(&["max_position_embeddings"], defaults.context)?)?;
     Ok(Decoder {
         family,
         vocabulary,
@@ -89,6 +111,9 @@ pub(super) fn read_sizes(config: &Config, family: &'static Family, defaults: Def
         blocks: vec![block; blocks],
         epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
         positions,
+        windowed_positions: None,
+        embedding_scale: 1.0,
+        balance_loss: 0.0,
         dropouts: Dropouts {
             embedding: None,
             attention: config.probability("attention_dropout", 0.0)?,

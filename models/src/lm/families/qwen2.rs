@@ -10,7 +10,7 @@ use crate::lm::decoder::{AttentionSpec, Decoder, Family};
 const QWEN2: Family = Family { class: "Qwen2ForCausalLM", ..LLAMA };
 
 pub(super) const DEFAULTS: Defaults =
-    Defaults { vocabulary: 151_936, intermediate_size: 22016, context: 32768, key_heads: Some(32), head_width: None };
+    Defaults { vocabulary: 151_936, intermediate_size: 22016, context: 32768, key_heads: Some(32), ..Defaults::LLAMA };
 
 pub(super) fn read(config: &Config) -> Result<Decoder> {
     with_attention(llama::read_sizes(config, &QWEN2, DEFAULTS)?, [true, false], config)
@@ -33,13 +33,24 @@ fn windows(config: &Config, blocks: usize) -> Result<Vec<Option<usize>>> {
     Ok(windows_by_type(config, blocks, window)?.unwrap_or_else(by_number))
 }
 
+/// The same. Without `layer_types`, all blocks have it but the last of each `period`.
+pub(super) fn windows_in_turn(
+    config: &Config,
+    blocks: usize,
+    window: Option<usize>,
+    period: usize,
+) -> Result<Vec<Option<usize>>> {
+    let in_turn = || (1..=blocks).map(|block| window.filter(|_| !block.is_multiple_of(period))).collect();
+    Ok(windows_by_type(config, blocks, window)?.unwrap_or_else(in_turn))
+}
+
 /// Each block's window, if the config has `layer_types`.
 pub(super) fn windows_by_type(
     config: &Config,
     blocks: usize,
     window: Option<usize>,
 ) -> Result<Option<Vec<Option<usize>>>> {
-    let Some((_, types)) = config.find(&["layer_types"]) else { return Ok(None) };
+    let Some(types) = config.layer_types(blocks)? else { return Ok(None) };
     let of_type = |kind: &Value| match kind.as_str() {
         Some("full_attention") => Ok(None),
         Some("sliding_attention") if window.is_some() => Ok(window),
@@ -48,10 +59,5 @@ pub(super) fn windows_by_type(
         }
         _ => Err(config.error(format!("layer_types has {kind}, which is not implemented"))),
     };
-    let types = types.as_array().filter(|types| types.len() == blocks);
-    types
-        .ok_or_else(|| config.error(format!("layer_types must be a list of {blocks} types")))?
-        .iter()
-        .map(|kind| of_type(kind).map(Some))
-        .collect()
+    types.iter().map(|kind| of_type(kind).map(Some)).collect()
 }

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::lm::config::Config;
 use crate::lm::decoder::{Decoder, Family};
 
-const QWEN3: Family =
+pub(super) const QWEN3: Family =
     Family { class: "Qwen3ForCausalLM", head_norms: Some(["self_attn.q_norm", "self_attn.k_norm"]), ..LLAMA };
 
 pub(super) fn read(config: &Config) -> Result<Decoder> {

@@ -31,7 +31,7 @@ fn settings(config: &Config) -> Result<Config> {
 }
 
 /// Rewrites a config's settings in the earlier form, which transformers 4 and 5 both read.
-pub(in crate::lm) fn in_earlier_form(config: &mut Config) -> Result<()> {
+pub(super) fn in_earlier_form(config: &mut Config) -> Result<()> {
     let mut scaling = settings(config)?.entries;
     config.entries.retain(|key, _| key != "rope_parameters" && key != "rope_scaling");
     config.entries.extend(scaling.remove_entry("rope_theta"));
@@ -42,10 +42,23 @@ pub(in crate::lm) fn in_earlier_form(config: &mut Config) -> Result<()> {
     Ok(())
 }
 
-/// Also returns the most tokens in a row, for a config that gives `context`.
+/// How many of a head's elements turn. With no `default` share, they must be all.
+pub(super) fn turned_width(config: &Config, head_width: usize, default: Option<f64>) -> Result<usize> {
+    const KEY: &str = "partial_rotary_factor";
+    let rope = settings(config)?;
+    let Some(default) = default else { return rope.only(KEY, &[json!(1)]).map(|()| head_width) };
+    match (rope.positive(KEY)?.unwrap_or(default) * head_width as f64) as usize {
+        width if width > 0 && width <= head_width && width.is_multiple_of(2) => Ok(width),
+        width => {
+            Err(rope
+                .error(format!("{KEY} would turn {width} of a head's {head_width} elements, which are no pairs of it")))
+        }
+    }
+}
+
+/// For heads of which `head_width` elements turn. Also returns the most tokens in a row, for a config that gives `context`.
 pub(super) fn read(config: &Config, head_width: usize, context: usize) -> Result<(Positions, usize)> {
     let rope = settings(config)?;
-    rope.only("partial_rotary_factor", &[json!(1)])?;
     if let Some((key, _)) = rope.entries.iter().find(|(_, value)| value.is_object()) {
         return Err(rope.error(format!("rope_parameters has settings for {key}, which is not implemented")));
     }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use self::cache::{Repository, Snapshot};
 use self::client::Client;
-use super::companions::{GENERATION_FILES, TEMPLATES};
+use super::companions::{GENERATION_FILES, PROCESSOR_FILES, TEMPLATES};
 use super::weights::{INDEX, SINGLE, shards};
 use girandole_data::tokenizer::{SETTINGS_FILES, VOCABULARY_FILES};
 
@@ -40,14 +40,16 @@ pub(super) fn fetch(id: &str, revision: &str, config_only: bool) -> Result<(Path
     }
     repository.set(revision, &snapshot)?;
     // Refuse a model that cannot be trained before fetching gigabytes of it.
-    super::read_decoder(&super::Config::read(&snapshot.folder.join("config.json"))?)?;
+    let config = super::Config::read(&snapshot.folder.join("config.json"))?;
+    super::read_decoder(&config)?;
+    let processor_files = if super::text_config(&config)?.is_some() { &PROCESSOR_FILES[..] } else { &[] };
     if config_only {
         return Ok((snapshot.folder, false));
     }
 
     // The weights come last, so that a fetch which is cut short never passes for a whole one.
     let had_weights = has_weights(&snapshot);
-    let is_complete = match fetch_small_files(&snapshot, &client) {
+    let is_complete = match fetch_small_files(&snapshot, &client, processor_files) {
         Err(error) if had_weights && !error.is::<std::io::Error>() => {
             girandole_runtime::warn(format_args!("the hub did not answer, so the cache's files are used: {error}"));
             false
@@ -72,10 +74,10 @@ fn has_weights(snapshot: &Snapshot) -> bool {
         || shards(&snapshot.folder.join(INDEX)).is_ok_and(|all| all.iter().all(|name| snapshot.has(name)))
 }
 
-fn fetch_small_files(snapshot: &Snapshot, client: &Client) -> Result<(), Failure> {
+fn fetch_small_files(snapshot: &Snapshot, client: &Client, more: &[&str]) -> Result<(), Failure> {
     let older_files =
         if snapshot.get(VOCABULARY_FILES[0], client)? { &[SENTENCEPIECE] } else { &VOCABULARY_FILES[1..] };
-    for name in older_files.iter().chain(&SETTINGS_FILES).chain(&GENERATION_FILES) {
+    for name in older_files.iter().chain(&SETTINGS_FILES).chain(&GENERATION_FILES).chain(more) {
         snapshot.get(name, client)?;
     }
     // The cache cannot say that a folder is whole, so it is listed whenever anything else has to be asked for.

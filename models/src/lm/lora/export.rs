@@ -1,22 +1,29 @@
 //! Writes an adapter as a PEFT folder, or added into the base model's weights.
 
+use std::collections::BTreeMap;
+
 use candle_core::{DType, Tensor};
 use girandole_comm::Communicator;
 use girandole_runtime::{Export, Model, Trained};
 use serde_json::{Value, json};
 
-use super::whole::{own_name, stored_name};
-use super::{Adapter, TOKEN_ROWS, WEIGHTS, is_adapters};
+use super::whole::stored_name;
+use super::{Adapter, PREFIX, TOKEN_ROWS, WEIGHTS, experts, is_adapters, vision};
 use crate::Result;
+use crate::lm::arrangement::name_with_vision;
+use crate::lm::decoder::module_of;
 use crate::lm::{HEAD, LanguageModel, Shapes};
 
 impl Adapter {
     /// `base` is the base model's folder or hub id.
-    pub(in crate::lm) fn config_text(&self, base: Option<&str>) -> String {
+    pub(in crate::lm) fn config_text(&self, base: Option<&str>, has_vision: bool) -> String {
         let mut config = self.config.entries.clone();
         config.insert("base_model_name_or_path".into(), json!(base));
         config.insert("inference_mode".into(), json!(true));
         config.remove("revision");
+        if has_vision && self.config.find(&["exclude_modules"]).is_none() {
+            config.insert("exclude_modules".into(), json!(vision::OTHER_MODULES));
+        }
         format!("{:#}\n", Value::Object(config))
     }
 }
@@ -44,8 +51,15 @@ impl LanguageModel {
         // PEFT looks for both names of a tied table.
         let of_head = |name: String| if name == HEAD && self.decoder.tied { table.into() } else { name };
         shapes.extend(shapes.get(table).filter(|_| self.decoder.tied).map(|shape| (HEAD.into(), shape.clone())));
-        let shapes = shapes.into_iter().map(|(name, shape)| (stored_name(&name, &self.decoder), shape)).collect();
-        Ok(export.write_computed(comm, Some(WEIGHTS), &shapes, |name| weight(trained, &of_head(own_name(name))))?)
+        let stored = |name: &str| match stored_name(name, &self.decoder) {
+            stored if self.has_vision() => format!("{PREFIX}{}", name_with_vision(&stored)),
+            stored => format!("{PREFIX}{stored}"),
+        };
+        let names: BTreeMap<_, _> = shapes.keys().map(|name| (stored(name), of_head(name.clone()))).collect();
+        let shapes =
+            shapes.into_iter().map(|(name, shape)| (stored(&name), experts::stored_shape(&name, shape))).collect();
+        let value = |stored: &str| Ok(experts::stored(stored, weight(trained, &names[stored])?)?);
+        Ok(export.write_computed(comm, Some(WEIGHTS), &shapes, value)?)
     }
 
     pub(in crate::lm) fn write_merged_files(&self, export: &Export) -> Result<()> {
@@ -79,7 +93,7 @@ impl LanguageModel {
         name: &str,
         read: impl Fn(&str) -> girandole_runtime::Result<Tensor>,
     ) -> girandole_runtime::Result<Tensor> {
-        let (base, module) = (read(name)?, name.strip_suffix(".weight").unwrap_or(name));
+        let (base, module) = (read(name)?, module_of(name));
         let part =
             |end: &str| Ok::<_, girandole_runtime::Error>(read(&format!("{module}{end}"))?.to_dtype(DType::F32)?);
         if let Some(tokens) = self.decoder.token_rows.get(module) {
@@ -92,9 +106,14 @@ impl LanguageModel {
         let Some(size) = self.decoder.adapters.get(module) else { return Ok(base) };
         let change = match name == self.decoder.family.token_table {
             true => part(".lora_embedding_B")?.matmul(&part(".lora_embedding_A")?)?,
-            false => part(".lora_B.weight")?.matmul(&part(".lora_A.weight")?)?,
+            false => {
+                let (up, down) = (part(".lora_B.weight")?, part(".lora_A.weight")?);
+                // Experts have a pair of factors each.
+                up.matmul(&down.reshape([&up.dims()[..up.rank() - 2], &[size.rank, down.dim(1)?]].concat())?)?
+            }
         };
-        let is_turned = name == self.decoder.family.token_table || (self.decoder.family.inputs_first && name != HEAD);
+        let is_turned =
+            name == self.decoder.family.token_table || (self.decoder.is_inputs_first(module) && name != HEAD);
         Ok((base.to_dtype(DType::F32)? + (if is_turned { change.t()? } else { change } * size.scale)?)?)
     }
 }

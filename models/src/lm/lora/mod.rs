@@ -1,12 +1,14 @@
 //! Low-rank adapters (LoRA) on a frozen model, in the format of PEFT.
 
+mod experts;
 mod export;
 mod peft;
 mod stopping;
 mod table;
+mod vision;
 mod whole;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use girandole_runtime::{Checkpoint, Pretrained, TensorFile};
@@ -43,7 +45,7 @@ pub struct Lora {
 }
 
 impl Lora {
-    /// An adapter of this rank on every linear layer of the blocks.
+    /// An adapter of this rank on every linear layer of the blocks, and on their experts.
     pub fn new(rank: usize) -> Self {
         Self { rank, alpha: rank as f64, targets: None, trained: Vec::new() }
     }
@@ -95,14 +97,13 @@ impl LanguageModel {
     ///
     /// Checkpoints then hold only the adapter, and an [export](Self::export) is a PEFT folder.
     pub fn lora(self, Lora { rank, alpha, targets, trained }: Lora) -> Result<Self> {
-        let modules: Vec<_> = self.decoder.linear_modules().map(|module| module.name).collect();
-        let mut names: Vec<_> = modules.iter().map(|module| short_name(module).to_string()).collect();
-        names.sort();
-        names.dedup();
+        let of_blocks = || self.decoder.linear_modules().chain(self.decoder.expert_modules()).map(|module| module.name);
+        let names = Vec::from_iter(BTreeSet::from_iter(of_blocks().map(|module| short_name(&module).to_string())));
         let [embedding, head] = self.decoder.table_modules();
-        let all = || modules.iter().map(String::as_str).chain([embedding, head]);
+        let [modules, parameters] = experts::split_targets(targets.unwrap_or(names.clone()), &self.decoder)?;
+        let all = || self.decoder.linear_modules().map(|module| module.name).chain([embedding.into(), head.into()]);
         let tables = format!("{}, {head}", short_name(embedding));
-        if let Some(unknown) = targets.iter().flatten().find(|target| !all().any(|own| peft::ends_in(own, target))) {
+        if let Some(unknown) = modules.iter().find(|target| !all().any(|own| peft::ends_in(&own, target))) {
             let names = names.join(", ");
             return Err(Error::Invalid(format!(
                 "{unknown:?} is none of the layers to adapt, which are {names}, {tables}"
@@ -121,9 +122,12 @@ impl LanguageModel {
         let alpha = if alpha.fract() == 0.0 && alpha < 1e15 { json!(alpha as u64) } else { json!(alpha) };
         let mut config = json!({
             "peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "r": rank, "lora_alpha": alpha,
-            "lora_dropout": 0.0, "target_modules": targets.unwrap_or(names),
+            "lora_dropout": 0.0, "target_modules": modules,
             "fan_in_fan_out": self.decoder.family.inputs_first,
         });
+        if !parameters.is_empty() {
+            config["target_parameters"] = json!(parameters);
+        }
         if !trained.is_empty() {
             config["modules_to_save"] = json!(trained);
         }
@@ -148,9 +152,22 @@ impl LanguageModel {
         let file = TensorFile::open(&path)?;
         let shape = |name: String| Ok((whole::own_name(&name), file.form(&name)?.1.into()));
         let stored = file.names().into_iter().map(shape).collect::<Result<Shapes>>()?;
+        let is_of_one_expert = |name: &&String| name.contains(".experts.0.");
+        if let Some(name) = stored.keys().find(is_of_one_expert) {
+            let advice = "Load it with a current PEFT and save it again, which makes one adapter of all experts";
+            return Err(Error::file(
+                &path,
+                format!("it adapts each expert apart, as in {name}, which is not implemented. {advice}"),
+            ));
+        }
         let mut model = self.adapt(config, &stored)?;
-        let given = Pretrained::from(file).rename(whole::own_name)?.without(whole::repeats(&model.decoder));
         let own: Shapes = model.shapes().into_iter().filter(|(name, _)| model.is_in_adapter(name)).collect();
+        let of_experts: BTreeMap<_, _> =
+            own.keys().filter_map(|name| Some((experts::stored_name(name, &model.decoder)?, name.clone()))).collect();
+        let own_name =
+            |stored: &str| of_experts.get(&whole::bare_name(stored)).cloned().unwrap_or(whole::own_name(stored));
+        let given = Pretrained::from(file).rename(own_name)?.without(whole::repeats(&model.decoder));
+        let given = experts::in_own_shapes(vision::without_idle_adapters(given, &model.decoder)?, &own)?;
         weights::check(&given, &own, (&path, CONFIG))?;
         model.weights = Some(model.weights.unwrap_or_default().without(own.keys()).join(given)?);
         let taught = Config::read(&folder.join("generation_config.json")).map(|config| config.end_tokens());
@@ -202,8 +219,17 @@ impl LanguageModel {
     pub fn adapter_dropout(mut self, probability: f64) -> Result<Self> {
         let adapter = self.adapter_mut()?;
         adapter.config.entries.insert("lora_dropout".into(), json!(probability));
-        self.decoder.dropouts.adapter = adapter.config.probability("lora_dropout", 0.0)?;
-        Ok(self)
+        let config = adapter.config.clone();
+        self.read_adapter_dropout(&config).map(|()| self)
+    }
+
+    fn read_adapter_dropout(&mut self, config: &Config) -> Result<()> {
+        self.decoder.dropouts.adapter = config.probability("lora_dropout", 0.0)?;
+        let has_parameters = config.find(&["target_parameters"]).is_some_and(|(_, names)| names != &json!([]));
+        match self.decoder.dropouts.adapter > 0.0 && has_parameters {
+            true => Err(config.error("an adapter of experts takes no lora_dropout, as in PEFT")),
+            false => Ok(()),
+        }
     }
 
     /// Makes an [export](Self::export) the whole model, with the adapter added into its weights.
@@ -240,7 +266,8 @@ impl LanguageModel {
         }
         let (base, was_tied) = (self.shapes(), self.decoder.tied);
         self.decoder.adapters = peft::read(&config, &self.decoder)?;
-        self.decoder.dropouts.adapter = config.probability("lora_dropout", 0.0)?;
+        self.read_adapter_dropout(&config)?;
+        self.keep_mxfp4();
         let whole = whole::read(&config, &mut self.decoder, &base, stored)?;
         // PEFT drops the head's name from what it saves of a tied pair, but needs it to tie them again.
         let is_pair = self.decoder.tied && whole.get(self.decoder.family.token_table) == Some(&true);

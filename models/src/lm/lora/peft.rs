@@ -5,11 +5,12 @@ use tokenizers::utils::SysRegex;
 
 use super::LowRankSizes;
 use crate::Result;
+use crate::lm::arrangement::name_with_vision;
 use crate::lm::config::Config;
-use crate::lm::decoder::{Decoder, LowRankSize, Positions};
+use crate::lm::decoder::{Decoder, LowRankSize, Positions, weight_of};
 
 /// Settings that are read, or that change nothing in a finished adapter. Any other must be off.
-const KNOWN: [&str; 28] = [
+const KNOWN: [&str; 29] = [
     "alpha_pattern",
     "auto_mapping",
     "base_model_name_or_path",
@@ -35,6 +36,7 @@ const KNOWN: [&str; 28] = [
     "revision",
     "runtime_config",
     "target_modules",
+    "target_parameters",
     "task_type",
     "trainable_token_indices",
     "use_rslora",
@@ -43,6 +45,8 @@ const KNOWN: [&str; 28] = [
 pub(super) fn read(config: &Config, decoder: &Decoder) -> Result<LowRankSizes> {
     refuse_other_methods(config, decoder)?;
     let (targets, excluded) = (Modules::read(config, "target_modules")?, Modules::read(config, "exclude_modules")?);
+    let parameters = Modules::read(config, "target_parameters")?;
+    let targets = targets.or(parameters.as_ref().map(|_| Modules::Names(Vec::new())));
     let targets = targets.ok_or_else(|| config.error("it has no target_modules"))?;
     let is_chosen = |name: &str| targets.has(name) && !excluded.as_ref().is_some_and(|excluded| excluded.has(name));
     let is_named = |name: &&str| !matches!(targets, Modules::AllLinear) && is_chosen(name);
@@ -56,7 +60,19 @@ pub(super) fn read(config: &Config, decoder: &Decoder) -> Result<LowRankSizes> {
     let ranks = Patterns::read(config, "rank_pattern", |section, key| section.size(&[key], rank))?;
     let alphas = Patterns::read(config, "alpha_pattern", |section, key| Ok(section.positive(key)?.unwrap_or(alpha)))?;
 
+    let size_of = |name: &str| {
+        let rank = ranks.of(name, config)?.unwrap_or(rank);
+        let divisor = if is_stabilised { (rank as f64).sqrt() } else { rank as f64 };
+        Ok::<_, crate::Error>(LowRankSize { rank, scale: alphas.of(name, config)?.unwrap_or(alpha) / divisor })
+    };
+
     let mut sizes = LowRankSizes::new();
+    for module in decoder.expert_modules().chain(decoder.router_modules()).chain(decoder.linear_modules()) {
+        let weight = weight_of(&module.name);
+        if parameters.as_ref().is_some_and(|parameters| parameters.has(&weight)) {
+            sizes.insert(module.name, size_of(&weight)?);
+        }
+    }
     let linear =
         decoder.linear_modules().filter(|module| is_chosen(&module.name)).map(|own| (own.name, Some(own.block)));
     for (name, block) in
@@ -65,10 +81,7 @@ pub(super) fn read(config: &Config, decoder: &Decoder) -> Result<LowRankSizes> {
         // As in PEFT, a whole name counts whatever its block.
         let is_whole_name = matches!(&targets, Modules::Names(names) if names.contains(&name));
         if blocks.is_empty() || block.is_some_and(|block| blocks.contains(&block)) || is_whole_name {
-            let rank = ranks.of(&name, config)?.unwrap_or(rank);
-            let divisor = if is_stabilised { (rank as f64).sqrt() } else { rank as f64 };
-            let scale = alphas.of(&name, config)?.unwrap_or(alpha) / divisor;
-            sizes.insert(name, LowRankSize { rank, scale });
+            sizes.insert(name.clone(), size_of(&name)?);
         }
     }
     if sizes.is_empty() {
@@ -129,7 +142,12 @@ impl Modules {
         }))
     }
 
+    /// Under its name in the text model, or within one with vision.
     fn has(&self, module: &str) -> bool {
+        self.has_name(module) || (!matches!(self, Self::AllLinear) && self.has_name(&name_with_vision(module)))
+    }
+
+    fn has_name(&self, module: &str) -> bool {
         match self {
             Self::AllLinear => true,
             Self::Names(names) => names.iter().any(|name| ends_in(module, name)),

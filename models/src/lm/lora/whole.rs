@@ -8,8 +8,9 @@ use serde_json::Value;
 use super::peft::ends_in;
 use super::{PREFIX, TOKEN_ROWS, is_adapters};
 use crate::Result;
+use crate::lm::arrangement::text_name;
 use crate::lm::config::Config;
-use crate::lm::decoder::Decoder;
+use crate::lm::decoder::{Decoder, weight_of};
 use crate::lm::{HEAD, Shapes};
 
 pub(super) const TOKENS_KEY: &str = "trainable_token_indices";
@@ -17,22 +18,26 @@ pub(super) const TOKENS_KEY: &str = "trainable_token_indices";
 /// By their names in the model, whether each is trained.
 pub(super) type WholeTensors = BTreeMap<String, bool>;
 
-/// The model's name for a tensor of a PEFT file, where a wrapped module's own weight is one level down.
-pub(super) fn own_name(stored: &str) -> String {
-    let name = stored.strip_prefix(PREFIX).unwrap_or(stored);
-    [".token_adapter.base_layer", ".base_layer", ".modules_to_save"]
-        .iter()
-        .fold(name.into(), |name: String, level| name.replace(level, ""))
+/// The name of a PEFT file's tensor within the text model.
+pub(super) fn bare_name(stored: &str) -> String {
+    text_name(stored.strip_prefix(PREFIX).unwrap_or(stored))
 }
 
-/// The reverse of [`own_name`].
+/// The model's name for it. A wrapped module's own weight is one level down.
+pub(super) fn own_name(stored: &str) -> String {
+    [".token_adapter.base_layer", ".base_layer", ".modules_to_save"]
+        .iter()
+        .fold(bare_name(stored), |name: String, level| name.replace(level, ""))
+}
+
+/// The reverse of [`own_name`], with no prefix.
 pub(super) fn stored_name(name: &str, decoder: &Decoder) -> String {
     match name.strip_suffix(".weight") {
-        Some(module) if decoder.adapters.contains_key(module) => format!("{PREFIX}{module}.base_layer.weight"),
+        Some(module) if decoder.adapters.contains_key(module) => format!("{module}.base_layer.weight"),
         Some(module) if decoder.token_rows.contains_key(module) => {
-            format!("{PREFIX}{module}.token_adapter.base_layer.weight")
+            format!("{module}.token_adapter.base_layer.weight")
         }
-        _ => format!("{PREFIX}{name}"),
+        _ => super::experts::stored_name(name, decoder).unwrap_or(name.into()),
     }
 }
 
@@ -52,8 +57,9 @@ pub(super) fn read(config: &Config, decoder: &mut Decoder, base: &Shapes, stored
     })?;
     let mut whole: WholeTensors =
         targets.iter().flat_map(|own| tensors_of(own, base)).map(|name| (name.into(), true)).collect();
-    let is_whole = |module: &str| whole.contains_key(&format!("{module}.weight"));
-    if let Some(module) = decoder.linear_modules().find(|module| is_whole(&module.name)) {
+    let is_whole = |module: &str| whole.contains_key(&weight_of(module));
+    if let Some(module) = decoder.linear_modules().chain(decoder.expert_modules()).find(|module| is_whole(&module.name))
+    {
         return Err(
             config.error(format!("it trains all of {}, but only embeddings, norms and the head can be", module.name))
         );

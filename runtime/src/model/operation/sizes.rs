@@ -39,6 +39,8 @@ pub struct MicrobatchSize {
     pub tokens: f64,
     /// The sum of the squares of the rows' lengths. A slice adds what it adds to its row's square.
     pub squares: f64,
+    /// Its rows, of which a slice is one.
+    pub rows: f64,
     /// Its longest row or slice.
     pub longest: f64,
     /// The slice that it has, if any.
@@ -51,6 +53,7 @@ impl MicrobatchSize {
         let lengths = lengths.map(|length| if is_padded { longest } else { length as f64 });
         Self {
             tokens: lengths.clone().sum(),
+            rows: lengths.clone().count() as f64,
             squares: lengths.map(|length| length * length).sum(),
             longest,
             slice: None,
@@ -65,8 +68,8 @@ impl MicrobatchSize {
 
     /// The same with this many times the tokens in each row.
     pub(crate) fn scaled(self, factor: f64) -> Self {
-        let Self { tokens, squares, longest, slice } = self;
-        Self { tokens: tokens * factor, squares: squares * factor * factor, longest: longest * factor, slice }
+        let Self { tokens, squares, longest, .. } = self;
+        Self { tokens: tokens * factor, squares: squares * factor * factor, longest: longest * factor, ..self }
     }
 
     pub(crate) fn mean(all: &[Self]) -> Self {
@@ -74,6 +77,7 @@ impl MicrobatchSize {
         Self {
             tokens: mean(|size| size.tokens),
             squares: mean(|size| size.squares),
+            rows: mean(|size| size.rows),
             longest: mean(|size| size.longest),
             slice: None,
         }
@@ -118,8 +122,13 @@ impl Sizes<'_> {
 
     /// The time of a product with a matrix of this many weights, in billions of operations.
     pub fn product_time(&self, weights: usize) -> f64 {
+        self.sparse_product_time(weights, 1.0)
+    }
+
+    /// The same if each token meets only this share of the weights, as among experts.
+    pub fn sparse_product_time(&self, weights: usize, share: f64) -> f64 {
         // Each microbatch reads the weights and adds to their gradients, which takes about as long as this many tokens.
         let fixed_tokens = if self.target.is_gpu { 400.0 } else { 24.0 };
-        2e-9 * weights as f64 * (self.microbatch.tokens + fixed_tokens)
+        2e-9 * weights as f64 * (share * self.microbatch.tokens + fixed_tokens)
     }
 }

@@ -11,6 +11,7 @@ use candle_core::DType;
 
 use self::listing::{Listing, Stamp};
 use crate::error::{Error, Result};
+use crate::storage::Pretrained;
 use crate::storage::files::list;
 
 const SINGLE: &str = "model.safetensors";
@@ -26,6 +27,8 @@ pub struct Export {
     folder: PathBuf,
     files: BTreeMap<String, Vec<u8>>,
     reserved: BTreeSet<String>,
+    pieces: BTreeMap<String, Vec<(String, Vec<usize>)>>,
+    copied: Pretrained,
     dtype: Option<DType>,
     run: Option<String>,
     shard_bytes: usize,
@@ -34,8 +37,8 @@ pub struct Export {
 impl Export {
     /// The weights alone.
     pub fn new(folder: impl AsRef<Path>) -> Self {
-        let (files, reserved) = Default::default();
-        Self { folder: folder.as_ref().into(), files, reserved, dtype: None, run: None, shard_bytes: 5_000_000_000 }
+        let (folder, (files, reserved, pieces, copied)) = (folder.as_ref().into(), Default::default());
+        Self { folder, files, reserved, pieces, copied, dtype: None, run: None, shard_bytes: 5_000_000_000 }
     }
 
     /// The most bytes in a file of weights, unless one tensor has more. The default is 5 GB.
@@ -57,6 +60,17 @@ impl Export {
         self.dtype.filter(|_| own.is_float()).unwrap_or(own)
     }
 
+    /// Writes the tensor `name` under other names and shapes, whose elements are its own, in their order.
+    pub fn store_as(mut self, name: impl Into<String>, pieces: Vec<(String, Vec<usize>)>) -> Self {
+        self.pieces.insert(name.into(), pieces);
+        self
+    }
+
+    /// Also writes these tensors, bit for bit as their files have them.
+    pub fn copying(self, copied: Pretrained) -> Self {
+        Self { copied, ..self }
+    }
+
     /// Adds a file, by its path within the folder.
     pub fn file(mut self, name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Self {
         self.files.insert(name.into(), bytes.into());
@@ -72,6 +86,7 @@ impl Export {
     /// Refuses a folder that the export would. Call it before training.
     pub fn check(&self) -> Result<()> {
         self.check_paths()?;
+        self.copies()?;
         self.replaced(Listing::read(&self.folder).as_ref()).map(drop)
     }
 

@@ -19,11 +19,20 @@ use crate::gather::gather_written;
 use crate::ranges::share;
 use crate::storage::files::unshared;
 use crate::storage::tensor_file::{self, Form};
-use crate::storage::{Checkpoint, ShardedWriter, Stored};
+use crate::storage::{Checkpoint, ShardedWriter, Stored, TensorFile};
 
 /// The ranks of a job, or with `None` this process alone.
 #[derive(Clone, Copy)]
 struct Writers<'a>(Option<&'a Communicator>);
+
+/// A tensor of another file.
+pub(super) struct Copied<'a> {
+    name: &'a str,
+    file: &'a TensorFile,
+    stored: &'a str,
+    dtype: DType,
+    shape: Shape,
+}
 
 impl Writers<'_> {
     fn rank(self) -> usize {
@@ -40,12 +49,30 @@ impl Writers<'_> {
 }
 
 impl Export {
+    fn form<'a>(&'a self, name: &'a str, dtype: DType, shape: &'a Shape) -> Form<'a> {
+        Form { name, dtype: self.dtype_for(dtype), shape, pieces: self.pieces.get(name).map_or(&[], Vec::as_slice) }
+    }
+
+    /// The tensors that it copies, each with its file and its name there.
+    pub(super) fn copies(&self) -> Result<Vec<Copied<'_>>> {
+        let places = self.copied.names().filter_map(|name| Some((name, self.copied.place(name)?)));
+        let with_form = |(name, (file, stored))| {
+            TensorFile::form(file, stored).map(|(dtype, shape)| Copied {
+                name,
+                file,
+                stored,
+                dtype,
+                shape: shape.into(),
+            })
+        };
+        places.map(with_form).collect()
+    }
+
     /// Writes a checkpoint's weights and buffers, one at a time and with no pipeline.
     pub fn write_checkpoint(&self, checkpoint: &Checkpoint) -> Result<()> {
         self.check()?;
         let saved = checkpoint.names().map(|name| Ok((name, checkpoint.form(name)?))).collect::<Result<Vec<_>>>()?;
-        let forms: Vec<_> =
-            saved.iter().map(|(name, (dtype, shape))| Form { name, dtype: self.dtype_for(*dtype), shape }).collect();
+        let forms: Vec<_> = saved.iter().map(|(name, (dtype, shape))| self.form(name, *dtype, shape)).collect();
         let write = |path: &Path, shard: Range<usize>| {
             let tensors = forms[shard.clone()].iter().map(|form| checkpoint.weight(form.name));
             tensor_file::write(path, &forms[shard], tensors).map(drop)
@@ -69,8 +96,7 @@ impl Export {
         };
         let own: Vec<(_, Shape)> =
             shapes.iter().take(own.end).skip(own.start).map(|(name, shape)| (name, shape.clone().into())).collect();
-        let dtype = self.dtype_for(DType::F32);
-        let forms: Vec<_> = own.iter().map(|(name, shape)| Form { name, dtype, shape }).collect();
+        let forms: Vec<_> = own.iter().map(|(name, shape)| self.form(name, DType::F32, shape)).collect();
         // No other rank takes part in a value, so after any failure of one the job can go on.
         let value = |name: &str| value(name).map_err(|error| Error::Invalid(error.to_string()));
         let write = |path: &Path, shard: Range<usize>| {
@@ -80,10 +106,12 @@ impl Export {
     }
 
     /// All ranks call this together, each with the tensors that it or its first replica answers for.
-    pub(crate) fn write(&self, writer: &ShardedWriter, mut tensors: Vec<Stored>) -> Result<()> {
-        tensors.iter_mut().for_each(|tensor| tensor.dtype = self.dtype_for(tensor.dtype));
-        let forms: Vec<_> = tensors.iter().map(Stored::form).collect();
-        let write = |path: &Path, shard: Range<usize>| writer.write(path, &[&tensors[shard]]).map(drop);
+    pub(crate) fn write(&self, writer: &ShardedWriter, tensors: Vec<Stored>) -> Result<()> {
+        let forms: Vec<_> =
+            tensors.iter().map(Stored::form).map(|own| self.form(own.name, own.dtype, own.shape)).collect();
+        let write = |path: &Path, shard: Range<usize>| {
+            writer.write_as(path, &[&tensors[shard.clone()]], &forms[shard]).map(drop)
+        };
         self.write_files(Writers(Some(writer.comm)), None, (&forms, writer.replica == 0), write)
     }
 
@@ -112,10 +140,36 @@ impl Export {
         write: impl Fn(&Path, Range<usize>) -> Result<()>,
     ) -> Result<()> {
         let (patience, mut swap) = (writers.0.map_or(Duration::from_secs(60), |comm| comm.timeout() / 2), None);
-        let shards = Self::shards(forms, single.map_or(self.shard_bytes, |_| usize::MAX));
-        let sizes =
-            |shard: &Range<usize>| forms[shard.clone()].iter().map(|form| (form.name.into(), form.bytes())).collect();
+        let mut shards = Self::shards(forms, single.map_or(self.shard_bytes, |_| usize::MAX));
+        let fit = |form: &&Form| {
+            form.entries().map(|(_, shape)| shape.iter().product::<usize>()).sum::<usize>() == form.shape.elem_count()
+        };
+        let odd =
+            forms.iter().find(|form| !fit(form)).map(|form| format!("the pieces of {} are not its size", form.name));
+
+        // The first writer's files end with those of the copies.
+        let (own, copies) = (forms.len(), Some(self.copies()?).filter(|_| writers.rank() == 0).unwrap_or_default());
+        let copied =
+            copies.iter().map(|Copied { name, dtype, shape, .. }| Form { name, dtype: *dtype, shape, pieces: &[] });
+        let forms: Vec<_> = forms.iter().copied().chain(copied).collect();
+        shards.extend(
+            Self::shards(&forms[own..], self.shard_bytes).into_iter().map(|shard| own + shard.start..own + shard.end),
+        );
+        let write = |path: &Path, shard: Range<usize>| match shard.start.checked_sub(own) {
+            Some(first) => {
+                let bytes = copies[first..][..shard.len()].iter().map(|copy| copy.file.bytes(copy.stored));
+                tensor_file::write_bytes(path, &forms[shard], bytes).map(drop)
+            }
+            None => write(path, shard),
+        };
+
+        let size = |form: &Form, shape: &[usize]| shape.iter().product::<usize>() * form.dtype.size_in_bytes();
+        let sizes = |shard: &Range<usize>| {
+            let all = forms[shard.clone()].iter();
+            all.flat_map(|form| form.entries().map(move |(name, shape)| (name.into(), size(form, shape)))).collect()
+        };
         let ranks: Vec<Vec<Vec<(String, usize)>>> = writers.gather(self.check_paths().and_then(|()| {
+            odd.map_or(Ok(()), |reason| Err(self.refusal(reason)))?;
             swap = (writers.rank() == 0).then(|| Swap::begin(&self.folder, patience)).transpose()?;
             Ok(shards.iter().filter(|_| has_files).map(sizes).collect())
         }))?;
