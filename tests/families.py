@@ -11,9 +11,11 @@ from comparing import REFERENCE, Case, loss_in_transformers_4, mean_loss
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 
-KNOWN_TO_4 = ["qwen3-moe-tiny", "mixtral-tiny", "gemma3-tiny", "gpt-oss-tiny"]
-CASES = [*KNOWN_TO_4, "qwen3.5-tiny", "qwen3.5-moe-tiny", "gpt-oss-mxfp4"]
+KNOWN_TO_4 = ["qwen3-moe-tiny", "mixtral-tiny", "gemma3-tiny"]
+# transformers 4 takes no notice of `swiglu_limit`.
+CASES = [*KNOWN_TO_4, "gpt-oss-tiny", "qwen3.5-tiny", "qwen3.5-moe-tiny", "gpt-oss-mxfp4"]
 FLAGS = "--batch-size 7 --lr 0.01"
+transformers.logging.disable_progress_bar()
 
 
 def config_of(folder):

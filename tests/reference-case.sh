@@ -9,6 +9,7 @@ use_case() {
     case_folder=tests/reference/$1
     case_flags=(--model "$case_folder" --data "tests/reference/${2:-$1}/data.jsonl" --no-shuffle --batch-size 7
         --lr 0.001 --weight-decay 0.1 --clip 1 --sample 0 --threads 1 --dtype f32 --no-save)
+    [[ $1 != *dpo* ]] || case_flags+=(--beta 0.2)
     [ ! -d "$case_folder/adapter" ] || case_flags+=(--adapter "$case_folder/adapter")
 }
 use_case gpt2-tiny

@@ -1,17 +1,17 @@
 //! `girandole eval`: a model's loss on some data.
 
-use girandole_models::Dataset;
 use girandole_models::layers::BALANCE_LOSS;
+use girandole_models::{Dataset, LanguageModel, Pairwise, Reference};
 use girandole_runtime::{Evaluation, Pipeline};
 use serde_json::json;
 
 use crate::data_flags::{self, DataFlags};
 use crate::data_progress::Display;
-use crate::flags::{blame, check_length, count};
+use crate::flags::{blame, check_length, count, number};
 use crate::inference::{Failure, Inference, PipelineFlags};
 use crate::paths::quoted;
 use crate::saved::WeightsFlags;
-use crate::train;
+use crate::{pairs, train};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, mut_arg("data", |data| data.required(true)))]
@@ -22,6 +22,9 @@ pub struct EvalArgs {
     /// Rows in one pass
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = count(1..=1 << 20))]
     batch_size: usize,
+    /// For rows with chosen and rejected [default: the run's, or 0.1]
+    #[arg(long, value_name = "B", value_parser = number(f64::MIN_POSITIVE..=f64::MAX))]
+    beta: Option<f64>,
     #[command(flatten)]
     weights: WeightsFlags,
     #[command(flatten)]
@@ -63,17 +66,22 @@ fn open_data(flags: &DataFlags, job: &Inference) -> Result<Dataset, String> {
 }
 
 /// Returns rank 0's output.
-fn evaluate(args: &EvalArgs, job: &Inference, data: &Dataset, pipeline: &mut Pipeline) -> Result<String, Failure> {
+fn evaluate(
+    args: &EvalArgs,
+    job: &Inference,
+    (data, reference): (&Dataset, Option<&Reference>),
+    pipeline: &mut Pipeline,
+) -> Result<String, Failure> {
     pipeline.comm().agree("data", &format!("the hash {:016x} in batches of {}", data.digest(), args.batch_size))?;
     let (is_first, mut total) = (pipeline.comm().rank() == 0, Evaluation::default());
     let (display, batches) = (Display::new("data", is_first), data.rows().div_ceil(args.batch_size) as u64);
     for (done, batch) in (1..).zip(data.batches(args.batch_size)) {
-        total = total + pipeline.evaluate(&batch?)?;
+        total = total + pipeline.evaluate(&*pairs::ready(batch?, reference)?)?;
         display.show_task("evaluating", done, Some(batches));
     }
     let loss = total.loss().filter(|loss| loss.is_finite());
     let loss = loss.ok_or("the loss is not finite: the weights are damaged, or have diverged")?;
-    let perplexity = (loss - total.metrics.get(BALANCE_LOSS).unwrap_or(0.0)).exp();
+    let perplexity = reference.is_none().then(|| (loss - total.metrics.get(BALANCE_LOSS).unwrap_or(0.0)).exp());
     let metrics = || total.metrics.iter().filter_map(|(name, metric)| Some((name, metric.mean()?)));
     let (scored, step) = (data.scored_tokens(), job.checkpoint.as_ref().map(|own| own.step()));
     Ok(match args.format {
@@ -86,11 +94,49 @@ fn evaluate(args: &EvalArgs, job: &Inference, data: &Dataset, pipeline: &mut Pip
             format!("{all}\n")
         }
         Format::Text => format!(
-            "{}loss        {loss:.4}\nperplexity  {perplexity:.2}\nscored      {scored} tokens of {} rows\n{}",
+            "{}loss        {loss:.4}\n{}scored      {scored} tokens of {} rows\n{}",
             step.map(|step| format!("step        {step}\n")).unwrap_or_default(),
+            perplexity.map(|perplexity| format!("perplexity  {perplexity:.2}\n")).unwrap_or_default(),
             data.rows(),
             metrics().map(|(name, value)| format!("{name}  {value:.4}\n")).collect::<String>(),
         ),
+    })
+}
+
+/// What pairs are judged against: a run's starting weights, or the model with no `--adapter`.
+fn starting_weights(args: &EvalArgs, job: &Inference, data: &Dataset) -> Result<(LanguageModel, Reference), String> {
+    let run = args.weights.checkpoint.as_deref().map(train::saved_run).transpose()?.flatten();
+    let adapter = args.weights.adapter.clone().or(run.and_then(|run| run.adapter)).filter(|_| job.checkpoint.is_some());
+    let model = WeightsFlags { adapter, ..args.weights.clone() }.open(None)?.0.for_pairs().frozen();
+    let saved = || job.checkpoint.iter().try_fold(Reference::new(&model)?, Reference::resume);
+    let reference = saved().map_err(blame("model"))?;
+    if !data.batches(args.batch_size).all(|batch| batch.is_ok_and(|batch| reference.has(&batch))) {
+        reference.check_start().map_err(|error| format!("--checkpoint: {error}. Give its --model and --adapter"))?;
+    }
+    if job.checkpoint.is_none() && args.weights.adapter.is_none() {
+        job.say("warning: with no --checkpoint or --adapter the model is its own reference, so every margin is 0");
+    }
+    Ok((model, reference))
+}
+
+fn evaluate_pairs(args: &EvalArgs, mut job: Inference, data: &Dataset) -> Result<String, (String, u8)> {
+    let (start, reference) = starting_weights(args, &job, data).map_err(|refusal| (refusal, 2))?;
+    let of_run = job.checkpoint.as_ref().and_then(|checkpoint| checkpoint.note(pairs::BETA)?.parse().ok());
+    job.model = job.model.for_pairs();
+    let [start, trained] =
+        [&start, &job.model].map(|model| Pairwise::dpo(model, args.beta.or(of_run).unwrap_or(pairs::DEFAULT_BETA)));
+    job.run_ranks(|comm| {
+        let mut reference = reference.clone();
+        match job.build(&start, None, comm.clone())? {
+            Ok(mut built) => {
+                data.batches(args.batch_size).try_for_each(|batch| reference.measure(&mut built, &batch?))?
+            }
+            Err(refusal) => return Ok(Err(refusal)),
+        }
+        match job.build(&trained, job.checkpoint.as_ref(), comm)? {
+            Ok(mut built) => evaluate(args, &job, (data, Some(&reference)), &mut built).map(Ok),
+            Err(refusal) => Ok(Err(refusal)),
+        }
     })
 }
 
@@ -98,5 +144,9 @@ fn evaluate(args: &EvalArgs, job: &Inference, data: &Dataset, pipeline: &mut Pip
 pub fn eval(args: &EvalArgs) -> Result<String, (String, u8)> {
     let job = Inference::prepare(&args.weights, &args.pipeline).map_err(|refusal| (refusal, 2))?;
     let data = as_trained(args, &job).and_then(|flags| open_data(&flags, &job)).map_err(|refusal| (refusal, 2))?;
-    job.run(|pipeline| evaluate(args, &job, &data, pipeline))
+    match (data.has_pairs(), args.beta) {
+        (true, _) => evaluate_pairs(args, job, &data),
+        (false, Some(_)) => Err(("--beta is for rows with chosen and rejected, and --data has none".into(), 2)),
+        (false, None) => job.run(|pipeline| evaluate(args, &job, (&data, None), pipeline)),
+    }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use girandole_comm::{Communicator, LaunchOptions, Transport};
 use girandole_models::LanguageModel;
-use girandole_runtime::{self as runtime, Checkpoint, Choices, Pipeline};
+use girandole_runtime::{self as runtime, Checkpoint, Choices, Model, Pipeline};
 use girandole_schedules::{Partition, ScheduleKind};
 
 use crate::flags::{DeviceKind, LayoutFlags, Precision, agreed_dtype, blame_setting, count, number};
@@ -79,17 +79,35 @@ impl Inference {
         Ok(Self { launch, model, checkpoint, has_processes, is_first, choices, dtype })
     }
 
+    /// With these weights, or else with the model's own. The inner error is a refusal.
+    pub fn build<'m>(
+        &self,
+        model: &'m dyn Model,
+        weights: Option<&'m Checkpoint>,
+        comm: Communicator,
+    ) -> Result<Result<Pipeline<'m>, String>, Failure> {
+        let (mut choices, seed) = (self.choices.clone(), self.checkpoint.as_ref().map_or(0, Checkpoint::seed));
+        choices.dtype = agreed_dtype(self.dtype, &comm)?;
+        match Pipeline::builder(model, comm).choices(choices).seed(seed).resume(weights).build() {
+            Err(foreign @ runtime::Error::Foreign { .. }) => Ok(Err(format!("--model: {foreign}"))),
+            Err(runtime::Error::TooLarge { reason, .. }) => Ok(Err(reason)),
+            built => Ok(Ok(built?)),
+        }
+    }
+
     /// Runs `work` on each rank, and returns what it gives in this process. An error comes with its exit code.
     pub fn run(&self, work: impl Fn(&mut Pipeline) -> Result<String, Failure> + Sync) -> Result<String, (String, u8)> {
-        let of_rank = |comm: Communicator| {
-            let mut choices = self.choices.clone();
-            choices.dtype = agreed_dtype(self.dtype, &comm)?;
-            match Pipeline::builder(&self.model, comm).choices(choices).resume(self.checkpoint.as_ref()).build() {
-                Err(foreign @ runtime::Error::Foreign { .. }) => Ok(Err(format!("--model: {foreign}"))),
-                Err(runtime::Error::TooLarge { reason, .. }) => Ok(Err(reason)),
-                built => work(&mut built?).map(Ok),
-            }
-        };
+        self.run_ranks(|comm| {
+            self.build(&self.model, self.checkpoint.as_ref(), comm)?
+                .map_or_else(|refusal| Ok(Err(refusal)), |mut built| work(&mut built).map(Ok))
+        })
+    }
+
+    /// The same for work that builds its own pipelines.
+    pub fn run_ranks(
+        &self,
+        of_rank: impl Fn(Communicator) -> Result<Result<String, String>, Failure> + Sync,
+    ) -> Result<String, (String, u8)> {
         let ranks = girandole_comm::launch(&self.launch, of_rank);
         let ranks = ranks.map_err(|error| (error.to_string(), if error.is_usage() { 2 } else { 1 }))?;
         ranks.into_iter().collect::<Result<String, _>>().map_err(|refusal| (refusal, 2))

@@ -13,6 +13,7 @@ mod generate;
 mod inference;
 mod memory;
 mod model_flags;
+mod pairs;
 mod paths;
 mod plan;
 mod plan_json;

@@ -74,7 +74,7 @@ pub fn check(model: &LanguageModel, flags: &ModelFlags, checkpoint: &Checkpoint)
 }
 
 /// The flags that say which weights `eval`, `generate` and `export` take.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct WeightsFlags {
     #[command(flatten)]
     pub model: ModelFlags,

@@ -29,6 +29,32 @@ impl Cache {
         self.keys_and_values.slice_set(&smaller.keys_and_values, 0, 0)
     }
 
+    /// Takes the keys and values of attention's `input`, from the position `start` on.
+    pub fn store(&mut self, input: &Buffer, start: usize) -> Result<()> {
+        let width = self.keys_and_values.dim(1)?;
+        let own = input.to_tensor()?.narrow(1, input.width() - width, width)?.contiguous()?;
+        self.keys_and_values.slice_set(&own, 0, start)
+    }
+
+    /// One with room for `positions`, which has the first `shared` of these.
+    pub fn branch(&self, shared: usize, positions: usize) -> Result<Self> {
+        let like = &self.keys_and_values;
+        let keys_and_values = Tensor::zeros((positions, like.dim(1)?), like.dtype(), like.device())?;
+        if shared > 0 {
+            keys_and_values.slice_set(&like.narrow(0, 0, shared)?, 0, 0)?;
+        }
+        Ok(Self { keys_and_values, gradients: None })
+    }
+
+    /// Takes back a [`branch`](Self::branch), with what it has given to the gradients of the `shared` positions. None of
+    /// these may have gone back yet.
+    pub fn merge(&mut self, mut branch: Self, shared: usize) -> Result<()> {
+        if shared == 0 {
+            return Ok(());
+        }
+        self.gradients()?.slice_set(&branch.gradients()?.narrow(0, 0, shared)?, 0, 0)
+    }
+
     /// The sums of the gradients that slices have given to the keys and values.
     pub(crate) fn gradients(&mut self) -> Result<Tensor> {
         let like = &self.keys_and_values;

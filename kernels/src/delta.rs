@@ -17,6 +17,8 @@
 
 use std::ops::Range;
 
+use candle_core::DType;
+
 use crate::Buffer;
 
 /// The tokens of a chunk, but for f32 on a GPU.
@@ -40,6 +42,11 @@ impl DeltaHeads {
     /// The width of all queries, or of all keys.
     pub fn keys(&self) -> usize {
         self.key_heads * self.key_width
+    }
+
+    /// What a GPU computes in. Tensor cores take rounded states and scores, and narrow heads have too few terms to even that out.
+    pub(crate) fn gpu_dtype(&self, dtype: DType) -> DType {
+        if self.key_width.min(self.value_width) < 64 { DType::F32 } else { dtype }
     }
 
     /// The width of its output.

@@ -103,6 +103,8 @@ impl Backend {
     /// The bytes of the states that the delta rule keeps for `tokens` in `rows`, and what its forward and backward passes
     /// need beside those and their results.
     pub fn delta_memory(self, shape: &DeltaHeads, dtype: DType, [tokens, rows]: [f64; 2]) -> [f64; 3] {
+        let (given, dtype) = (dtype, shape.gpu_dtype(dtype));
+        let widened = if given == dtype { 0.0 } else { WIDE * (shape.inputs() + shape.outputs()) as f64 * tokens };
         let (state, heads, element) = (shape.state() as f64, shape.heads as f64, dtype.size_in_bytes() as f64);
         let of_keys = WIDE * 2.0 * heads * shape.key_width as f64 * tokens;
         let Some(chunk) = shape.gpu_chunk(dtype).filter(|_| self == Self::Cuda).map(|chunk| chunk as f64) else {
@@ -114,7 +116,7 @@ impl Backend {
         };
         let chunks = (tokens / chunk).floor() + rows;
         let (states, solved) = (element * state * chunks, element * 2.0 * chunk * chunk * heads * chunks);
-        [states, solved + WIDE * state, solved + WIDE * state + states + of_keys]
+        [states, solved + WIDE * state + widened, solved + WIDE * state + states + of_keys + 2.0 * widened]
     }
 
     /// The bytes that an element-wise kernel needs, if candle's operations keep `copies` of its `elements` at once.

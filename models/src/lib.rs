@@ -5,8 +5,10 @@
 pub mod layers;
 mod lm;
 pub mod nn;
+mod pairs;
 
 pub use girandole_data::{
     Columns, Cursor, DataFormat, DataOptions, Dataset, Error, Progress, Result, TextModel, TokenBatch, Tokenizer,
 };
 pub use lm::{LanguageModel, Lora, Sampling};
+pub use pairs::{PairBatch, Pairs, Pairwise, REWARD_ACCURACY, REWARD_MARGIN, Reference};

@@ -27,8 +27,8 @@ pub use device::supports_bf16;
 pub use error::{Error, Result};
 pub use girandole_kernels::Key;
 pub use model::{
-    Activations, Batch, Context, Layer, Loss, LossKind, Metric, Metrics, Model, Role, Setting, Slice, Slicing, Span,
-    TensorBatch, operation,
+    Activations, Batch, Context, Fork, Layer, Loss, LossKind, Metric, Metrics, Model, Role, Setting, Slice, Slicing,
+    Span, TensorBatch, operation,
 };
 pub use optimizer::{AdamW, CandleOptimizer, LearningRate, Optimizer, OptimizerKind, ParameterGroup, Update};
 pub use parameters::{TensorSpec, TensorSpecs, Trained};

@@ -34,13 +34,16 @@ fn attention() -> impl Strategy<Value = Attention> {
 }
 
 fn delta_heads() -> impl Strategy<Value = DeltaHeads> {
-    let widths = || select(&[1, 7, 8, 16, 24, 33, 40][..]);
-    (1..3usize, 1..3usize, widths(), widths()).prop_map(|(key_heads, group, key_width, value_width)| DeltaHeads {
-        heads: key_heads * group,
-        key_heads,
-        key_width,
-        value_width,
-    })
+    // From 64 on, a GPU computes in bf16.
+    let widths = [&[1, 7, 8, 16, 24, 33, 40][..], &[64, 65, 72, 88]].map(|all| (select(all), select(all)));
+    (1..3usize, 1..3usize, proptest::strategy::Union::new(widths)).prop_map(
+        |(key_heads, group, (key_width, value_width))| DeltaHeads {
+            heads: key_heads * group,
+            key_heads,
+            key_width,
+            value_width,
+        },
+    )
 }
 
 /// With the width of its experts' outputs.

@@ -31,6 +31,7 @@ mod memory;
 mod metrics;
 mod operations;
 mod own_layers;
+mod pairs;
 mod planning;
 mod processes;
 mod programs;

@@ -30,6 +30,8 @@ impl Defaults {
         let suited = match (model.is_pretrained(), model.adapter_parameter_count()) {
             _ if flags.is_demo() && !sets_rate(flags) => stories::PEAK_RATE,
             (false, _) => 1e-3 / size.cbrt(),
+            (true, None) if model.is_for_pairs() => 1e-6,
+            (true, Some(_)) if model.is_for_pairs() => 1e-5,
             (true, None) => 1e-4 / size.sqrt(),
             (true, Some(_)) => 3e-4,
         };

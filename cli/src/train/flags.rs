@@ -52,6 +52,9 @@ pub struct Flags {
     /// The learning rate. With none of these three flags, one that suits the model warms up and then decays
     #[arg(long, value_parser = number(0.0..=f64::MAX), help_heading = "Training")]
     pub lr: Option<f64>,
+    /// For rows with chosen and rejected, which train by DPO: the larger, the closer it stays to its start [default: 0.1]
+    #[arg(long, value_name = "B", value_parser = positive, help_heading = "Training")]
+    pub beta: Option<f64>,
     /// Steps of linear warm-up
     #[arg(long, value_name = "N", help_heading = "Training")]
     pub warmup_steps: Option<u64>,

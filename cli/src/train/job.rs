@@ -1,7 +1,7 @@
 //! Reads and checks the data, the checkpoint and the outputs, so that bad input is refused before any rank starts.
 
 use girandole_models::layers::IGNORED;
-use girandole_models::{Cursor, Dataset, LanguageModel, TokenBatch};
+use girandole_models::{Cursor, Dataset, LanguageModel, Reference, TokenBatch};
 use girandole_runtime::{Batch, Checkpoint, FolderLock};
 
 use super::data::{Data, check_scored, typical_batch};
@@ -10,7 +10,7 @@ use super::flags::Flags;
 use super::metrics::MetricsFile;
 use super::run_folder::{NewFolder, Places};
 use super::settings::Settings;
-use super::{outputs, resume, space, stories};
+use super::{outputs, reference, resume, space, stories};
 use crate::flags::blame;
 
 const AFRESH: &str = "there is no checkpoint to resume from, so training starts afresh";
@@ -25,6 +25,8 @@ pub struct Job {
     /// A batch to time the layers on, and to size microbatches by.
     pub typical: TokenBatch,
     pub checkpoint: Option<Checkpoint>,
+    /// For preference pairs: what the checkpoint has of it.
+    pub reference: Option<Reference>,
     pub cursor: Cursor,
     /// The step to stop after.
     pub steps: u64,
@@ -55,13 +57,20 @@ impl Job {
         let defaults = if run.is_some() { Defaults::Present } else { Defaults::Version01 };
         settings.model = settings.model.of_run(run.clone());
 
-        let (flags, model, batch_size) = (settings.flags(), &settings.model, settings.batch_size);
-        let peak = defaults.peak_rate(flags, model);
-        if let Some(floor) = flags.min_lr.filter(|&floor| floor > peak) {
-            return Err(format!("--min-lr {floor} is above --lr {peak}"));
-        }
+        let (flags, batch_size) = (settings.flags(), settings.batch_size);
+        let check_floor = |settings: &Settings| {
+            let peak = defaults.peak_rate(settings.flags(), &settings.model);
+            let floor = settings.flags().min_lr.filter(|&floor| floor > peak);
+            floor.map_or(Ok(()), |floor| Err(format!("--min-lr {floor} is above --lr {peak}")))
+        };
+        check_floor(&settings)?;
         let mut cursor = cursor.unwrap_or_else(|| Cursor::new((!flags.no_shuffle).then_some(flags.seed)));
         let Data { training: data, held_out, warnings } = Data::open(&settings, defaults, &mut cursor)?;
+        reference::check(flags, &data, held_out.as_ref())?;
+        if data.has_pairs() {
+            settings.model = settings.model.for_pairs();
+            check_floor(&settings)?;
+        }
         // A resumed run cannot add to the weights that it trains.
         settings.model = match checkpoint {
             Some(_) => settings.model.stop_at(data.stop_tokens()),
@@ -75,6 +84,9 @@ impl Job {
         check_scored(&settings, &data, steps, checkpoint.is_none().then_some(&cursor))?;
         let (rate, prompt) = (defaults.rate(flags, model, steps), prompt(flags, model, &data)?);
 
+        let saved = || checkpoint.iter().try_fold(Reference::new(model)?, Reference::resume);
+        let reference = data.has_pairs().then(saved).transpose().map_err(blame("model"))?;
+
         let mut job = Self {
             settings,
             defaults,
@@ -83,6 +95,7 @@ impl Job {
             held_out,
             typical,
             checkpoint,
+            reference,
             cursor,
             steps,
             rate,
@@ -93,6 +106,9 @@ impl Job {
             new_folder: None,
             notices: Vec::new(),
         };
+        if let Some(own) = job.reference.as_ref().filter(|own| !reference::is_complete(own, &job)) {
+            own.check_start().map_err(|error| format!("--resume: {error}. Give its --model and --adapter"))?;
+        }
         let lack_of_space = if job.settings.is_first() { job.open_outputs()? } else { None };
         job.notices = job.checkpoint.as_ref().map(|checkpoint| resume::notices(&job, checkpoint)).unwrap_or_default();
         job.notices.extend((job.flags().resume && job.checkpoint.is_none()).then(|| AFRESH.into()));
@@ -119,6 +135,11 @@ impl Job {
 
     pub fn flags(&self) -> &Flags {
         self.settings.flags()
+    }
+
+    /// For preference pairs.
+    pub fn beta(&self) -> Option<f64> {
+        self.data.has_pairs().then(|| self.flags().beta.unwrap_or(crate::pairs::DEFAULT_BETA))
     }
 
     /// The steps that the run has taken before this start.

@@ -111,11 +111,11 @@ impl<'a> MetricsWriter<'a> {
         Ok(())
     }
 
-    pub fn step(&mut self, report: &StepReport, lr: f64, tokens: usize, seconds: f64) -> io::Result<()> {
-        let StepReport { step, loss, grad_norm, weight, .. } = report;
+    pub fn step(&mut self, report: &StepReport, lr: f64, [tokens, scored]: [usize; 2], seconds: f64) -> io::Result<()> {
+        let StepReport { step, loss, grad_norm, .. } = report;
         let mut line = json!({
             "step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr,
-            "tokens": tokens, "scored_tokens": *weight as u64, "seconds": seconds,
+            "tokens": tokens, "scored_tokens": scored, "seconds": seconds,
         });
         report.metrics.iter().for_each(|(name, metric)| line[name] = json!(metric.mean()));
         if let Some(reason) = why_skipped(report) {

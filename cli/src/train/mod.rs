@@ -11,6 +11,7 @@ mod metrics;
 mod outputs;
 mod preamble;
 mod rank;
+mod reference;
 mod resume;
 mod run_folder;
 mod saving;

@@ -47,6 +47,10 @@ pub fn training(job: &Job, dtype: DType) -> Vec<String> {
         format!("rate        {}", job.rate),
         format!("dtype       {}", dtype.as_str()),
     ];
+    lines.extend(
+        job.beta()
+            .map(|beta| format!("loss        DPO with beta {beta}, against the weights that the run starts from")),
+    );
     let rows = job.settings.model.trained_tokens();
     lines.extend((!rows.is_empty()).then(|| format!("adapter     also trains the rows of the tokens {rows:?}")));
     lines
@@ -77,6 +81,13 @@ pub fn results(job: &Job) -> String {
 pub fn row(data: &Dataset, tokenizer: &Tokenizer) -> Option<String> {
     let batch = data.batches(1).take(1000).map_while(Result::ok).find(|batch| batch.scored_tokens() > 0)?;
     let row = (0..batch.tokens().count()).find(|&row| batch.is_scored(row).any(|is_scored| is_scored))?;
+    if data.has_pairs() {
+        let [chosen, rejected] = [0, 1].map(|answer| marked(&batch, answer, tokenizer));
+        return Some(format!(
+            "a pair, with its [[scored]] parts marked\n  chosen: {}\n  rejected: {}",
+            chosen?, rejected?
+        ));
+    }
     Some(format!("a row, with its [[scored]] part marked\n  {}", marked(&batch, row, tokenizer)?))
 }
 

@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use girandole_comm::Communicator;
-use girandole_models::Dataset;
-use girandole_runtime::{AdamW, Checkpoint, Choices, Error, FolderLock, Pipeline};
+use girandole_models::{Dataset, Pairwise};
+use girandole_runtime::{AdamW, Checkpoint, Choices, Error, FolderLock, Model, Pipeline};
 
 use super::console::Console;
 use super::defaults::Defaults;
@@ -14,7 +14,7 @@ use super::flags::Flags;
 use super::job::Job;
 use super::run_folder::Places;
 use super::trainer::{End, Result, Trainer};
-use super::{outputs, preamble, trace};
+use super::{outputs, preamble, reference, trace};
 use crate::advice;
 use crate::flags::{Precision, agreed_dtype};
 use crate::paths::quoted;
@@ -37,11 +37,30 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
     let (places, mut choices) = (places(job, &comm)?, job.settings.choices.clone());
     let fixed = (job.defaults == Defaults::Version01).then_some(Precision::F32);
     choices.dtype = agreed_dtype(job.flags().layout.dtype.or(fixed), &comm)?;
-    let built = match unshared(&places, &comm)? {
-        Some(refusal) => Err(refusal),
-        None => build(job, &choices, comm)?,
+    let pairwise = job.beta().map(|beta| Pairwise::dpo(&job.settings.model, beta));
+    let model = pairwise.as_ref().map_or(&job.settings.model as &dyn Model, |pairwise| pairwise);
+    let (mut refusal, mut reference) = (unshared(&places, &comm)?, job.reference.clone());
+    let stopped = |console: &Console| {
+        console.say("stopped while computing the reference, before any step");
+        Ok(Ending::Complete)
     };
-    let pipeline = match built {
+    // A resumed run that goes further than it was to, or has other held-out pairs, first loads its starting weights.
+    let is_lacking = refusal.is_none() && job.checkpoint.is_some();
+    if let Some(own) = reference.as_mut().filter(|own| is_lacking && !reference::is_complete(own, job)) {
+        match build(job, (model, None), &choices, comm.clone())? {
+            Ok(mut start) => {
+                if !reference::complete(own, job, &mut start, &console)? {
+                    return stopped(&console);
+                }
+            }
+            Err(reason) => refusal = Some(reason),
+        }
+    }
+    let built = match refusal {
+        Some(refusal) => Err(refusal),
+        None => build(job, (model, job.checkpoint.as_ref()), &choices, comm)?,
+    };
+    let mut pipeline = match built {
         Ok(pipeline) => pipeline,
         Err(refusal) => {
             console.refuse(format_args!("error: {refusal}"));
@@ -60,7 +79,12 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
             console.say(format_args!("the later checkpoints are moved to {}", folder.display()));
         }
     }
-    let mut trainer = Trainer::start(job, places, pipeline, console);
+    if let Some(own) = &mut reference
+        && !reference::complete(own, job, &mut pipeline, &console)?
+    {
+        return stopped(&console);
+    }
+    let mut trainer = Trainer::start(job, places, pipeline, console, reference);
     trainer.note_output(
         "output",
         if is_first { job.places.write_settings(&job.settings.request, &remarks) } else { Ok(()) },
@@ -119,8 +143,11 @@ fn agree(job: &Job, comm: &Communicator) -> Result<()> {
     let run = format!(
         "--steps {steps}, --eval-every {eval_every:?}, --checkpoint-every {checkpoint_every:?}, --sample {sample:?}, \
          --seq-len {seq_len:?}, --output, --checkpoint, --export and --trace {named:?}, --no-save {}, --merge {}, \
-         prompt {:?}",
-        flags.no_save, flags.merge, job.prompt
+         --beta {:?}, prompt {:?}",
+        flags.no_save,
+        flags.merge,
+        job.beta(),
+        job.prompt
     );
     Ok(comm.agree("run", &run)?)
 }
@@ -147,12 +174,17 @@ fn unshared(places: &Places, comm: &Communicator) -> Result<Option<String>> {
 }
 
 /// The inner error is a refusal, which all ranks get.
-fn build<'j>(job: &'j Job, choices: &Choices, comm: Communicator) -> Result<std::result::Result<Pipeline<'j>, String>> {
+fn build<'j>(
+    job: &'j Job,
+    (model, checkpoint): (&'j dyn Model, Option<&'j Checkpoint>),
+    choices: &Choices,
+    comm: Communicator,
+) -> Result<std::result::Result<Pipeline<'j>, String>> {
     let (flags, settings) = (job.flags(), &job.settings);
     let (is_first, is_gpu) = (comm.rank() == 0, comm.device().is_cuda());
     let rows = if job.first_step() < job.steps { job.data.rows().min(settings.batch_size) } else { 0 };
     let longest = job.held_out.iter().chain([&job.data]).map(Dataset::longest_row).max().unwrap_or(0);
-    let built = Pipeline::builder(&settings.model, comm)
+    let built = Pipeline::builder(model, comm)
         .choices(choices.clone())
         .fit_devices(rows > 0)
         .profile_with(&job.typical)
@@ -160,8 +192,8 @@ fn build<'j>(job: &'j Job, choices: &Choices, comm: Communicator) -> Result<std:
         .optimizer(AdamW::new(job.rate.peak).betas(0.9, flags.beta2).weight_decay(flags.weight_decay))
         .learning_rate(job.rate.schedule())
         .clip((flags.clip > 0.0).then_some(flags.clip))
-        .seed(flags.seed)
-        .resume(job.checkpoint.as_ref())
+        .seed(job.checkpoint.as_ref().map_or(flags.seed, Checkpoint::seed))
+        .resume(checkpoint)
         .keep(flags.keep)
         .folder_lock(job.lock.as_ref())
         .trace(flags.trace.is_some())

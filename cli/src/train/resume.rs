@@ -50,7 +50,8 @@ pub fn notes(job: &Job, step: u64, cursor: &Cursor) -> Vec<(&'static str, String
 /// The settings that a resumed run may change, by their flags.
 fn changeable(job: &Job) -> Vec<(&'static str, String)> {
     let (flags, optional) = (job.flags(), |value: Option<f64>| value.map_or("none".into(), |value| value.to_string()));
-    vec![
+    let beta = job.beta().map(|beta| (crate::pairs::BETA, beta.to_string()));
+    let all = [
         ("--lr", job.rate.peak.to_string()),
         ("--min-lr", optional(flags.min_lr)),
         ("--warmup-steps", flags.warmup_steps.unwrap_or(0).to_string()),
@@ -61,7 +62,8 @@ fn changeable(job: &Job) -> Vec<(&'static str, String)> {
         ("--balance-loss", optional(flags.overrides.balance_loss)),
         ("--lora-dropout", optional(flags.adapter.lora_dropout)),
         ("--batch-size", job.settings.batch_size.to_string()),
-    ]
+    ];
+    all.into_iter().chain(beta).collect()
 }
 
 /// Where the run goes on, and all that changes.

@@ -62,6 +62,8 @@ pub struct SavedRun {
     pub model: ModelFlags,
     pub checkpoints: PathBuf,
     pub columns: Option<String>,
+    /// The one that it started from.
+    pub adapter: Option<PathBuf>,
 }
 
 /// `None` unless `folder` is a run's, or its `checkpoints`.
@@ -74,7 +76,12 @@ pub fn saved_run(folder: &Path) -> Result<Option<SavedRun>, String> {
     let byte_tokens = saved.values("byte-tokens").is_some();
     // The checkpoints hold any template that was given.
     let model = ModelFlags { quantize: None, name: saved.path("model"), revision, chat_template: None, byte_tokens };
-    Ok(Some(SavedRun { model, columns, checkpoints: elsewhere.unwrap_or(run.join(CHECKPOINTS)) }))
+    Ok(Some(SavedRun {
+        model,
+        columns,
+        adapter: saved.path("adapter"),
+        checkpoints: elsewhere.unwrap_or(run.join(CHECKPOINTS)),
+    }))
 }
 
 /// An output, and the flag that put it there.

@@ -70,7 +70,8 @@ impl Trainer<'_> {
         let Some(place) = self.places.checkpoints.as_ref().filter(|_| !self.is_saved()) else { return Ok(()) };
         let step = self.pipeline.steps();
         self.console.doing(format_args!("saving step {step}"));
-        let notes = resume::notes(self.job, step, &self.cursor);
+        let mut notes = resume::notes(self.job, step, &self.cursor);
+        notes.extend(self.reference.as_ref().map(|reference| reference.note()));
         let saved =
             if ends { self.pipeline.save(&place.path, &notes) } else { self.pipeline.start_save(&place.path, &notes) };
         self.saves.newest = Some((step, false));

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use girandole_models::{Cursor, Sampling, TokenBatch};
-use girandole_runtime::{Evaluation, Outcome, Pipeline};
+use girandole_models::{Cursor, Reference, Sampling, TokenBatch};
+use girandole_runtime::{Batch, Evaluation, Outcome, Pipeline};
 
 use super::console::Console;
 use super::job::Job;
@@ -17,6 +17,8 @@ pub type Result<T> = std::result::Result<T, crate::inference::Failure>;
 
 /// After this many steps in a row that exploded or were not finite, the weights are taken to be ruined.
 const DIVERGED: u64 = 20;
+/// One hard batch is no divergence, so up to this many are tried.
+pub const TRIED_BATCHES: usize = 3;
 
 pub enum End {
     Finished,
@@ -39,6 +41,7 @@ pub struct Trainer<'j> {
     pub pipeline: Pipeline<'j>,
     pub console: Console<'j>,
     pub cursor: Cursor,
+    pub reference: Option<Reference>,
     pub saves: Saves,
     pub wrote_all: bool,
     metrics: MetricsWriter<'j>,
@@ -48,7 +51,13 @@ pub struct Trainer<'j> {
 }
 
 impl<'j> Trainer<'j> {
-    pub fn start(job: &'j Job, places: Places, pipeline: Pipeline<'j>, console: Console<'j>) -> Self {
+    pub fn start(
+        job: &'j Job,
+        places: Places,
+        pipeline: Pipeline<'j>,
+        console: Console<'j>,
+        reference: Option<Reference>,
+    ) -> Self {
         let (is_first, (metrics, events, last_scored, steps)) = (pipeline.comm().rank() == 0, Default::default());
         let (cursor, saves, resumed_at) =
             (job.cursor.clone(), Saves::new(job), job.checkpoint.as_ref().map(|own| own.step()));
@@ -58,6 +67,7 @@ impl<'j> Trainer<'j> {
             pipeline,
             console,
             cursor,
+            reference,
             saves,
             wrote_all: true,
             metrics,
@@ -116,16 +126,19 @@ impl<'j> Trainer<'j> {
         }
     }
 
+    fn ready(&self, batch: TokenBatch) -> Result<Box<dyn Batch>> {
+        Ok(crate::pairs::ready(batch, self.reference.as_ref())?)
+    }
+
     /// Returns whether a signal asks to stop.
     fn step(&mut self) -> Result<bool> {
         let (settings, start) = (&self.job.settings, Instant::now());
         self.console.doing(format_args!("in step {}", self.pipeline.steps() + 1));
         let batch = self.job.data.next_batch(&mut self.cursor, settings.batch_size)?;
-        let report = self.pipeline.train_step(&batch)?;
-        let (tokens, seconds) =
-            (batch.tokens().map(|row| row.len().saturating_sub(1)).sum(), start.elapsed().as_secs_f64());
+        let report = self.pipeline.train_step(&*self.ready(batch.clone())?)?;
+        let (tokens, seconds) = (batch.input_tokens(), start.elapsed().as_secs_f64());
         let lr = self.job.rate.schedule().at(report.step);
-        let written = self.metrics.step(&report, lr, tokens, seconds);
+        let written = self.metrics.step(&report, lr, [tokens, batch.scored_tokens()], seconds);
         self.note_output("metrics", written);
         if report.weight > 0.0 {
             let (loss, norm, rate) = (report.loss, report.grad_norm, tokens as f64 / seconds);
@@ -143,15 +156,15 @@ impl<'j> Trainer<'j> {
         Ok(report.stop_requested)
     }
 
-    /// Tries the weights as the last update left them. One hard batch is no divergence, so up to three are tried.
+    /// Tries the weights as the last update left them.
     pub fn has_diverged(&mut self) -> Result<bool> {
         if self.pipeline.steps() == 0 {
             return Ok(false);
         }
         let (job, mut cursor, mut has_diverged) = (self.job, self.cursor.clone(), false);
         let next = std::iter::repeat_with(|| job.data.next_batch(&mut cursor, job.settings.batch_size));
-        for batch in self.last_scored.clone().map(Ok).into_iter().chain(next).take(3) {
-            match self.pipeline.has_diverged(&batch?)? {
+        for batch in self.last_scored.clone().map(Ok).into_iter().chain(next).take(TRIED_BATCHES) {
+            match self.pipeline.has_diverged(&*self.ready(batch?)?)? {
                 Some(false) => return Ok(false),
                 found => has_diverged |= found.is_some(),
             }
@@ -165,7 +178,7 @@ impl<'j> Trainer<'j> {
         let (job, step) = (self.job, self.pipeline.steps());
         let Some(data) = &job.held_out else {
             if self.needs_rating()? {
-                let loss = self.pipeline.evaluate(&job.typical)?.loss();
+                let loss = self.pipeline.evaluate(&*self.ready(job.typical.clone())?)?.loss();
                 self.rate(loss)?;
             }
             return Ok(true);
@@ -179,7 +192,7 @@ impl<'j> Trainer<'j> {
             if self.pipeline.stop_requested()? {
                 return Ok(false);
             }
-            total = total + self.pipeline.evaluate(&batch?)?;
+            total = total + self.pipeline.evaluate(&*self.ready(batch?)?)?;
         }
         self.saves.evaluated(start);
         if is_reported {

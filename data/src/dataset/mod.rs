@@ -50,7 +50,7 @@ impl Dataset {
     /// Reads a file or a folder with the model's tokenizer, and checks it against the model's vocabulary.
     ///
     /// JSON Lines, a JSON array, CSV or Parquet has rows: `text`, `messages`, a `prompt` with a `completion`, an
-    /// `instruction` with an `output`, or `input_ids` with optional `labels`, which are unshifted and -100 where not scored. Masks and packing are honoured, and other
+    /// `instruction` with an `output`, a `chosen` and a `rejected` answer, or `input_ids` with optional `labels`, which are unshifted and -100 where not scored. Masks and packing are honoured, and other
     /// keys that would change the loss are refused. Rows are cut to the model's context, and to `length` inputs if given.
     ///
     /// A `.bin` file has tokens, and any other is UTF-8 text. Both are cut into windows of `length` inputs: by default
@@ -106,6 +106,12 @@ impl Dataset {
         let length = checked_length(model, options.length)?;
         let window = options.window_for(model);
         let longest = if options.pack { window + 1 } else { model.context().min(length + 1) };
+        if let Some((tokens, place)) = store.contents.findings.prompts.iter().find(|(tokens, _)| *tokens >= longest) {
+            return Err(place.error(format!(
+                "both answers are cut off: its prompt has {tokens} tokens, and rows are cut at {longest}. Remove the pair{}",
+                if longest < model.context() { ", or allow longer rows (--seq-len)" } else { "" }
+            )));
+        }
         let view = View::new(store.contents.segments.clone(), window, longest);
         warnings.extend(store.contents.findings.warnings.iter().cloned());
         let (summary, listener) = (summary(&store, &view, &options.listener, &mut warnings)?, options.listener.clone());
@@ -119,7 +125,12 @@ impl Dataset {
 
     /// The most documents in one row: above 1 if a file's rows are packed.
     pub fn most_documents(&self) -> usize {
-        self.summary.most_documents
+        if self.has_pairs() { 1 } else { self.summary.most_documents }
+    }
+
+    /// Whether its rows have a `chosen` and a `rejected` answer. They then all have.
+    pub fn has_pairs(&self) -> bool {
+        !self.store.contents.findings.prompts.is_empty()
     }
 
     /// The most inputs in one row, over all its documents.
@@ -205,7 +216,7 @@ impl Dataset {
         for row in rows {
             documents.extend(self.view.row(reader, row)?.0);
         }
-        Ok(TokenBatch(documents))
+        Ok(TokenBatch::new(documents, self.has_pairs()))
     }
 }
 

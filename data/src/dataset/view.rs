@@ -119,7 +119,7 @@ impl View {
             }
             let (documents, cut) = self.row(&mut reader, index)?;
             for document in &documents {
-                digest = with_document(digest.with(index as u64), document);
+                digest = document.mixed_into(digest.with(index as u64));
                 if index.is_multiple_of(rows.div_ceil(1024)) {
                     sample = document.tokens.iter().fold(sample, |key, &token| key.with(token.into()));
                 }
@@ -136,10 +136,4 @@ impl View {
         report(Progress::checking(rows, rows));
         Ok(Summary { identity: Identity { rows, sample: sample.bits(), digest: digest.bits() }, ..summary })
     }
-}
-
-fn with_document(key: Key, document: &Document) -> Key {
-    let label = |at: usize| if at == 0 { 0 } else { document.label(at) as u64 };
-    let pairs = document.tokens.iter().enumerate().map(|(at, &token)| label(at) << 32 | u64::from(token));
-    pairs.fold(key.with(document.tokens.len() as u64), Key::with)
 }

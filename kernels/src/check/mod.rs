@@ -37,7 +37,7 @@ impl Case {
         let causal = |heads, head_width| Attention { heads, key_heads: 1, head_width, window: None, mask: None };
         let dropped = Attention { window: Some(20), mask: Some(Mask::new(Key::new(0), 0.25)), ..causal(1, 64) };
         let attentions = vec![causal(2, 64), causal(1, 128), causal(1, 256), dropped];
-        let deltas = vec![DeltaHeads { heads: 4, key_heads: 2, key_width: 40, value_width: 8 }];
+        let deltas = vec![DeltaHeads { heads: 2, key_heads: 1, key_width: 64, value_width: 64 }];
         let routers = vec![(Router { experts: 3, chosen: 2, renormalises: true }, 24)];
         Self { attentions, deltas, routers, ..Self::plain(vec![66, 3], 17..20, 40) }
     }

@@ -65,7 +65,24 @@ impl<'a> Call<'a> {
     }
 }
 
+fn converted(buffer: &Buffer, dtype: DType) -> Result<Buffer> {
+    Buffer::of(&buffer.to_tensor()?.to_dtype(dtype)?)
+}
+
+/// The input and the rule in f32, if the kernels take them so and they are not.
+fn widened(input: &Buffer, rule: &DeltaRule) -> Result<Option<(Buffer, DeltaRule)>> {
+    if rule.shape.gpu_dtype(input.dtype()) == input.dtype() {
+        return Ok(None);
+    }
+    let [input, log_rates, biases] = [input, &rule.log_rates, &rule.biases].map(|own| converted(own, DType::F32));
+    Ok(Some((input?, DeltaRule { shape: rule.shape, log_rates: log_rates?, biases: biases? })))
+}
+
 pub fn forward(gpu: &Gpu, input: &Buffer, rule: &DeltaRule, rows: &Rows, first: Option<&Buffer>) -> Result<Recurred> {
+    if let Some((wide, rule)) = widened(input, rule)? {
+        let found = forward(gpu, &wide, &rule, rows, first)?;
+        return Ok(Recurred { output: converted(&found.output, input.dtype())?, ..found });
+    }
     let Some(chunk) = rule.shape.gpu_chunk(input.dtype()) else { return COMPOSED.delta_rule(input, rule, rows, first) };
     let states = gpu.allocate(input.dtype(), input.rows() / chunk + rows.count(), rule.shape.state())?;
     let output = gpu.allocate(input.dtype(), input.rows(), rule.shape.outputs())?;
@@ -85,6 +102,14 @@ pub fn backward(
     of_last: Option<&Buffer>,
 ) -> Result<DeltaGradients> {
     let (shape, dtype, tokens) = (rule.shape, input.dtype(), input.rows());
+    if let Some((wide, rule)) = widened(input, rule)? {
+        let found = backward(gpu, &wide, states, &converted(gradient, DType::F32)?, &rule, rows, of_last)?;
+        return Ok(DeltaGradients {
+            input: converted(&found.input, dtype)?,
+            log_rates: converted(&found.log_rates, dtype)?,
+            ..found
+        });
+    }
     if shape.gpu_chunk(dtype).is_none() {
         return COMPOSED.delta_rule_backward(input, states, gradient, rule, rows, of_last);
     }

@@ -9,6 +9,8 @@ use girandole_runtime::{Gradient, Slice, Slicing};
 use girandole_schedules::Cost;
 
 use super::Dropout;
+use super::forked_attention::{Caches, ForkedAttention};
+use super::forks::{Run, sharable};
 
 /// In generation, the cache grows by this many positions at a time.
 const GROWTH: usize = 256;
@@ -95,15 +97,22 @@ impl CausalAttention {
         input.expect_width(self.shape.inputs(), "attention")?;
         let (kernels, context, rows) = (call.kernels, call.context, call.rows.clone());
         let attention = Attention { mask: self.dropout.and_then(|dropout| dropout.mask(context)), ..self.shape };
-        let input = context.save(input.into_values(call)?);
-        let state = context.row_state::<Option<Cache>>()?;
-        let mut cache = state.as_ref().map(|state| state.lock());
-        if let Some((cache, slice)) = cache.as_mut().zip(context.slice()) {
-            self.make_room(cache, slice, input.buffer(), call)?;
-        }
-        let attended =
-            kernels.attention(input.buffer(), &attention, &rows, cache.as_deref_mut().and_then(Option::as_mut))?;
-        drop(cache);
+        let forked = Run::all(call, false).map(|runs| ForkedAttention { kernels, attention, runs });
+        let input = input.into_values(call)?;
+        let input = context.save(if forked.is_some() { sharable(input)? } else { input });
+        let state = context.row_state::<Caches>()?;
+        let mut caches = state.as_ref().map(|state| state.lock());
+        let attended = match (&forked, caches.as_deref_mut()) {
+            (Some(forked), caches) => forked.forward(input.buffer(), caches)?,
+            (None, caches) => {
+                let mut cache = caches.map(|[first, _]| first);
+                if let Some((cache, slice)) = cache.as_mut().zip(context.slice()) {
+                    self.make_room(cache, slice, input.buffer(), call)?;
+                }
+                kernels.attention(input.buffer(), &attention, &rows, cache.and_then(Option::as_mut))?
+            }
+        };
+        drop(caches);
         let Attended { output, log_sums } = match &sinks {
             Some((sinks, _)) => kernels.add_sinks(attended, sinks)?,
             None => attended,
@@ -115,8 +124,11 @@ impl CausalAttention {
             if let Some((sinks, Some(sum))) = &sinks {
                 sum.update(|sum| kernels.add_sinks_gradient(&attended, &gradient.values, sinks, sum))?;
             }
-            let mut cache = state.as_ref().map(|state| state.lock());
-            let cache = cache.as_deref_mut().and_then(Option::as_mut);
+            let mut caches = state.as_ref().map(|state| state.lock());
+            if let Some(forked) = forked {
+                return Ok(forked.backward(input.buffer(), attended, gradient.values, caches.as_deref_mut())?.into());
+            }
+            let cache = caches.as_deref_mut().and_then(|[first, _]| first.as_mut());
             Ok(kernels
                 .attention_backward(input.buffer(), &attended, &gradient.values, &attention, &rows, cache)?
                 .into())
@@ -131,23 +143,31 @@ impl Operation for CausalAttention {
     }
 
     fn cost(&self, input: Vectors, sizes: &Sizes) -> OperationCost {
-        let (MicrobatchSize { tokens, squares, longest, slice, .. }, target) = (sizes.microbatch, sizes.target);
+        let (MicrobatchSize { tokens, squares, longest, slice, has_forks, .. }, target) =
+            (sizes.microbatch, sizes.target);
         let attention =
             Attention { mask: self.dropout.and_then(|dropout| dropout.mask_with(Key::new(0))), ..self.shape };
         let positions = slice.map_or([0.0; 2], |slice| [slice.start as f64, slice.length as f64]);
         let [forward_workspace, backward] =
             target.backend.attention_workspace(&attention, target.dtype, [tokens, longest], positions);
         let cached = slice.and_then(|slice| slice.row_length).unwrap_or(0) * attention.keys_and_values();
+        // With forks, a row has two caches, a whole one too while it is computed, and the runs' results are joined.
+        let forked = f64::from(has_forks);
+        let (cached, passing) =
+            (cached << u8::from(has_forks), forked * 2.0 * longest * attention.keys_and_values() as f64);
         // One product over the triangle of scores. The forward pass has 2, and the backward pass 5, or on a GPU 7.
         let squares = attention.window.map_or(squares, |window| squares.min(2.0 * window as f64 * tokens));
         let product = 1e-9 * attention.outputs() as f64 * squares;
         let input = Vectors { width: attention.inputs(), ..input };
         OperationCost {
             saved: input.to_save(sizes) + sizes.vectors(attention.outputs()) + 4.0 * attention.heads as f64 * tokens,
-            forward_workspace,
+            forward_workspace: forward_workspace
+                + (forked * sizes.vectors(attention.outputs())).max(passing * sizes.bytes(1)),
             row_state: sizes.bytes(cached),
             row_gradients: sizes.bytes(cached).max(4.0 * cached as f64),
-            backward_workspace: sizes.vectors(input.width) + backward,
+            backward_workspace: sizes.vectors(input.width)
+                + backward
+                + (forked * sizes.vectors(input.width)).max(passing * (sizes.bytes(1) + 4.0)),
             time: Cost::new(2.0 * product, if target.is_gpu { 7.0 } else { 5.0 } * product, 0.0),
             ..OperationCost::of(Vectors { width: attention.outputs(), kept: Kept::Saved })
         }

@@ -1,6 +1,7 @@
 //! Gated DeltaNet: a short convolution, queries and keys of length 1, and the delta rule.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
 use girandole_kernels::{Buffer, DeltaHeads, DeltaRule, HeadNorm, Kernels, Recurred, Rows};
@@ -9,7 +10,9 @@ use girandole_runtime::operation::{
     Backward, Call, Hidden, MicrobatchSize, Operation, OperationCost, Origin, Sizes, Vectors,
 };
 use girandole_schedules::Cost;
+use parking_lot::Mutex;
 
+use super::forks::{Run, joined, sharable, tensor};
 use super::weights::with_sum;
 
 /// Added to the sum of the squares of a query or a key.
@@ -32,7 +35,7 @@ struct Handed {
     state: Buffer,
 }
 
-/// Of one row, by the position between two slices.
+/// Of one row, by the index between two slices or runs.
 #[derive(Default)]
 struct Handovers {
     forward: HashMap<usize, Handed>,
@@ -60,46 +63,46 @@ impl Prelude {
     }
 }
 
-fn tensor(buffer: Buffer) -> Result<Tensor> {
-    let shape = (buffer.rows(), buffer.width());
-    buffer.into_tensor(shape)
+/// How the first row's tokens go on from others.
+struct Link {
+    all: Arc<Mutex<Handovers>>,
+    /// The index in the row at which those before them end, and at which they end themselves if more follow.
+    after: Option<usize>,
+    end: Option<usize>,
+    /// Whether another branch starts from the same state.
+    is_shared: bool,
 }
 
 impl DeltaNet {
-    fn prelude(&self, lead: usize, call: &Call) -> Result<Prelude> {
+    fn prelude(&self, lead: usize, rows: &Rows, call: &Call) -> Result<Prelude> {
         let (keys, width) = (self.shape.keys(), self.shape.key_width as f64);
         // An RMS norm with a constant weight. A query is also divided by the root of its width.
         let zeros = Buffer::of(&Tensor::zeros(self.shape.key_width, self.biases.dtype(), self.biases.device())?)?;
         let norm = |columns, offset| HeadNorm { weight: zeros.clone(), columns, offset, epsilon: EPSILON / width };
-        let lengths = call.rows.spans().zip([lead].into_iter().chain(std::iter::repeat(0)));
+        let lengths = rows.spans().zip([lead].into_iter().chain(std::iter::repeat(0)));
         let longer = || Rows::new(lengths.map(|((place, tokens), more)| (place, more + tokens.len())));
         Ok(Prelude {
             kernels: call.kernels,
             weight: Buffer::of(&self.convolution.detach().squeeze(1)?)?,
             norms: [norm(0..keys, width.recip()), norm(keys..2 * keys, width.sqrt().recip())],
-            rows: if lead == 0 { call.rows.clone() } else { longer() },
+            rows: if lead == 0 { rows.clone() } else { longer() },
             lead,
         })
     }
-}
 
-impl Operation for DeltaNet {
-    fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
-        input.expect_width(self.shape.inputs(), "DeltaNet")?;
-        let (kernels, context, rows) = (call.kernels, call.context, call.rows.clone());
-        let (mut input, sliced) = (input.into_values(call)?, context.slice().zip(context.row_state::<Handovers>()?));
-        let mut before = None;
-        if let Some((slice, all)) = sliced.as_ref().filter(|(slice, _)| slice.start > 0) {
+    fn recur(&self, mut input: Buffer, rows: Rows, link: Option<Link>, call: &Call) -> Result<(Buffer, Backward)> {
+        let (kernels, context, mut before) = (call.kernels, call.context, None);
+        if let Some(Link { all, after: Some(index), is_shared, .. }) = &link {
             let handed = &mut all.lock().forward;
             // A recomputed slice needs it again.
             before =
-                if context.is_training() { handed.get(&slice.start).cloned() } else { handed.remove(&slice.start) };
+                if context.is_training() || *is_shared { handed.get(index).cloned() } else { handed.remove(index) };
             let Some(Handed { inputs, .. }) = &before else {
-                bail!("DeltaNet must get all of a row's positions in their order, but it is not at {}", slice.start);
+                bail!("DeltaNet must get all of a row's positions in their order, but it is not at {index}");
             };
             input = Buffer::of(&Tensor::cat(&[inputs, &tensor(input)?], 0)?)?;
         }
-        let prelude = self.prelude(input.rows() - rows.tokens(), call)?;
+        let prelude = self.prelude(input.rows() - rows.tokens(), &rows, call)?;
         let rule =
             DeltaRule { shape: self.shape, log_rates: Buffer::of(&self.log_rates)?, biases: Buffer::of(&self.biases)? };
         let vectors = prelude.normalise(kernels.convolve(&input, &prelude.weight, &prelude.rows)?)?;
@@ -109,10 +112,10 @@ impl Operation for DeltaNet {
 
         let end = prelude.lead + rows.first_positions().len();
         let kept = prelude.weight.width().min(end);
-        if let Some((slice, all)) = sliced.as_ref().filter(|(slice, _)| !slice.is_last()) {
+        if let Some(Link { all, end: Some(index), .. }) = &link {
             let whole = tensor(input)?;
             let inputs = whole.narrow(0, end - kept, kept)?.force_contiguous()?;
-            all.lock().forward.insert(slice.end(), Handed { inputs, state: last });
+            all.lock().forward.insert(*index, Handed { inputs, state: last });
             input = Buffer::of(&whole)?;
         }
 
@@ -120,7 +123,7 @@ impl Operation for DeltaNet {
         let [of_weight, of_rates, of_biases] =
             [&self.convolution, &self.log_rates, &self.biases].map(|own| context.gradient(own));
         let backward: Backward = Box::new(move |gradient, _| {
-            let later = sliced.as_ref().and_then(|(slice, all)| all.lock().backward.remove(&slice.end()));
+            let later = link.as_ref().and_then(|link| link.all.lock().backward.remove(&link.end?));
             let convolved = kernels.convolve(input.buffer(), &prelude.weight, &prelude.rows)?;
             let (vectors, of_last) = (prelude.normalise(convolved.clone())?, later.as_ref().map(|own| &own.state));
             let found =
@@ -144,23 +147,76 @@ impl Operation for DeltaNet {
             let values = with_sum(of_weight.as_ref(), |sum| {
                 kernels.convolve_backward(input.buffer(), values, &prelude.weight, &prelude.rows, sum)
             })?;
-            let Some((slice, all)) = sliced else { return Ok(values.into()) };
-            let (whole, mut all) = (tensor(values)?, all.lock());
+            let Some(link) = link else { return Ok(values.into()) };
+            let (whole, mut all) = (tensor(values)?, link.all.lock());
             if let Some(later) = later {
                 whole.slice_set(&(whole.narrow(0, end - kept, kept)? + later.inputs)?, 0, end - kept)?;
             }
-            all.forward.remove(&slice.end());
-            if prelude.lead > 0 {
-                let inputs = whole.narrow(0, 0, prelude.lead)?.force_contiguous()?;
-                all.backward.insert(slice.start, Handed { inputs, state: found.first });
+            all.forward.retain(|&index, _| Some(index) != link.end);
+            if let Some(index) = link.after {
+                let (mut inputs, mut state) = (whole.narrow(0, 0, prelude.lead)?.force_contiguous()?, found.first);
+                if let Some(other) = all.backward.remove(&index) {
+                    (inputs, state) =
+                        ((inputs + other.inputs)?, Buffer::of(&(tensor(state)? + tensor(other.state)?)?)?);
+                }
+                all.backward.insert(index, Handed { inputs, state });
             }
             Ok(prelude.without_lead(Buffer::of(&whole)?)?.into())
         });
+        Ok((output, backward))
+    }
+
+    /// The start of a row with a fork hands its state to both branches.
+    fn recur_in_runs(&self, input: &Buffer, runs: Vec<Run>, call: &Call) -> Result<(Buffer, Backward)> {
+        let (mut sliced, mut outputs, mut backwards) = (call.context.row_state()?, Vec::new(), Vec::new());
+        for runs in runs.chunk_by(|one, next| one.span == next.span) {
+            let all: Arc<_> = sliced.take().unwrap_or_default();
+            for run in runs {
+                let after = if run.starts_second() { run.fork.shared } else { run.indices.start };
+                let end = Some(run.indices.end).filter(|end| ![run.fork.second, run.row_length].contains(end));
+                let link = Link {
+                    all: all.clone(),
+                    after: (after > 0).then_some(after),
+                    end,
+                    is_shared: after == run.fork.shared,
+                };
+                let (output, backward) = self.recur(run.of(input)?, run.rows(), Some(link), call)?;
+                outputs.push(output);
+                backwards.push(backward);
+            }
+        }
+        let backward: Backward = Box::new(move |gradient, deferred| {
+            let (gradient, last_first) = (sharable(gradient.values)?, runs.iter().zip(backwards).rev());
+            let found = last_first.map(|(run, backward)| Ok(backward(run.of(&gradient)?.into(), deferred)?.values));
+            Ok(joined(found.collect::<Result<Vec<_>>>()?.into_iter().rev())?.into())
+        });
+        Ok((joined(outputs)?, backward))
+    }
+}
+
+impl Operation for DeltaNet {
+    fn forward(&self, input: Hidden, call: &Call) -> Result<(Hidden, Backward)> {
+        input.expect_width(self.shape.inputs(), "DeltaNet")?;
+        let input = input.into_values(call)?;
+        let (output, backward) = match Run::all(call, true) {
+            Some(runs) => self.recur_in_runs(&sharable(input)?, runs, call)?,
+            None => {
+                let link = call.context.slice().zip(call.context.row_state()?).map(|(slice, all)| {
+                    let (after, end) =
+                        ((slice.start > 0).then_some(slice.start), (!slice.is_last()).then_some(slice.end()));
+                    Link { all, after, end, is_shared: false }
+                });
+                self.recur(input, call.rows.clone(), link, call)?
+            }
+        };
         Ok((Hidden::new(output, Origin::Unsaved), backward))
     }
 
     fn cost(&self, _: Vectors, sizes: &Sizes) -> OperationCost {
-        let (MicrobatchSize { tokens, rows, slice, .. }, target, shape) = (sizes.microbatch, sizes.target, &self.shape);
+        let (MicrobatchSize { tokens, rows, slice, has_forks, .. }, target, shape) =
+            (sizes.microbatch, sizes.target, &self.shape);
+        // A row with a fork is three runs.
+        let rows = if has_forks { 3.0 * rows } else { rows };
         let [states, forward, backward] = target.backend.delta_memory(shape, target.dtype, [tokens, rows]);
         let (input, state) = (sizes.vectors(shape.inputs()), 4.0 * shape.state() as f64);
         let slices = slice.map_or(0, |slice| slice.row_length.unwrap_or(0).div_ceil(slice.length.max(1)));

@@ -63,12 +63,13 @@ impl Embedding {
         let mut sums: Vec<(_, Vec<u32>)> =
             context.gradient(&self.tokens).map(|sum| (sum, trained())).into_iter().collect();
         if let Some(table) = &self.positions {
-            let whole = context.slice().and_then(|slice| slice.row_length).unwrap_or(0);
-            let (length, most) = (call.rows.end().max(whole), table.dims()[0]);
+            let forked = super::forks::positions(&call);
+            let whole = context.slice().and_then(|slice| slice.row_length).filter(|_| forked.is_none()).unwrap_or(0);
+            let positions = forked.unwrap_or_else(|| call.rows.positions().collect());
+            let (length, most) = (positions.iter().fold(whole, |end, &at| end.max(at as usize + 1)), table.dims()[0]);
             if length > most {
                 bail!("a row has {length} tokens, but the model has only {most} positions");
             }
-            let positions: Vec<u32> = call.rows.positions().collect();
             output = kernels.add(output, &kernels.gather(&Buffer::of(table)?, &positions)?)?;
             sums.extend(context.gradient(table).map(|sum| (sum, positions)));
         }

@@ -9,14 +9,15 @@ use girandole_runtime::{Activations, Context, Layer, Loss, Slicing};
 use girandole_schedules::Cost;
 use girandole_schedules::memory::LayerMemory;
 
-use super::adapted;
 use super::cross_entropy::{read_targets, storage};
 use super::linear::Bound;
 use super::sequence::chain;
 use super::{Adapted, Linear, LowRank, Norm};
+use super::{adapted, forks};
 
 /// A norm and the map to logits. Where a model's [last layer has the loss](girandole_runtime::Model::last_layer_has_loss),
 /// it gives [each row's cross-entropy](Loss::of_rows) instead, and only one block of logits exists at a time.
+/// A row with a [fork](girandole_runtime::Batch::fork) has one for each branch. Its targets are the first of the labels.
 ///
 /// The backward pass then computes the logits again. It need not if the loss is a
 /// [plain sum](girandole_runtime::LossKind::PlainSum), since the gradients can then be taken with it. Either way the
@@ -139,11 +140,12 @@ type ToHidden = Box<dyn FnOnce(&Tensor) -> Result<Buffer> + Send>;
 
 /// The rows' losses and weights, with the rest left to the backward pass.
 fn by_rows(scoring: Scoring, hidden: Buffer, call: &Call) -> Result<(Tensor, Vec<usize>, ToHidden)> {
-    let rows = scoring.of_rows(&call.rows);
+    let branches = forks::branches(call);
+    let rows = scoring.of_rows(&branches);
     let losses = rows.iter().map(|tokens| scoring.sum(&hidden, tokens)).collect::<Result<Vec<_>>>()?;
     let (weights, hidden) = (rows.iter().map(|tokens| tokens.len()).collect(), call.context.save(hidden));
     let row_of: Vec<u32> =
-        (0..).zip(call.rows.spans()).flat_map(|(row, (_, tokens))| tokens.map(move |_| row)).collect();
+        (0..).zip(branches.spans()).flat_map(|(row, (_, tokens))| tokens.map(move |_| row)).collect();
     let backward = move |factors: &Tensor| {
         let weigh = |tokens: &[u32], slopes: Buffer| {
             let rows = Tensor::from_iter(tokens.iter().map(|&token| row_of[token as usize]), &Device::Cpu)?;
@@ -193,9 +195,11 @@ impl Layer for Head {
     }
 
     fn run_with_loss(&self, input: Activations, labels: &Activations, context: &Context) -> Result<Loss> {
-        let input = input.single()?;
+        let (input, [targets, ..]) = (input.single()?, &labels[..]) else {
+            candle_core::bail!("the head got no labels")
+        };
         let (call, classes) = (Call::on(input, context)?, self.linear.linear().outputs());
-        let targets = read_targets(labels.single()?, input, classes, &call)?;
+        let targets = read_targets(targets, input, classes, &call)?;
         let (hidden, norm_backward) = self.norm.forward(Hidden::new(Buffer::of(input)?, Origin::Unsaved), &call)?;
         let hidden = hidden.into_values(&call)?;
 

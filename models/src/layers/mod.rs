@@ -27,6 +27,8 @@ mod delta_net;
 mod dropout;
 mod embedding;
 mod experts;
+mod forked_attention;
+mod forks;
 mod gated;
 mod head;
 mod head_norm;

@@ -4,9 +4,11 @@ use std::cell::RefCell;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use candle_core::{Device, Result, Tensor, bail};
-use girandole_kernels::{Buffer, Rotation, upload};
+use girandole_kernels::{Buffer, Rotation, Rows, upload};
 use girandole_runtime::Slicing;
 use girandole_runtime::operation::{Backward, Call, Hidden, Operation, OperationCost, Origin, Sizes, Vectors};
+
+use super::forks;
 
 /// The table has at least this many positions and grows by doubling, so that it is seldom made and uploaded again.
 const LEAST_POSITIONS: usize = 256;
@@ -96,6 +98,10 @@ impl Operation for Rotary {
         let (kernels, rows, input) = (call.kernels, call.rows.clone(), input.into_values(call)?);
         let whole = call.context.slice().and_then(|slice| slice.row_length).unwrap_or(0);
         let table = self.table(rows.end().max(whole), &input.device())?;
+        let (table, rows) = match forks::positions(call) {
+            Some(positions) => (kernels.gather(&table, &positions)?, Rows::new([(0, positions.len())])),
+            None => (table, rows),
+        };
         let rotation = Rotation { heads, head_width, table, reverse: false };
         let output = kernels.rotate(input, &rotation, &rows)?;
         let backward: Backward = Box::new(move |gradient, _| {

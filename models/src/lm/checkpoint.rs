@@ -64,6 +64,31 @@ impl LanguageModel {
         Ok(())
     }
 
+    /// A hash of some starting values of the weights that training changes. A checkpoint tells an adapter's base by itself.
+    pub(crate) fn starting_fingerprint(&self) -> Result<u64> {
+        let is_read = |(name, shape): &(String, Vec<usize>)| {
+            !self.role(name).is_base() && shape.iter().product::<usize>() <= 1 << 26
+        };
+        let (names, mut key) =
+            (Vec::from_iter(self.shapes().into_iter().filter(is_read)), girandole_runtime::Key::new(0));
+        // An odd step meets every kind of tensor of the blocks.
+        for (name, _) in names.iter().step_by((names.len() / 16) | 1) {
+            let Some(value) = self.weights.as_ref().map_or(Ok(None), |weights| weights.read(name))? else { continue };
+            let first = || {
+                value
+                    .flatten_all()?
+                    .narrow(0, 0, value.elem_count().min(1 << 16))?
+                    .to_dtype(candle_core::DType::F32)?
+                    .to_vec1::<f32>()
+            };
+            key = first()
+                .map_err(girandole_runtime::Error::from)?
+                .iter()
+                .fold(key, |key, value| key.with(value.to_bits().into()));
+        }
+        Ok(key.bits())
+    }
+
     /// What a checkpoint holds of how text is read and ended. A folder that lacks its tokenizer may still get it.
     pub(super) fn text_notes(&self) -> Vec<(&'static str, String)> {
         let vocabulary = self.tokenizer.vocabulary_checksum().filter(|_| !self.lacks_tokenizer());

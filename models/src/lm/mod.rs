@@ -72,6 +72,7 @@ pub struct LanguageModel {
     is_pretrained: bool,
     adapter: Option<Adapter>,
     is_frozen: bool,
+    is_for_pairs: bool,
     tokenizer: Tokenizer,
     /// The end tokens of `generation_config.json`, or else of the config.
     end_tokens: Vec<u32>,
@@ -192,6 +193,7 @@ impl LanguageModel {
             packed_weights: None,
             adapter: None,
             is_frozen: false,
+            is_for_pairs: false,
             tokenizer,
             commit: None,
             taught: Vec::new(),
@@ -231,6 +233,18 @@ impl LanguageModel {
     pub fn dropout(mut self, probability: f64) -> Self {
         self.decoder.set_dropout(probability);
         self
+    }
+
+    /// Turns off all dropout, which would add noise to the gap from the reference, and the balance loss, as TRL does.
+    #[must_use]
+    pub fn for_pairs(mut self) -> Self {
+        (self.decoder.dropouts.adapter, self.decoder.balance_loss) = (0.0, 0.0);
+        Self { is_for_pairs: true, ..self.dropout(0.0) }
+    }
+
+    /// Whether [`for_pairs`](Self::for_pairs) was called.
+    pub fn is_for_pairs(&self) -> bool {
+        self.is_for_pairs
     }
 
     /// Replaces the config's `router_aux_loss_coef`. The loss of a model with experts includes this times transformers'

@@ -192,6 +192,7 @@ impl Interpreter<'_> {
 
     fn compute(&self, action: Action, input: Option<Message>, state: &mut State) -> candle_core::Result<()> {
         let (key, rows) = ((action.stage, action.microbatch), &self.microbatches[action.microbatch.0]);
+        rows.check_forks(self.local_layers.model, self.batch)?;
         let labels = || rows.labels(self.batch);
         let output_gradients = match self.goal {
             Goal::Train { output_gradients, .. } => output_gradients.filter(|_| self.is_last(action.stage)),

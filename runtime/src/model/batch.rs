@@ -47,12 +47,28 @@ pub trait Batch {
         row
     }
 
+    /// Where a row has two continuations of one start, which is then computed once. It needs a [length](Self::row_length),
+    /// and a model that [takes forks](crate::Model::takes_forks).
+    fn fork(&self, _row: usize) -> Option<Fork> {
+        None
+    }
+
     /// In generation, the position at which its one row goes on from the last prediction. That row has a
     /// [length](Self::row_length), and only its last position's output is wanted. See
     /// [`Pipeline::takes_slices`](crate::Pipeline::takes_slices).
     fn earlier_positions(&self, _row: usize) -> Option<usize> {
         None
     }
+}
+
+/// A row's tokens are a shared start, a first branch, and a second. That one takes the positions after the start again,
+/// and does not see the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fork {
+    /// The tokens of the start.
+    pub shared: usize,
+    /// The index in the row of the second branch's first token. Each branch has at least one.
+    pub second: usize,
 }
 
 /// The rows of each group.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{Result, Tensor, bail};
 use girandole_kernels::Rows;
 
-use super::{Activations, Batch, Model, Slice};
+use super::{Activations, Batch, Fork, Model, Slice};
 
 /// The part of one row that a microbatch computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,8 @@ pub struct Span {
     pub start: usize,
     /// The number of its positions, if the rows lie [end to end](Model::unpadded_row_cost).
     pub length: Option<usize>,
+    /// That of its whole row. `start` then counts the tokens of both branches.
+    pub fork: Option<Fork>,
 }
 
 /// The spans of one microbatch.
@@ -52,6 +54,7 @@ impl MicrobatchRows {
             group: batch.group(row),
             start: batch.earlier_positions(row).unwrap_or(0),
             length: lengths.map(|lengths| lengths[row]),
+            fork: batch.fork(row),
         };
         let own = Self::of_spans(rows.into_iter().map(span).collect(), earlier_rows);
         let first = own.spans[0].row - earlier_rows;
@@ -90,7 +93,7 @@ impl MicrobatchRows {
 
     /// For no batch.
     pub fn starting_at(row: usize) -> Self {
-        Self::of_spans(vec![Span { row, group: 0, start: 0, length: None }], row)
+        Self::of_spans(vec![Span { row, group: 0, start: 0, length: None, fork: None }], row)
     }
 
     fn of_spans(spans: Vec<Span>, earlier_rows: usize) -> Self {
@@ -107,6 +110,23 @@ impl MicrobatchRows {
             spans.extend(places.iter().map(|&place| Span { group, ..self.spans[place] }));
         }
         Self::of_spans(spans, self.earlier_rows)
+    }
+
+    /// Refuses a fork that would be computed as a plain row, or that is not within its row.
+    pub fn check_forks(&self, model: &dyn Model, batch: &dyn Batch) -> Result<()> {
+        for (row, span) in self.rows().zip(&self.spans) {
+            let Some(Fork { shared, second }) = span.fork else { continue };
+            if !model.takes_forks() || span.length.is_none() {
+                bail!(
+                    "row {row} has two branches, as a preference pair does. That needs a model that takes forks, such as \
+                     `Pairwise`, and cannot be predicted"
+                );
+            }
+            if shared >= second || Some(second) >= batch.row_length(row) {
+                bail!("row {row} forks at {shared} and {second}, which leaves a branch with no token");
+            }
+        }
+        Ok(())
     }
 
     pub fn spans(&self) -> &[Span] {

@@ -18,7 +18,7 @@ use girandole_schedules::Parts;
 
 pub use self::activations::Activations;
 pub(crate) use self::batch::groups;
-pub use self::batch::{Batch, TensorBatch};
+pub use self::batch::{Batch, Fork, TensorBatch};
 pub use self::context::Context;
 pub(crate) use self::context::PassSettings;
 pub use self::layer::{Layer, Setting};
@@ -96,6 +96,11 @@ pub trait Model: Sync {
     /// long ones if all layers [take slices](Layer::slicing).
     fn unpadded_row_cost(&self, _length: usize) -> Option<f64> {
         None
+    }
+
+    /// Whether its layers and its loss all heed [`Span::fork`], as Girandole's layers do.
+    fn takes_forks(&self) -> bool {
+        false
     }
 
     /// Whether the last layer's [`Layer::run_with_loss`] is called in place of its `run`, so that its whole output never

@@ -41,7 +41,8 @@ pub(super) fn has_header(start: &str, columns: &Columns) -> bool {
     let names: Vec<_> = cells.map(|cell| column_name(cell.trim_matches('"'), columns)).collect();
     let has = |keys: &[&str]| names.iter().any(|name| columns.key_of(name).is_some_and(|key| keys.contains(&key)));
     let is_header = names.len() > 1 && names.iter().all(|name| name.split(' ').count() <= 3 && !name.ends_with('.'));
-    is_header && has(&keys::MAIN) && (!has(&["prompt", "instruction"]) || has(&["completion", "output", "response"]))
+    let has_answer = !has(&["prompt", "instruction"]) || has(&["completion", "output", "response"]);
+    is_header && (has(&keys::MAIN) && has_answer || has(&["chosen"]) && has(&["rejected"]))
 }
 
 /// Hands a text to the parser, and still holds the row that is being read.

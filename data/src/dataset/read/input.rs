@@ -96,7 +96,8 @@ pub(super) fn guess(named: Option<DataFormat>, start: &str, columns: &Columns) -
     let opens_object =
         |text: &str| text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'));
     let opens_rows = |text: &str| opens_object(text.trim_start().strip_prefix('[').unwrap_or(text));
-    let has_key = |line: &str| super::keys::MAIN.iter().any(|key| line.contains(&format!("\"{key}\"")));
+    let has_key =
+        |line: &str| super::keys::MAIN.iter().chain(&["rejected"]).any(|key| line.contains(&format!("\"{key}\"")));
     let is_row = |line: &str| opens_rows(line) && has_key(line);
     let mut first_lines = start.lines().filter(|line| !line.trim().is_empty()).take(3);
     let is_object = |line: &str| opens_object(line) && serde_json::from_str::<serde::de::IgnoredAny>(line).is_ok();

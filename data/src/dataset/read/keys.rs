@@ -15,13 +15,14 @@ use crate::text_file::excerpt;
 pub(super) const MAIN: [&str; 7] =
     ["text", "input_ids", "messages", "conversations", "conversation", "prompt", "instruction"];
 pub(super) const NO_KIND: &str = "has neither text nor input_ids, nor messages, nor a prompt and a completion, nor an \
-    instruction and an output. Say which is which, as in --columns prompt=question,completion=answer";
+    instruction and an output, nor chosen and rejected. Say which is which, as in --columns prompt=question,completion=answer";
 pub(super) const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 /// What Alpaca and Dolly have beside an instruction.
 pub(super) const INPUTS: [&str; 2] = ["input", "context"];
 pub(super) const ANSWERS: [&str; 2] = ["output", "response"];
 /// The other keys that hold text.
-const TEXTS: [&str; 5] = ["completion", "system", "system_prompt", "chosen", "reasoning"];
+const TEXTS: [&str; 8] =
+    ["completion", "system", "system_prompt", "chosen", "rejected", "reasoning", "question", "query"];
 /// The most numbers in a list.
 pub(super) const MOST_NUMBERS: usize = 1 << 23;
 /// 1 for each token that is scored.
@@ -247,7 +248,7 @@ fn leading_padding(record: &Record) -> usize {
 /// Refuses a table whose columns make no kind of row.
 pub(super) fn check_columns<'a>(names: impl Iterator<Item = &'a str> + Clone, columns: &Columns) -> Result<(), String> {
     let keys: Vec<_> = names.clone().filter_map(|name| columns.key_of(name)).collect();
-    if keys.iter().any(|key| MAIN.contains(key)) {
+    if keys.iter().any(|key| MAIN.contains(key) || *key == "rejected") {
         return Ok(());
     }
     Err(format!("with the columns {}, it {NO_KIND}", names.take(20).map(excerpt).collect::<Vec<_>>().join(", ")))

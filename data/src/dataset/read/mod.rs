@@ -6,6 +6,7 @@ mod encode;
 mod input;
 mod json;
 mod keys;
+mod pairs;
 #[cfg(feature = "parquet")]
 mod parquet;
 #[cfg(feature = "parquet")]

@@ -8,13 +8,14 @@ use super::keys::UnreadLabels;
 use super::rows::Row;
 use super::{Rules, Text, plain_text};
 use crate::dataset::files::some_of;
-use crate::dataset::store::{Blocks, Findings, Writer};
+use crate::dataset::store::{Blocks, Findings, Place, Writer};
 use crate::{Error, Result};
 
 /// The bytes in a round, for each thread.
 const SHARE: usize = 1 << 19;
 /// What a task counts for beyond its bytes.
 const OVERHEAD: usize = 256;
+const MIXED: &str = "preference pairs have a loss of their own, so they need a run of their own";
 
 /// The file that a row is from.
 #[derive(Clone, Copy)]
@@ -55,7 +56,7 @@ pub(super) enum Task<'a> {
 }
 
 enum Done<'a> {
-    Row(Row),
+    Row(Row, Origin<'a>, usize),
     EndOfRows(Origin<'a>),
     Text { path: &'a Path, tokens: Vec<u32> },
 }
@@ -63,9 +64,11 @@ enum Done<'a> {
 impl<'a> Task<'a> {
     fn run(self, rules: &Rules) -> Result<Done<'a>> {
         match self {
-            Self::Row { origin, number, json } => Row::read(&json, rules).map(Done::Row).map_err(|reason| {
-                origin.explain(if origin.is_table { Error::row } else { Error::line }(origin.path, number, reason))
-            }),
+            Self::Row { origin, number, json } => {
+                Row::read(&json, rules).map(|row| Done::Row(row, origin, number)).map_err(|reason| {
+                    origin.explain(if origin.is_table { Error::row } else { Error::line }(origin.path, number, reason))
+                })
+            }
             Self::EndOfRows(origin) => Ok(Done::EndOfRows(origin)),
             Self::Text(text) if text.is_blank() => Ok(Done::Text { path: text.path, tokens: Vec::new() }),
             Self::Text(mut text) => {
@@ -132,7 +135,7 @@ impl<'a> Queue<'a> {
         self.bytes = 0;
         for done in tasks.into_par_iter().map(|task| task.run(rules)).collect::<Vec<_>>() {
             match done? {
-                Done::Row(row) => self.write_row(row)?,
+                Done::Row(row, origin, number) => self.write_row(row, origin, number)?,
                 Done::EndOfRows(origin) => {
                     let labels = std::mem::take(&mut self.unread_labels);
                     labels.refuse().map_err(|reason| origin.explain(Error::file(origin.path, reason)))?;
@@ -158,11 +161,29 @@ impl<'a> Queue<'a> {
 
     pub fn end_stream(&mut self, path: &Path) -> Result<()> {
         let tokens = std::mem::take(&mut self.stream_tokens);
+        if tokens > 0 && !self.findings.prompts.is_empty() {
+            return Err(Error::file(
+                path,
+                format!("it is running text, but earlier rows have chosen and rejected: {MIXED}"),
+            ));
+        }
         self.empty.extend((tokens < 2).then(|| path.into()));
         self.writer.end_stream()
     }
 
-    fn write_row(&mut self, row: Row) -> Result<()> {
+    fn write_row(&mut self, row: Row, Origin { path, is_table, .. }: Origin, number: usize) -> Result<()> {
+        let (prompts, place) =
+            (&mut self.findings.prompts, || Place { path: path.display().to_string(), number, is_table });
+        match (row.prompt, prompts.last()) {
+            (None, Some(_)) => {
+                return Err(place().error(format!("it lacks chosen or rejected, but earlier rows have both: {MIXED}")));
+            }
+            (Some(_), None) if self.writer.len() > 0 || self.writer.has_rows() => {
+                return Err(place().error(format!("it has chosen and rejected, but earlier data has not: {MIXED}")));
+            }
+            (Some(tokens), last) if last.is_none_or(|(most, _)| tokens > *most) => prompts.push((tokens, place())),
+            _ => {}
+        }
         self.has_rows = true;
         self.unread_labels.merge(row.unread_labels);
         self.findings.stops.extend(row.stops);

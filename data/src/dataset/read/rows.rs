@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::keys::{self, Tokenized, UnreadLabels};
 use super::record::Record;
-use super::{Rules, encode};
+use super::{Rules, encode, pairs};
 use crate::IGNORED;
 use crate::dataset::batch::Document;
 use crate::tokenizer::Chat;
@@ -14,6 +14,8 @@ use crate::tokenizer::Chat;
 pub(super) struct Row {
     pub documents: Vec<Document>,
     pub unread_labels: UnreadLabels,
+    /// For a preference pair, whose answers are its two documents: the tokens before them.
+    pub prompt: Option<usize>,
     /// Whether it went through the chat template.
     pub is_chat: bool,
     /// The tokens at which it teaches the model to stop.
@@ -28,6 +30,7 @@ impl Row {
             let mut row = Self { has_columns: record.has_columns.clone(), ..Self::default() };
             match record.whole_numbers("input_ids")? {
                 Some(tokens) => row.take_tokens(record, tokens, rules)?,
+                None if pairs::is_pair(record) => pairs::read(&mut row, record, rules)?,
                 None => row.tokenize(record, rules)?,
             }
             keys::refuse_unimplemented(record, rules.reads_token_types)?;
@@ -70,16 +73,16 @@ impl Row {
 
     fn tokenize(&mut self, record: &Record, rules: &Rules) -> Result<(), String> {
         let has = |key: &str| record.raw(key).is_some();
-        let has_pair = has("prompt") && has("completion");
+        let has_completion = has("prompt") && has("completion");
         let conversation = keys::CONVERSATIONS.into_iter().find(|key| has(key));
         let answer = keys::ANSWERS.into_iter().filter(|key| has(key) && has("instruction"));
         let answer = answer.min_by_key(|key| record.filled(key).is_none());
-        let is_chat =
-            (has_pair && record.has_list("prompt")) || (!has_pair && (conversation.is_some() || answer.is_some()));
-        if has_pair || is_chat {
-            refuse_bad_answer(record, has_pair)?;
+        let is_chat = (has_completion && record.has_list("prompt"))
+            || (!has_completion && (conversation.is_some() || answer.is_some()));
+        if has_completion || is_chat {
+            refuse_bad_answer(record, has_completion)?;
         }
-        if has("text") && ((has_pair && !is_chat) || (is_chat && !rules.tokenizer.has_chat_template())) {
+        if has("text") && ((has_completion && !is_chat) || (is_chat && !rules.tokenizer.has_chat_template())) {
             return Err(format!(
                 "it has text, which is all scored, beside {}, of which only the answers are. Choose with --columns \
                  text=text, or {}",
@@ -87,18 +90,13 @@ impl Row {
                 if is_chat { "give the model a --chat-template" } else { "--columns text=" }
             ));
         }
-        let lost =
-            ["system", "system_prompt", "tools", "functions"].into_iter().find(|key| record.filled(key).is_some());
-        if let Some(key) = lost.filter(|_| has_pair && !is_chat) {
-            return Err(format!(
-                "{key} needs a conversation, and would be lost. Add --columns instruction=prompt,output=completion to \
-                 make one, or --columns {key}="
-            ));
+        if has_completion && !is_chat {
+            refuse_beside_strings(record, "instruction=prompt,output=completion")?;
         }
         match (conversation, answer) {
             _ if record.has_kind => {}
-            _ if has_pair && is_chat => {}
-            _ if has_pair => refuse_unread(
+            _ if has_completion && is_chat => {}
+            _ if has_completion => refuse_unread(
                 record,
                 &["prompt", "completion"],
                 &["instruction", "input", "context", "history", "reasoning"],
@@ -109,16 +107,23 @@ impl Row {
             (None, None) => {}
         }
         match (conversation, answer) {
-            _ if has_pair && is_chat => self.chat(record, "prompt", record.raw("prompt").unwrap_or_default(), rules)?,
-            _ if has_pair => {
+            _ if has_completion && is_chat => self.chat(
+                record,
+                "prompt",
+                (record.raw("prompt").unwrap_or_default(), record.raw("completion")),
+                rules,
+            )?,
+            _ if has_completion => {
                 let [prompt, completion] = ["prompt", "completion"].map(|key| record.string(key));
                 let (completion, end) = (completion?.unwrap_or_default(), rules.end_tokens.first().copied());
                 let document = encode::completion(rules.tokenizer, prompt?.unwrap_or_default(), &completion, end);
                 self.documents.push(document.map_err(|error| error.to_string())?);
                 self.stops.extend(end);
             }
-            (Some(key), _) => self.chat(record, key, record.raw(key).unwrap_or_default(), rules)?,
-            (None, Some(key)) => self.chat(record, "instruction", &exchanges(record, key)?, rules)?,
+            (Some(key), _) => self.chat(record, key, (record.raw(key).unwrap_or_default(), None), rules)?,
+            (None, Some(key)) => {
+                self.chat(record, "instruction", (&Value::from(exchanges(record, key)?).to_string(), None), rules)?
+            }
             (None, None) => {
                 let text = record.string("text")?.ok_or_else(|| format!("{} {}", record.excerpt(), keys::NO_KIND))?;
                 self.documents.push(encode::text(rules.tokenizer, text).map_err(|error| error.to_string())?);
@@ -135,12 +140,19 @@ impl Row {
         Ok(())
     }
 
-    fn chat(&mut self, record: &Record, key: &str, messages: &str, rules: &Rules) -> Result<(), String> {
+    /// Adds the documents of some messages, and of any completion of them.
+    pub fn chat(
+        &mut self,
+        record: &Record,
+        key: &str,
+        (messages, completion): (&str, Option<&str>),
+        rules: &Rules,
+    ) -> Result<(), String> {
         let (tokenizer, tools) = (rules.tokenizer, |key| Some((key, record.raw(key)?)));
         let chat = Chat {
             key,
             messages,
-            completion: record.raw("completion").filter(|_| key == "prompt"),
+            completion,
             system: record.raw("system").or(record.raw("system_prompt")),
             tools: tools("tools").or(tools("functions")),
             variables: record.raw("chat_template_kwargs"),
@@ -149,19 +161,29 @@ impl Row {
         };
         let rendered = tokenizer.render_chat(&chat).map_err(|error| error.to_string())?;
         let documents = rendered.documents.into_iter().map(|scored| encode::scored(tokenizer, scored));
-        self.documents = documents.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
-        self.stops = rendered.closers.iter().filter_map(|closer| tokenizer.token_of(closer)).collect();
+        self.documents.extend(documents.collect::<Result<Vec<_>, _>>().map_err(|error| error.to_string())?);
+        self.stops.extend(rendered.closers.iter().filter_map(|closer| tokenizer.token_of(closer)));
         self.is_chat = true;
         Ok(())
     }
 }
 
+/// Refuses what only a conversation can hold. These `columns` would make one.
+pub(super) fn refuse_beside_strings(record: &Record, columns: &str) -> Result<(), String> {
+    let lost = ["system", "system_prompt", "tools", "functions"].into_iter().find(|key| record.filled(key).is_some());
+    lost.map_or(Ok(()), |key| {
+        Err(format!(
+            "{key} needs a conversation, and would be lost. Add --columns {columns} to make one, or --columns {key}="
+        ))
+    })
+}
+
 /// Files for KTO mark the answers that a model should avoid.
-fn refuse_bad_answer(record: &Record, has_pair: bool) -> Result<(), String> {
+fn refuse_bad_answer(record: &Record, has_completion: bool) -> Result<(), String> {
     let is_bad = |key: &&str| {
         record
             .filled(key)
-            .is_some_and(|mark| mark.eq_ignore_ascii_case("false") || (has_pair && mark.parse() == Ok(0.0)))
+            .is_some_and(|mark| mark.eq_ignore_ascii_case("false") || (has_completion && mark.parse() == Ok(0.0)))
     };
     ["label", "kto_tag"].into_iter().find(is_bad).map_or(Ok(()), |key| {
         Err(format!(
@@ -172,7 +194,7 @@ fn refuse_bad_answer(record: &Record, has_pair: bool) -> Result<(), String> {
 }
 
 /// Refuses a row of which `read` would train, if one of the `others` has text that those lack.
-fn refuse_unread(record: &Record, read: &[&str], others: &[&str]) -> Result<(), String> {
+pub(super) fn refuse_unread(record: &Record, read: &[&str], others: &[&str]) -> Result<(), String> {
     let is_read = |text: &str| read.iter().any(|key| record.filled(key).is_some_and(|own| own.contains(text)));
     others.iter().find(|key| record.filled(key).is_some_and(|text| !is_read(text))).map_or(Ok(()), |key| {
         Err(format!(
@@ -183,8 +205,8 @@ fn refuse_unread(record: &Record, read: &[&str], others: &[&str]) -> Result<(), 
     })
 }
 
-/// The messages of a row in Alpaca's form, as JSON: its `history`, its instruction with any input, and its `answer`.
-fn exchanges(record: &Record, answer: &str) -> Result<String, String> {
+/// The messages of a row in Alpaca's form: its `history`, its instruction with any input, and its `answer`.
+pub(super) fn exchanges(record: &Record, answer: &str) -> Result<Vec<Value>, String> {
     let history = record.value("history")?.map_or(Ok(Vec::new()), serde_json::from_value::<Vec<[String; 2]>>);
     let mut all = history.map_err(|_| "history must be a list of pairs of strings: a question and its answer")?;
     let parts = ["instruction"].iter().chain(&keys::INPUTS).map(|key| record.string(key));
@@ -192,5 +214,5 @@ fn exchanges(record: &Record, answer: &str) -> Result<String, String> {
         parts.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().filter(|part| !part.is_empty()).collect();
     all.push([parts.join("\n"), record.string(answer)?.unwrap_or_default()]);
     let turns = all.into_iter().flat_map(|pair| ["user", "assistant"].into_iter().zip(pair));
-    Ok(Value::from_iter(turns.map(|(role, content)| json!({ "role": role, "content": content }))).to_string())
+    Ok(turns.map(|(role, content)| json!({ "role": role, "content": content })).collect())
 }

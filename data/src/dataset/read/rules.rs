@@ -6,7 +6,7 @@ use crate::dataset::{Columns, DataFormat, DataOptions};
 use crate::{Error, Result, TextModel, Tokenizer};
 
 /// Raise it whenever the same files would be stored differently, so that no earlier cache is used.
-const STORE_VERSION: u64 = 3;
+const STORE_VERSION: u64 = 4;
 
 pub(in crate::dataset) struct Rules<'a> {
     pub(super) tokenizer: &'a Tokenizer,

@@ -48,7 +48,28 @@ pub(super) struct Findings {
     pub date: Option<String>,
     /// The tokens at which the rows teach a model to stop.
     pub stops: std::collections::BTreeSet<u32>,
+    /// Of preference pairs, each whose prompt has more tokens than all before it. So the first that any length cuts is here.
+    pub prompts: Vec<(usize, Place)>,
     pub warnings: Vec<String>,
+}
+
+/// Where a row is in the files.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Place {
+    pub path: String,
+    pub number: usize,
+    /// Whether its rows are numbered, and not its lines.
+    pub is_table: bool,
+}
+
+impl Place {
+    pub fn error(&self, reason: String) -> crate::Error {
+        (if self.is_table { crate::Error::row } else { crate::Error::line })(
+            std::path::Path::new(&self.path),
+            self.number,
+            reason,
+        )
+    }
 }
 
 #[derive(Serialize, Deserialize)]

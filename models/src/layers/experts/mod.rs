@@ -197,7 +197,8 @@ impl Operation for Mixture {
             backward_workspace: (2.0 * after).max(outputs + hidden) + temporaries,
             split_workspace: Some((2.0 * after).max(put_off + outputs + hidden) + temporaries),
             holds_gradient: is_trained,
-            saved_for_weights: f64::from(is_trained) * (2.0 * hidden + before + after)
+            // All maps that read the input hold the same one.
+            saved_for_weights: f64::from(is_trained) * ((2.0 - beside.len() as f64) * hidden + before + after)
                 + total(|own| own.saved_for_weights),
             scratch: beside.iter().map(|own| own.scratch).fold(0.0, f64::max),
             time: Cost::sum(&times.collect::<Vec<_>>()),

@@ -45,6 +45,8 @@ pub struct MicrobatchSize {
     pub longest: f64,
     /// The slice that it has, if any.
     pub slice: Option<Slice>,
+    /// Whether any of its rows has a [fork](crate::Batch::fork).
+    pub has_forks: bool,
 }
 
 impl MicrobatchSize {
@@ -56,7 +58,7 @@ impl MicrobatchSize {
             rows: lengths.clone().count() as f64,
             squares: lengths.map(|length| length * length).sum(),
             longest,
-            slice: None,
+            ..Self::default()
         }
     }
 
@@ -80,6 +82,7 @@ impl MicrobatchSize {
             rows: mean(|size| size.rows),
             longest: mean(|size| size.longest),
             slice: None,
+            has_forks: all.iter().any(|size| size.has_forks),
         }
     }
 }

@@ -178,7 +178,8 @@ impl Checkpoint {
         Identity { step: self.manifest.step, crc32: self.manifest.crc32 }
     }
 
-    pub(crate) fn seed(&self) -> u64 {
+    /// The seed of its run.
+    pub fn seed(&self) -> u64 {
         self.manifest.seed
     }
 
