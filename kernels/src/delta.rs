@@ -46,7 +46,7 @@ impl DeltaHeads {
 
     /// What a GPU computes in. Tensor cores take rounded states and scores, and narrow heads have too few terms to even that out.
     pub(crate) fn gpu_dtype(&self, dtype: DType) -> DType {
-        if self.key_width.min(self.value_width) < 64 { DType::F32 } else { dtype }
+        if self.key_width.min(self.value_width) < 96 { DType::F32 } else { dtype }
     }
 
     /// The width of its output.

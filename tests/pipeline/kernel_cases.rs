@@ -34,9 +34,9 @@ fn attention() -> impl Strategy<Value = Attention> {
 }
 
 fn delta_heads() -> impl Strategy<Value = DeltaHeads> {
-    // From 64 on, a GPU computes in bf16.
-    let widths = [&[1, 7, 8, 16, 24, 33, 40][..], &[64, 65, 72, 88]].map(|all| (select(all), select(all)));
-    (1..3usize, 1..3usize, proptest::strategy::Union::new(widths)).prop_map(
+    // From 96 on, a GPU computes in bf16.
+    let widths = [&[1, 7, 8, 16, 24, 33, 40][..], &[96, 97, 104, 128]].map(|all| (select(all), select(all)));
+    (1..3usize, 1..3usize, prop_oneof![3 => widths[0].clone(), 1 => widths[1].clone()]).prop_map(
         |(key_heads, group, (key_width, value_width))| DeltaHeads {
             heads: key_heads * group,
             key_heads,

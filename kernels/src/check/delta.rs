@@ -30,9 +30,18 @@ impl Runner<'_> {
         for result in vectors.into_iter().chain([found.first.to_tensor()]) {
             self.keep_tensor("the delta rule's gradient", &result?)?;
         }
-        // A gate's gradient is a sum of large terms that cancel, so it is held to the size of all such gradients.
-        let gates = Tensor::cat(&[all.narrow(1, shape.vectors(), 2 * shape.heads)?, found.log_rates.to_tensor()?], 1)?;
-        self.keep_tensor("the gradient of the delta rule's gates", &gates.flatten_all()?)
+        // The gradients of `a` and of the rates are that of `g` times factors that span several orders of magnitude.
+        let wide = |tensor: Tensor| tensor.to_dtype(DType::F32);
+        let gates =
+            |all: &Tensor, which: usize| wide(all.narrow(1, shape.vectors() + which * shape.heads, shape.heads)?);
+        let powers = gates(&x.to_tensor()?, 1)?.broadcast_add(&wide(rule.biases.to_tensor()?)?)?.exp()?;
+        let rates = wide(rule.log_rates.to_tensor()?)?.exp()?;
+        let (slope, g) =
+            ((&powers / (&powers + 1.0)?)?.broadcast_mul(&rates)?, (powers + 1.0)?.log()?.broadcast_mul(&rates)?);
+        for result in [gates(&all, 0)?, (gates(&all, 1)? / slope)?, (wide(found.log_rates.to_tensor()?)? / g)?] {
+            self.keep_tensor("the gradient of the delta rule's gates", &result.t()?)?;
+        }
+        Ok(())
     }
 
     fn convolution(&mut self, shape: &DeltaHeads) -> Result<()> {

@@ -37,7 +37,7 @@ impl Case {
         let causal = |heads, head_width| Attention { heads, key_heads: 1, head_width, window: None, mask: None };
         let dropped = Attention { window: Some(20), mask: Some(Mask::new(Key::new(0), 0.25)), ..causal(1, 64) };
         let attentions = vec![causal(2, 64), causal(1, 128), causal(1, 256), dropped];
-        let deltas = vec![DeltaHeads { heads: 2, key_heads: 1, key_width: 64, value_width: 64 }];
+        let deltas = vec![DeltaHeads { heads: 2, key_heads: 1, key_width: 96, value_width: 96 }];
         let routers = vec![(Router { experts: 3, chosen: 2, renormalises: true }, 24)];
         Self { attentions, deltas, routers, ..Self::plain(vec![66, 3], 17..20, 40) }
     }
@@ -79,10 +79,10 @@ fn allowances(expected: &[f32], vector: usize, dtype: DType) -> Vec<f32> {
 pub fn compare(device: &Device, dtype: DType, case: &Case) -> Result<()> {
     let found = run(fastest(device, dtype), device, dtype, case)?;
     let expected = run(COMPOSED, &Device::Cpu, dtype, case)?;
-    // Subtracted on the device, so that it is read once.
-    let differences =
-        found.into_iter().zip(&expected).map(|(own, other)| own.values - other.values.to_device(device)?);
-    let mut gaps = Tensor::cat(&differences.collect::<Result<Vec<_>>>()?, 0)?.to_vec1::<f32>()?.into_iter();
+    // Subtracted on the device, so that it is read once, and halved there to save memory.
+    let subtract = |(own, other): (Found, &Found)| (own.values - other.values.to_device(device)?)?.to_dtype(DType::F16);
+    let gaps = Tensor::cat(&found.into_iter().zip(&expected).map(subtract).collect::<Result<Vec<_>>>()?, 0)?;
+    let mut gaps = gaps.to_device(&Device::Cpu)?.to_dtype(DType::F32)?.to_vec1::<f32>()?.into_iter();
     for Found { name, values, vector } in expected {
         let mut pairs = allowances(&values.to_vec1()?, vector, dtype).into_iter().zip(&mut gaps);
         if let Some((allowed, gap)) = pairs.find(|(allowed, gap)| gap.is_nan() || gap.abs() > *allowed) {
