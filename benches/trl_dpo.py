@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from running import build
 
@@ -43,20 +44,20 @@ def write_inputs(folder: Path) -> None:
 
 def train_with_trl(folder: Path, batch_size: int) -> None:
     """At its fastest: in f32, and with no gradient checkpointing. Prints the seconds."""
-    import datasets
+    import datasets  # type: ignore[import-not-found]
     import torch
     import trl
 
     torch.set_num_threads(2)
-    settings = {
+    settings: dict[str, Any] = {
         "bf16": False,
         "use_cpu": True,
         "gradient_checkpointing": False,
         "save_strategy": "no",
         "report_to": "none",
     }
-    sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": BATCH_SIZE // batch_size}
-    config = trl.DPOConfig(str(folder / "out"), num_train_epochs=1, disable_tqdm=True, **settings, **sizes)
+    settings |= {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": BATCH_SIZE // batch_size}
+    config = trl.DPOConfig(str(folder / "out"), num_train_epochs=1, disable_tqdm=True, **settings)
     rows = [json.loads(line) for line in (folder / "pairs.jsonl").read_text().splitlines()]
     trainer = trl.DPOTrainer(str(folder), args=config, train_dataset=datasets.Dataset.from_list(rows))
     start = time.perf_counter()
