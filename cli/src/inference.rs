@@ -10,6 +10,7 @@ use girandole_runtime::{self as runtime, Checkpoint, Choices, Model, Pipeline};
 use girandole_schedules::{Partition, ScheduleKind};
 
 use crate::flags::{DeviceKind, LayoutFlags, Precision, agreed_dtype, blame_setting, count, number};
+use crate::model_flags::Overrides;
 use crate::saved::WeightsFlags;
 
 pub type Failure = Box<dyn Error + Send + Sync>;
@@ -72,6 +73,8 @@ impl Inference {
         launch.set_variables().map_err(|error| error.to_string())?;
 
         let (model, checkpoint) = weights.open(Some(&launch))?;
+        let of_run = checkpoint.as_ref().and_then(|checkpoint| checkpoint.note("--balance-loss")?.parse().ok());
+        let model = Overrides { dropout: None, balance_loss: of_run }.apply(model)?;
         let (choices, model) = (layout.choices(Some(ScheduleKind::OneFOneB), &model), model.frozen());
         choices.planner(&model, ranks).check().map_err(blame_setting)?;
         let has_processes = layout.transport()? != Transport::Threads || (rank.is_some() && ranks > 1);

@@ -114,3 +114,11 @@ fn a_conversation_holds_every_earlier_turn_and_outlasts_the_deadline() {
         );
     }
 }
+
+#[test]
+fn eval_takes_the_runs_balance_loss() {
+    let (folder, data) = (tempfile::tempdir().unwrap(), reference("mixtral-tiny/data.jsonl"));
+    succeed(&mut plain(folder.path(), "mixtral-tiny", "--output run --steps 1 --sample 0 --balance-loss 0"));
+    let of = |weights: &str| succeed(in_folder(folder.path(), &format!("eval {weights} --data")).arg(&data));
+    assert!(!of("--checkpoint run").contains("balance_loss") && of("--model run/model").contains("balance_loss"));
+}

@@ -60,7 +60,7 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
         Some(refusal) => Err(refusal),
         None => build(job, (model, job.checkpoint.as_ref()), &choices, comm)?,
     };
-    let mut pipeline = match built {
+    let pipeline = match built {
         Ok(pipeline) => pipeline,
         Err(refusal) => {
             console.refuse(format_args!("error: {refusal}"));
@@ -79,16 +79,16 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
             console.say(format_args!("the later checkpoints are moved to {}", folder.display()));
         }
     }
-    if let Some(own) = &mut reference
-        && !reference::complete(own, job, &mut pipeline, &console)?
-    {
-        return stopped(&console);
-    }
     let mut trainer = Trainer::start(job, places, pipeline, console, reference);
     trainer.note_output(
         "output",
         if is_first { job.places.write_settings(&job.settings.request, &remarks) } else { Ok(()) },
     );
+    if let Some(own) = &mut trainer.reference
+        && !reference::complete(own, job, &mut trainer.pipeline, &trainer.console)?
+    {
+        return stopped(&trainer.console);
+    }
     let end = trainer.take_steps()?;
     finish(trainer, end)
 }
