@@ -189,7 +189,8 @@ class Tokens(Case):
         for style, model_type in [("split", "gpt2"), ("llama-2", "llama")]:
             file = made(style)
             for kind in [*classes, "Qwen2Tokenizer", "Qwen3_5Tokenizer", "GemmaTokenizer", "RobertaTokenizer"]:
-                for setting in settings:
+                # transformers cannot encode with Gemma's class and no unknown token.
+                for setting in (own for own in settings if kind != "GemmaTokenizer" or "unk_token" not in own):
                     with self.subTest(style=style, kind=kind, setting=setting):
                         config = setting | ({"tokenizer_class": kind} if kind else {})
                         files = {"tokenizer.json": file, "tokenizer_config.json": config}

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 use girandole_kernels::{Buffer, Rows};
+use girandole_runtime::Fork;
 use girandole_runtime::operation::Call;
-use girandole_runtime::{Fork, Span};
 
 /// Tokens of one branch of a row. The shared start counts as part of the first.
 #[derive(Clone)]
@@ -26,12 +26,12 @@ impl Run {
     /// Those of a microbatch that has any fork. They also end where a row's start does, if `parts_start`.
     pub fn all(call: &Call, parts_start: bool) -> Option<Vec<Self>> {
         let (spans, sliced) = (call.context.spans(), call.context.slice().and_then(|slice| slice.row_length));
-        spans.iter().find_map(|span| span.fork)?;
+        spans.iter().find_map(|span| call.context.fork(span))?;
         let mut all = Vec::new();
-        for (span, (&Span { start, fork, .. }, (place, tokens))) in spans.iter().zip(call.rows.spans()).enumerate() {
-            let end = start + tokens.len();
+        for (span, (own, (place, tokens))) in spans.iter().zip(call.rows.spans()).enumerate() {
+            let (start, end) = (own.start, own.start + tokens.len());
             let row_length = sliced.filter(|_| span == 0).unwrap_or(end);
-            let fork = fork.unwrap_or(Fork { shared: row_length, second: row_length });
+            let fork = call.context.fork(own).unwrap_or(Fork { shared: row_length, second: row_length });
             let edges =
                 [start, if parts_start { fork.shared } else { 0 }, fork.second, end].map(|at| at.clamp(start, end));
             all.extend(edges.windows(2).filter(|ends| ends[0] < ends[1]).map(|ends| {
@@ -74,7 +74,8 @@ pub(super) fn positions(call: &Call) -> Option<Vec<u32>> {
 
 /// The microbatch's rows, but with each one that has a fork as two, of which either may be empty in a slice.
 pub(super) fn branches(call: &Call) -> Rows {
-    let fork_of = |index: usize| call.context.spans().get(index).and_then(|span| Some((span.start, span.fork?)));
+    let fork_of =
+        |index: usize| call.context.spans().get(index).and_then(|span| Some((span.start, call.context.fork(span)?)));
     Rows::new(call.rows.spans().enumerate().flat_map(|(index, (place, tokens))| {
         let first = fork_of(index).map(|(start, fork)| fork.second.saturating_sub(start).min(tokens.len()));
         first.into_iter().chain([tokens.len() - first.unwrap_or(0)]).map(move |length| (place, length))

@@ -101,7 +101,8 @@ impl Model for Pairwise<'_> {
     }
 
     fn loss(&self, output: &Activations, labels: &Activations, context: &Context) -> Result<Loss> {
-        let (Some(rows), true) = (context.unpadded_rows(), context.spans().iter().all(|span| span.fork.is_some()))
+        let (Some(rows), true) =
+            (context.unpadded_rows(), context.spans().iter().all(|span| context.fork(span).is_some()))
         else {
             bail!("a pairwise loss needs rows with chosen and rejected answers");
         };

@@ -250,6 +250,11 @@ impl Context<'_> {
         self.rows.spans()
     }
 
+    /// The [fork](Batch::fork) of a span's whole row.
+    pub fn fork(&self, span: &Span) -> Option<super::Fork> {
+        self.rows.fork(span)
+    }
+
     /// Those as kernels take them, if they lie [end to end](crate::Model::unpadded_row_cost).
     pub fn unpadded_rows(&self) -> Option<&Rows> {
         self.rows.unpadded()

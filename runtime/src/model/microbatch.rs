@@ -1,5 +1,6 @@
 //! The rows of one microbatch, and their tensors.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
@@ -15,12 +16,10 @@ pub struct Span {
     pub row: usize,
     /// The number of the row's [group](Batch::group).
     pub group: usize,
-    /// Its first position in the row.
+    /// Its first position in the row. Past a [fork](Batch::fork), that counts the tokens of both branches.
     pub start: usize,
     /// The number of its positions, if the rows lie [end to end](Model::unpadded_row_cost).
     pub length: Option<usize>,
-    /// That of its whole row. `start` then counts the tokens of both branches.
-    pub fork: Option<Fork>,
 }
 
 /// The spans of one microbatch.
@@ -33,6 +32,8 @@ pub(crate) struct MicrobatchRows {
     unpadded: Option<Rows>,
     /// The first span, if that is not its whole row.
     slice: Option<Slice>,
+    /// By their rows' places.
+    forks: BTreeMap<usize, Fork>,
 }
 
 /// The length of each row, if the batch tells them and the model takes its rows end to end.
@@ -54,19 +55,19 @@ impl MicrobatchRows {
             group: batch.group(row),
             start: batch.earlier_positions(row).unwrap_or(0),
             length: lengths.map(|lengths| lengths[row]),
-            fork: batch.fork(row),
         };
         let own = Self::of_spans(rows.into_iter().map(span).collect(), earlier_rows);
+        let forks = own.rows().filter_map(|row| Some((earlier_rows + row, batch.fork(row)?))).collect();
         let first = own.spans[0].row - earlier_rows;
         let generated = batch.earlier_positions(first).and_then(|start| Some((start, batch.row_length(first)?)));
-        Self { slice: generated.map(|(start, length)| Slice { start, length, row_length: None }), ..own }
+        Self { slice: generated.map(|(start, length)| Slice { start, length, row_length: None }), forks, ..own }
     }
 
     /// The same with only these positions of the first row. The rows lie end to end.
     pub fn sliced(mut self, positions: Range<usize>) -> Self {
         let slice = Slice { start: positions.start, length: positions.len(), row_length: self.spans[0].length };
         (self.spans[0].start, self.spans[0].length) = (slice.start, Some(slice.length));
-        Self { slice: Some(slice), ..Self::of_spans(self.spans, self.earlier_rows) }
+        Self { slice: Some(slice), forks: self.forks, ..Self::of_spans(self.spans, self.earlier_rows) }
     }
 
     /// Some of its tokens, end to end, for a layer that takes each apart. Padded rows have `padded` positions each.
@@ -80,7 +81,7 @@ impl MicrobatchRows {
                 ..*span
             }))
         });
-        Self::of_spans(own.flatten().collect(), self.earlier_rows)
+        Self { forks: self.forks.clone(), ..Self::of_spans(own.flatten().collect(), self.earlier_rows) }
     }
 
     /// Of a generated row.
@@ -93,12 +94,13 @@ impl MicrobatchRows {
 
     /// For no batch.
     pub fn starting_at(row: usize) -> Self {
-        Self::of_spans(vec![Span { row, group: 0, start: 0, length: None, fork: None }], row)
+        Self::of_spans(vec![Span { row, group: 0, start: 0, length: None }], row)
     }
 
     fn of_spans(spans: Vec<Span>, earlier_rows: usize) -> Self {
         let lengths: Option<Vec<_>> = spans.iter().map(|span| Some((span.row, span.length?))).collect();
-        Self { unpadded: lengths.map(|lengths| Rows::after(spans[0].start, lengths)), spans, earlier_rows, slice: None }
+        let unpadded = lengths.map(|lengths| Rows::after(spans[0].start, lengths));
+        Self { unpadded, spans, earlier_rows, slice: None, forks: BTreeMap::new() }
     }
 
     /// Its spans at these places, with each list as a group of its own.
@@ -109,13 +111,17 @@ impl MicrobatchRows {
             let group = own.wrapping_add(usize::from(spans.last().is_some_and(|last| last.group == own)));
             spans.extend(places.iter().map(|&place| Span { group, ..self.spans[place] }));
         }
-        Self::of_spans(spans, self.earlier_rows)
+        Self { forks: self.forks.clone(), ..Self::of_spans(spans, self.earlier_rows) }
+    }
+
+    pub fn fork(&self, span: &Span) -> Option<Fork> {
+        self.forks.get(&span.row).copied()
     }
 
     /// Refuses a fork that would be computed as a plain row, or that is not within its row.
     pub fn check_forks(&self, model: &dyn Model, batch: &dyn Batch) -> Result<()> {
         for (row, span) in self.rows().zip(&self.spans) {
-            let Some(Fork { shared, second }) = span.fork else { continue };
+            let Some(Fork { shared, second }) = self.fork(span) else { continue };
             if !model.takes_forks() || span.length.is_none() {
                 bail!(
                     "row {row} has two branches, as a preference pair does. That needs a model that takes forks, such as \

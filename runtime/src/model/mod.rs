@@ -98,7 +98,7 @@ pub trait Model: Sync {
         None
     }
 
-    /// Whether its layers and its loss all heed [`Span::fork`], as Girandole's layers do.
+    /// Whether its layers and its loss all heed [`Context::fork`], as Girandole's layers do.
     fn takes_forks(&self) -> bool {
         false
     }

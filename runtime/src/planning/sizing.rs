@@ -79,7 +79,7 @@ impl Lengths {
 
     pub fn size(&self, rows: &MicrobatchRows) -> MicrobatchSize {
         let lengths = rows.spans().iter().zip(rows.rows()).map(|(span, row)| span.length.unwrap_or(self.rows[row]));
-        let has_forks = rows.spans().iter().any(|span| span.fork.is_some());
+        let has_forks = rows.spans().iter().any(|span| rows.fork(span).is_some());
         MicrobatchSize { has_forks, ..MicrobatchSize::of(lengths, self.is_padded).with_slice(rows.slice()) }
     }
 }
