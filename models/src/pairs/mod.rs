@@ -42,7 +42,7 @@ type PairLoss<'m> = Box<dyn Fn(&Pairs, &Context) -> Result<Tensor> + Send + Sync
 /// // A hinge on the margin.
 /// let hinge = Pairwise::new(&model, |pairs, _| {
 ///     let gains = (&pairs.log_probabilities - &pairs.reference)?;
-///     (1.0 - 0.1 * (gains.narrow(1, 0, 1)? - gains.narrow(1, 1, 1)?)?)?.relu()
+///     (gains.narrow(1, 0, 1)? - gains.narrow(1, 1, 1)?)?.affine(-0.1, 1.0)?.relu()
 /// });
 /// let mut pipeline = girandole_runtime::Pipeline::builder(&hinge, comm).build()?;
 /// let mut reference = Reference::new(&model)?;
