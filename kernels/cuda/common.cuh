@@ -212,8 +212,9 @@ template <int N> DEVICE i64 first_column() { return (static_cast<i64>(blockIdx.y
 
 // Defines a kernel for each dtype, with wide accesses and with single elements for rows that are not aligned. With no
 // count of blocks, ptxas would spill the first kind for 12.0.
-#define KERNELS(name, threads, Arguments, function, ...)                                                               \
+#define KERNELS(name, threads, ...) BOUNDED_KERNELS(name, threads, (threads), __VA_ARGS__)
+#define BOUNDED_KERNELS(name, threads, wide_bounds, Arguments, function, ...)                                          \
     KERNEL(name##_f32x1, (threads, 1), Arguments<float>, function<float, 1, ##__VA_ARGS__>)                            \
-    KERNEL(name##_f32x8, (threads), Arguments<float>, function<float, 8, ##__VA_ARGS__>)                               \
+    KERNEL(name##_f32x8, wide_bounds, Arguments<float>, function<float, 8, ##__VA_ARGS__>)                             \
     KERNEL(name##_bf16x1, (threads, 1), Arguments<bf16>, function<bf16, 1, ##__VA_ARGS__>)                             \
-    KERNEL(name##_bf16x8, (threads), Arguments<bf16>, function<bf16, 8, ##__VA_ARGS__>)
+    KERNEL(name##_bf16x8, wide_bounds, Arguments<bf16>, function<bf16, 8, ##__VA_ARGS__>)

@@ -63,6 +63,6 @@ template <typename T, int N, Pass PASS> DEVICE void convolve_run(const Convoluti
         }
     }
 }
-KERNELS(convolve, THREADS, ConvolutionArguments, convolve_run, Pass::Forward)
-KERNELS(convolve_slopes, THREADS, ConvolutionArguments, convolve_run, Pass::Slopes)
-KERNELS(convolve_transposed, THREADS, ConvolutionArguments, convolve_run, Pass::Transposed)
+BOUNDED_KERNELS(convolve, THREADS, (THREADS, 1), ConvolutionArguments, convolve_run, Pass::Forward)
+BOUNDED_KERNELS(convolve_slopes, THREADS, (THREADS, 1), ConvolutionArguments, convolve_run, Pass::Slopes)
+BOUNDED_KERNELS(convolve_transposed, THREADS, (THREADS, 1), ConvolutionArguments, convolve_run, Pass::Transposed)

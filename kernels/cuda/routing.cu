@@ -134,8 +134,8 @@ template <typename T> DEVICE void route_backward(const RouteArguments<T>& argume
         store(arguments.logits + token * count + expert, Floats<1>{probabilities[expert] * found});
     }
 }
-KERNEL(route_backward_f32, (THREADS), RouteArguments<float>, route_backward)
-KERNEL(route_backward_bf16, (THREADS), RouteArguments<bf16>, route_backward)
+KERNEL(route_backward_f32, (THREADS, 1), RouteArguments<float>, route_backward)
+KERNEL(route_backward_bf16, (THREADS, 1), RouteArguments<bf16>, route_backward)
 
 template <typename T> struct CollectArguments {
     const T* values;
