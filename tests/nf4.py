@@ -14,7 +14,7 @@ from pathlib import Path
 
 import bitsandbytes
 import torch
-from hub import GIRANDOLE, REFERENCE, mean_loss
+from comparing import GIRANDOLE, REFERENCE, mean_loss
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
