@@ -79,4 +79,17 @@ then
 fi
 # One test at a time, because all share the simulated machine and its log.
 "$programs/conformance" --test-threads=1 --skip threads:: --skip unbuffered:: --skip tcp:: "$@"
-"$programs/simulated_gpu" --test-threads=1 --ignored "$@"
+run_tests() { "$programs/simulated_gpu" --test-threads=1 --ignored "$@"; }
+if (($#)); then
+    run_tests "$@"
+    exit
+fi
+# The longest have no deadlines, so they run in two processes, each with a machine of its own.
+long=(forecasts:: costs:: offload::)
+run_tests values:: > "$scratch/values" 2>&1 &
+status=0
+run_tests "${long[@]}" || status=$?
+wait $! || status=$?
+cat "$scratch/values"
+((status == 0)) || exit "$status"
+run_tests --skip values:: "${long[@]/#/--skip=}"

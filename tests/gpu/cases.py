@@ -132,7 +132,8 @@ def tuning() -> list[Case]:
         script("times beside a kernel", 40, "kernel_checks.py", "neighbours"),
         *(steps("llama-1b", "girandole", 50, "--microbatches", count) for count in ["4", "2"]),
         steps("llama-8b-lora", "girandole", 60, "--microbatches", "2"),
-        tests("values of small cases", 150, "values::", KERNEL_CASES="2" if is_rehearsal() else "64"),
+        # The simulated GPU's own tests have them all.
+        tests("values of small cases", 150, "values::kernels::a_" if is_rehearsal() else "values::", KERNEL_CASES="64"),
     ]
 
 
