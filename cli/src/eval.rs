@@ -104,34 +104,30 @@ fn evaluate(
 }
 
 /// What pairs are judged against: a run's starting weights, or the model with no `--adapter`.
-fn starting_weights(args: &EvalArgs, job: &Inference, data: &Dataset) -> Result<(LanguageModel, Reference), String> {
+fn starting_weights(args: &EvalArgs, job: &Inference) -> Result<LanguageModel, String> {
     let run = args.weights.checkpoint.as_deref().map(train::saved_run).transpose()?.flatten();
     let adapter = args.weights.adapter.clone().or(run.and_then(|run| run.adapter)).filter(|_| job.checkpoint.is_some());
-    let model = WeightsFlags { adapter, ..args.weights.clone() }.open(None)?.0.for_pairs().frozen();
-    let saved = || job.checkpoint.iter().try_fold(Reference::new(&model)?, Reference::resume);
-    let reference = saved().map_err(blame("model"))?;
-    if !data.batches(args.batch_size).all(|batch| batch.is_ok_and(|batch| reference.has(&batch))) {
-        reference.check_start().map_err(|error| format!("--checkpoint: {error}. Give its --model and --adapter"))?;
-    }
     if job.checkpoint.is_none() && args.weights.adapter.is_none() {
         job.say("warning: with no --checkpoint or --adapter the model is its own reference, so every margin is 0");
     }
-    Ok((model, reference))
+    Ok(WeightsFlags { adapter, ..args.weights.clone() }.open(None)?.0.for_pairs().frozen())
 }
 
 fn evaluate_pairs(args: &EvalArgs, mut job: Inference, data: &Dataset) -> Result<String, (String, u8)> {
-    let (start, reference) = starting_weights(args, &job, data).map_err(|refusal| (refusal, 2))?;
+    let (refused, batches) = (|refusal| (refusal, 2), || data.batches(args.batch_size));
+    let start = starting_weights(args, &job).map_err(refused)?;
+    let reference = pairs::saved_reference(&start, job.checkpoint.as_ref()).map_err(refused)?;
+    let lacks_pairs = pairs::lacks_any(&reference, batches(), "checkpoint").map_err(refused)?;
     let of_run = job.checkpoint.as_ref().and_then(|checkpoint| checkpoint.note(pairs::BETA)?.parse().ok());
     job.model = job.model.for_pairs();
     let [start, trained] =
         [&start, &job.model].map(|model| Pairwise::dpo(model, args.beta.or(of_run).unwrap_or(pairs::DEFAULT_BETA)));
     job.run_ranks(|comm| {
         let mut reference = reference.clone();
-        match job.build(&start, None, comm.clone())? {
-            Ok(mut built) => {
-                data.batches(args.batch_size).try_for_each(|batch| reference.measure(&mut built, &batch?))?
-            }
-            Err(refusal) => return Ok(Err(refusal)),
+        match lacks_pairs.then(|| job.build(&start, None, comm.clone())).transpose()? {
+            Some(Ok(mut built)) => batches().try_for_each(|batch| reference.measure(&mut built, &batch?))?,
+            Some(Err(refusal)) => return Ok(Err(refusal)),
+            None => {}
         }
         match job.build(&trained, job.checkpoint.as_ref(), comm)? {
             Ok(mut built) => evaluate(args, &job, (data, Some(&reference)), &mut built).map(Ok),
@@ -146,7 +142,7 @@ pub fn eval(args: &EvalArgs) -> Result<String, (String, u8)> {
     let data = as_trained(args, &job).and_then(|flags| open_data(&flags, &job)).map_err(|refusal| (refusal, 2))?;
     match (data.has_pairs(), args.beta) {
         (true, _) => evaluate_pairs(args, job, &data),
-        (false, Some(_)) => Err(("--beta is for rows with chosen and rejected, and --data has none".into(), 2)),
+        (false, Some(_)) => Err((pairs::NEEDLESS_BETA.into(), 2)),
         (false, None) => job.run(|pipeline| evaluate(args, &job, (&data, None), pipeline)),
     }
 }

@@ -73,7 +73,7 @@ impl Inference {
         launch.set_variables().map_err(|error| error.to_string())?;
 
         let (model, checkpoint) = weights.open(Some(&launch))?;
-        let of_run = checkpoint.as_ref().and_then(|checkpoint| checkpoint.note("--balance-loss")?.parse().ok());
+        let of_run = checkpoint.as_ref().and_then(|checkpoint| checkpoint.note(Overrides::BALANCE_LOSS)?.parse().ok());
         let model = Overrides { dropout: None, balance_loss: of_run }.apply(model)?;
         let (choices, model) = (layout.choices(Some(ScheduleKind::OneFOneB), &model), model.frozen());
         choices.planner(&model, ranks).check().map_err(blame_setting)?;

@@ -47,6 +47,9 @@ pub struct Overrides {
 }
 
 impl Overrides {
+    /// The name of the checkpoint's note that holds it.
+    pub const BALANCE_LOSS: &str = "--balance-loss";
+
     pub fn apply(self, model: LanguageModel) -> Result<LanguageModel, String> {
         let model = self.dropout.into_iter().fold(model, LanguageModel::dropout);
         self.balance_loss.into_iter().try_fold(model, LanguageModel::balance_loss).map_err(blame("balance-loss"))

@@ -166,6 +166,42 @@ fn a_killed_run_and_one_that_is_taken_further_go_on_with_the_starting_weights_as
 }
 
 #[test]
+fn a_run_that_is_stopped_while_it_computes_the_reference_keeps_what_it_has() {
+    let folder = tempfile::tempdir().unwrap();
+    let (at, run) = (|name: &str| folder.path().join(name), |flags: &str| dpo(folder.path(), "llama-dpo", flags));
+    let pair = |row| json!({ "prompt": format!("wheel {row}"), "chosen": " turns", "rejected": " falls" });
+    fs::write(at("many.jsonl"), lines(&Vec::from_iter((0..20_000).map(pair)))).unwrap();
+    let flags = "--data many.jsonl --output run --steps 100000 --checkpoint-minutes 0.0001 --resume";
+    let saved = || fs::read_to_string(at("run/checkpoints/.reference")).unwrap_or_default();
+    let mut before = String::new();
+    for _ in 0..2 {
+        let mut child = start(&mut run(flags));
+        wait_until("the reference is saved", || saved() != before);
+        assert!(before.split_whitespace().all(|word| saved().contains(word)));
+        wait_until("it has grown", || saved().len() > before.len() + 3000);
+        signal("TERM", child.id());
+        assert!(child.wait().unwrap().success() && steps_in(&at("run/checkpoints")).is_empty());
+        before = saved();
+    }
+}
+
+/// The fixture is the note of a run on `llama-dpo`. It must never be written again.
+#[test]
+fn a_stored_reference_is_found_again_by_its_pairs_and_only_for_its_weights() {
+    let note = include_str!("../checkpoint-format-1/reference-note.txt");
+    for (case, has_all) in [("llama-dpo", true), ("llama-tiny", false)] {
+        let model = LanguageModel::open(reference(case)).unwrap().for_pairs();
+        let mut stored = Reference::new(&model).unwrap();
+        stored.add_note(note);
+        assert_eq!(stored.note().1 == note, has_all);
+        if has_all {
+            let data = Dataset::open(reference(case).join("data.jsonl"), &model, None).unwrap();
+            assert!(data.batches(7).all(|batch| stored.has(&batch.unwrap())));
+        }
+    }
+}
+
+#[test]
 fn eval_gives_the_trainers_held_out_figures_also_for_pairs_that_the_run_never_saw() {
     for case in ["llama-dpo", "llama-dpo-lora"] {
         let folder = tempfile::tempdir().unwrap();

@@ -25,8 +25,10 @@ pub struct Job {
     /// A batch to time the layers on, and to size microbatches by.
     pub typical: TokenBatch,
     pub checkpoint: Option<Checkpoint>,
-    /// For preference pairs: what the checkpoint has of it.
+    /// For preference pairs: what an earlier start has found of it.
     pub reference: Option<Reference>,
+    /// Whether the starting weights must add to that.
+    pub lacks_reference: bool,
     pub cursor: Cursor,
     /// The step to stop after.
     pub steps: u64,
@@ -69,6 +71,7 @@ impl Job {
         reference::check(flags, &data, held_out.as_ref())?;
         if data.has_pairs() {
             settings.model = settings.model.for_pairs();
+            // Their default rate is lower.
             check_floor(&settings)?;
         }
         // A resumed run cannot add to the weights that it trains.
@@ -84,9 +87,6 @@ impl Job {
         check_scored(&settings, &data, steps, checkpoint.is_none().then_some(&cursor))?;
         let (rate, prompt) = (defaults.rate(flags, model, steps), prompt(flags, model, &data)?);
 
-        let saved = || checkpoint.iter().try_fold(Reference::new(model)?, Reference::resume);
-        let reference = data.has_pairs().then(saved).transpose().map_err(blame("model"))?;
-
         let mut job = Self {
             settings,
             defaults,
@@ -95,7 +95,8 @@ impl Job {
             held_out,
             typical,
             checkpoint,
-            reference,
+            reference: None,
+            lacks_reference: false,
             cursor,
             steps,
             rate,
@@ -106,8 +107,8 @@ impl Job {
             new_folder: None,
             notices: Vec::new(),
         };
-        if let Some(own) = job.reference.as_ref().filter(|own| !reference::is_complete(own, &job)) {
-            own.check_start().map_err(|error| format!("--resume: {error}. Give its --model and --adapter"))?;
+        if job.data.has_pairs() {
+            (job.reference, job.lacks_reference) = reference::open(&job).map(|(own, lacks)| (Some(own), lacks))?;
         }
         let lack_of_space = if job.settings.is_first() { job.open_outputs()? } else { None };
         job.notices = job.checkpoint.as_ref().map(|checkpoint| resume::notices(&job, checkpoint)).unwrap_or_default();

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use girandole_comm::Communicator;
-use girandole_models::{Dataset, Pairwise};
+use girandole_models::{Dataset, Pairwise, Reference};
 use girandole_runtime::{AdamW, Checkpoint, Choices, Error, FolderLock, Model, Pipeline};
 
 use super::console::Console;
@@ -17,7 +17,6 @@ use super::trainer::{End, Result, Trainer};
 use super::{outputs, preamble, reference, trace};
 use crate::advice;
 use crate::flags::{Precision, agreed_dtype};
-use crate::paths::quoted;
 
 /// How a rank's run ended, if the job did not fail.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,17 +39,13 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
     let pairwise = job.beta().map(|beta| Pairwise::dpo(&job.settings.model, beta));
     let model = pairwise.as_ref().map_or(&job.settings.model as &dyn Model, |pairwise| pairwise);
     let (mut refusal, mut reference) = (unshared(&places, &comm)?, job.reference.clone());
-    let stopped = |console: &Console| {
-        console.say("stopped while computing the reference, before any step");
-        Ok(Ending::Complete)
-    };
     // A resumed run that goes further than it was to, or has other held-out pairs, first loads its starting weights.
-    let is_lacking = refusal.is_none() && job.checkpoint.is_some();
-    if let Some(own) = reference.as_mut().filter(|own| is_lacking && !reference::is_complete(own, job)) {
+    let reloads_start = job.lacks_reference && job.checkpoint.is_some();
+    if let Some(own) = reference.as_mut().filter(|_| reloads_start && refusal.is_none()) {
         match build(job, (model, None), &choices, comm.clone())? {
             Ok(mut start) => {
-                if !reference::complete(own, job, &mut start, &console)? {
-                    return stopped(&console);
+                if !reference::complete(own, (job, &places), &mut start, &console)? {
+                    return Ok(Ending::Complete);
                 }
             }
             Err(reason) => refusal = Some(reason),
@@ -84,10 +79,10 @@ pub fn train(job: &Job, comm: Communicator) -> Result<Ending> {
         "output",
         if is_first { job.places.write_settings(&job.settings.request, &remarks) } else { Ok(()) },
     );
-    if let Some(own) = &mut trainer.reference
-        && !reference::complete(own, job, &mut trainer.pipeline, &trainer.console)?
+    if let Some(own) = trainer.reference.as_mut().filter(|_| job.lacks_reference && !reloads_start)
+        && !reference::complete(own, (job, &trainer.places), &mut trainer.pipeline, &trainer.console)?
     {
-        return stopped(&trainer.console);
+        return Ok(Ending::Complete);
     }
     let end = trainer.take_steps()?;
     finish(trainer, end)
@@ -119,9 +114,7 @@ fn finish(mut trainer: Trainer, end: End) -> Result<Ending> {
             trainer.console.say(format_args!("stopped after step {step}, which is not saved"))
         }
         End::Stopped => {
-            let how =
-                trainer.places.run.as_ref().map(|run| format!("run girandole train --output {} --resume", quoted(run)));
-            let how = how.unwrap_or("add --resume".into());
+            let how = trainer.places.how_to_resume();
             trainer.console.say(format_args!("stopped after step {step}, which is saved. To go on, {how}"));
         }
         End::Failed(reason) => {
@@ -138,6 +131,7 @@ fn agree(job: &Job, comm: &Communicator) -> Result<()> {
     let describe = |data: &Dataset| format!("{} rows with the hash {:016x}", data.rows(), data.digest());
     comm.agree("data", &format!("{}, held out {:?}", describe(&job.data), job.held_out.as_ref().map(describe)))?;
     comm.agree("order of rows", &format!("batches of {batch_size} from {}", job.cursor))?;
+    comm.agree("reference", &format!("{:?} pairs", job.reference.as_ref().map(Reference::pair_count)))?;
     let (Flags { eval_every, checkpoint_every, sample, .. }, seq_len) = (flags, flags.data.seq_len);
     let named = [&flags.output, &flags.checkpoint, &flags.export, &flags.trace].map(Option::is_some);
     let run = format!(

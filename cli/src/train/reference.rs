@@ -1,13 +1,18 @@
 //! The reference of a run on preference pairs. It has the pairs that the run will reach, and its checkpoints keep them.
 
+use std::time::Instant;
+
 use girandole_models::{Dataset, Reference, TokenBatch};
 use girandole_runtime::Pipeline;
 
 use super::console::Console;
 use super::flags::Flags;
 use super::job::Job;
+use super::outputs;
+use super::run_folder::Places;
 use super::trainer::{Result, TRIED_BATCHES};
 use crate::data_progress::Display;
+use crate::pairs;
 
 /// Refuses flags and held-out data that do not go with this kind of data.
 pub fn check(flags: &Flags, data: &Dataset, held_out: Option<&Dataset>) -> std::result::Result<(), String> {
@@ -15,9 +20,7 @@ pub fn check(flags: &Flags, data: &Dataset, held_out: Option<&Dataset>) -> std::
         return Err("of --data and --eval-data, only one has preference pairs, so their losses are not alike".into());
     }
     if !data.has_pairs() {
-        return flags
-            .beta
-            .map_or(Ok(()), |_| Err("--beta is for rows with chosen and rejected, and --data has none".into()));
+        return flags.beta.map_or(Ok(()), |_| Err(pairs::NEEDLESS_BETA.into()));
     }
     let unused = [
         ("dropout", flags.overrides.dropout),
@@ -40,21 +43,43 @@ fn batches(job: &Job) -> (impl Iterator<Item = girandole_models::Result<TokenBat
     (training.chain(held_out).chain(job.held_out.is_none().then(|| Ok(job.typical.clone()))), count)
 }
 
-/// Whether it has all that the job needs.
-pub fn is_complete(reference: &Reference, job: &Job) -> bool {
-    batches(job).0.all(|batch| batch.is_ok_and(|batch| reference.has(&batch)))
+/// What an earlier start has found, and whether the job needs more.
+pub fn open(job: &Job) -> std::result::Result<(Reference, bool), String> {
+    let mut reference = pairs::saved_reference(&job.settings.model, job.checkpoint.as_ref())?;
+    let draft = job.places.reference().filter(|_| job.flags().resume);
+    draft.and_then(|path| std::fs::read_to_string(path).ok()).inspect(|note| reference.add_note(note));
+    pairs::lacks_any(&reference, batches(job).0, "resume").map(|lacks_pairs| (reference, lacks_pairs))
 }
 
-/// Adds what it lacks, from a pipeline that has the starting weights. Returns false if a signal cut that short.
-pub fn complete(reference: &mut Reference, job: &Job, pipeline: &mut Pipeline, console: &Console) -> Result<bool> {
-    let ((all, count), display) = (batches(job), Display::new("data", pipeline.comm().rank() == 0));
+/// Adds what it lacks, from a pipeline that has the starting weights, and saves it as often as a checkpoint. Returns false
+/// if a signal cut that short.
+pub fn complete(
+    reference: &mut Reference,
+    (job, places): (&Job, &Places),
+    pipeline: &mut Pipeline,
+    console: &Console,
+) -> Result<bool> {
+    let ((all, count), is_first, mut saved) = (batches(job), pipeline.comm().rank() == 0, Instant::now());
+    let (display, draft) = (Display::new("data", is_first), places.reference().filter(|_| is_first));
     for (done, batch) in (1..).zip(all) {
         console.doing(format_args!("computing the reference, at batch {done} of {count}"));
         let batch = batch?;
-        if !reference.has(&batch) && pipeline.stop_requested()? {
+        let stops = !reference.has(&batch) && pipeline.stop_requested()?;
+        if !stops {
+            reference.measure(pipeline, &batch)?;
+        }
+        let is_due = saved.elapsed().as_secs_f64() / 60.0 >= job.flags().checkpoint_minutes;
+        if let Some(path) = draft.as_ref().filter(|_| stops || is_due || done == count) {
+            if let Err(error) = outputs::replace(path, reference.note().1.as_bytes()) {
+                console.say(format_args!("warning: the reference is not saved: {error}"));
+            }
+            saved = Instant::now();
+        }
+        if stops {
+            let how = draft.map(|_| format!(". To go on, {}", places.how_to_resume())).unwrap_or_default();
+            console.say(format_args!("stopped with the reference of {} pairs{how}", reference.pair_count()));
             return Ok(false);
         }
-        reference.measure(pipeline, &batch)?;
         display.show_task("computing the reference of", done, Some(count));
     }
     Ok(true)

@@ -8,6 +8,7 @@ use super::job::Job;
 use super::run_folder::Place;
 use super::settings::Settings;
 use crate::flags::blame;
+use crate::model_flags::Overrides;
 use crate::saved;
 
 /// The names of notes.
@@ -59,7 +60,7 @@ fn changeable(job: &Job) -> Vec<(&'static str, String)> {
         ("--weight-decay", flags.weight_decay.to_string()),
         ("--clip", flags.clip.to_string()),
         ("--dropout", optional(flags.overrides.dropout)),
-        ("--balance-loss", optional(flags.overrides.balance_loss)),
+        (Overrides::BALANCE_LOSS, optional(flags.overrides.balance_loss)),
         ("--lora-dropout", optional(flags.adapter.lora_dropout)),
         ("--batch-size", job.settings.batch_size.to_string()),
     ];

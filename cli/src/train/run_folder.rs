@@ -18,6 +18,7 @@ pub const RUNS: &str = "runs";
 const SETTINGS: &str = "settings.toml";
 const CHECKPOINTS: &str = "checkpoints";
 const METRICS: &str = "metrics.jsonl";
+const REFERENCE: &str = ".reference";
 const HEADER: &str = "# The flags of a run of girandole train.";
 
 /// The flags of this start of a run.
@@ -130,6 +131,16 @@ impl Places {
         self.run.as_ref().map(|run| run.join(SETTINGS))
     }
 
+    /// Where the reference of preference pairs is kept until a checkpoint has it.
+    pub fn reference(&self) -> Option<PathBuf> {
+        self.checkpoints.as_ref().map(|place| place.path.join(REFERENCE))
+    }
+
+    pub fn how_to_resume(&self) -> String {
+        let with_folder = self.run.as_ref().map(|run| format!("run girandole train --output {} --resume", quoted(run)));
+        with_folder.unwrap_or("add --resume".into())
+    }
+
     /// Refuses, for a new run, a folder whose settings are the user's own.
     pub fn check_settings(&self) -> Result<(), String> {
         match self.settings().filter(|path| fs::read(path).is_ok_and(|bytes| !bytes.starts_with(HEADER.as_bytes()))) {
@@ -172,7 +183,8 @@ impl Drop for NewFolder {
     fn drop(&mut self) {
         let checkpoints = self.0.join(CHECKPOINTS);
         let has_checkpoint = !Checkpoint::steps(&checkpoints).is_ok_and(|steps| steps.is_empty());
-        if !has_checkpoint && !metrics::has_steps(&self.0.join(METRICS)) && !self.0.join("model").exists() {
+        let has_results = [self.0.join("model"), checkpoints.join(REFERENCE)].iter().any(|path| path.exists());
+        if !has_checkpoint && !has_results && !metrics::has_steps(&self.0.join(METRICS)) {
             for file in [checkpoints.join(".lock"), self.0.join(METRICS), self.0.join(SETTINGS)] {
                 let _ = fs::remove_file(file);
             }

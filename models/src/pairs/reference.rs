@@ -21,6 +21,13 @@ pub struct Reference {
     pairs: BTreeMap<u64, [f32; 2]>,
 }
 
+fn parse(note: &str) -> Option<(u64, BTreeMap<u64, [f32; 2]>)> {
+    let words: Vec<_> = note.split(' ').map(|word| u64::from_str_radix(word, 16).ok()).collect::<Option<_>>()?;
+    let (fingerprint, (pairs, [])) = (words[0], words[1..].as_chunks()) else { return None };
+    let pair = |&[hash, bits]: &[u64; 2]| (hash, [32, 0].map(|shift| f32::from_bits((bits >> shift) as u32)));
+    Some((fingerprint, pairs.iter().map(pair).collect()))
+}
+
 fn metric(row: usize, answer: usize) -> String {
     format!("answer {answer} of pair {row}")
 }
@@ -46,13 +53,22 @@ impl Reference {
     /// With the pairs of a checkpoint that has its [`note`](Self::note), if it has.
     pub fn resume(mut self, checkpoint: &Checkpoint) -> Result<Self> {
         let Some(note) = checkpoint.note(NOTE) else { return Ok(self) };
-        let words: Option<Vec<_>> = note.split(' ').map(|word| u64::from_str_radix(word, 16).ok()).collect();
-        let Some([fingerprint, pairs @ ..]) = words.as_deref().filter(|words| words.len() % 2 == 1) else {
-            return Err(Error::file(checkpoint.path(), "its reference's log-probabilities are damaged"));
-        };
-        let pair = |words: &[u64]| (words[0], [32, 0].map(|shift| f32::from_bits((words[1] >> shift) as u32)));
-        (self.measured_with, self.pairs) = (*fingerprint, pairs.chunks(2).map(pair).collect());
+        let damaged = || Error::file(checkpoint.path(), "its reference's log-probabilities are damaged");
+        (self.measured_with, self.pairs) = parse(note).ok_or_else(damaged)?;
         Ok(self)
+    }
+
+    /// Adds the pairs that it lacks from a [`note`](Self::note), if that is whole and of the same starting weights.
+    pub fn add_note(&mut self, note: &str) {
+        if let Some((_, mut pairs)) = parse(note).filter(|(fingerprint, _)| *fingerprint == self.measured_with) {
+            pairs.append(&mut self.pairs);
+            self.pairs = pairs;
+        }
+    }
+
+    /// How many pairs it has.
+    pub fn pair_count(&self) -> usize {
+        self.pairs.len()
     }
 
     /// What to save with each checkpoint. It takes 34 bytes a pair.
