@@ -30,9 +30,9 @@ impl Cache {
     }
 
     /// Takes the keys and values of attention's `input`, from the position `start` on.
-    pub fn store(&mut self, input: &Buffer, start: usize) -> Result<()> {
+    pub fn store(&mut self, input: &Tensor, start: usize) -> Result<()> {
         let width = self.keys_and_values.dim(1)?;
-        let own = input.to_tensor()?.narrow(1, input.width() - width, width)?.contiguous()?;
+        let own = input.narrow(1, input.dim(1)? - width, width)?.contiguous()?;
         self.keys_and_values.slice_set(&own, 0, start)
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use candle_core::{D, Result, Tensor};
 
-use super::{columns, multipliers, narrow, wide};
+use super::{multipliers, narrow, wide};
 use crate::{Attended, Attention, Buffer, Cache, Rows, Sum, check_size};
 
 /// The queries whose scores exist at once.
@@ -125,7 +125,7 @@ pub(super) fn forward(
     input: &Buffer,
     attention: &Attention,
     rows: &Rows,
-    cache: Option<&mut Cache>,
+    mut cache: Option<&mut Cache>,
 ) -> Result<Attended> {
     if rows.tokens() == 0 {
         let empty = |width| Buffer::of(&Tensor::zeros((0, width), input.dtype(), &input.device())?);
@@ -133,9 +133,8 @@ pub(super) fn forward(
     }
     let (all, mut outputs, mut log_sums) = (wide(input)?, Vec::new(), Vec::new());
     let (earlier, length) = (rows.first_positions().start, rows.first_positions().len());
-    if let Some(cache) = &cache {
-        let own = columns(&input.to_tensor()?.narrow(0, 0, length)?, attention.outputs()..attention.inputs())?;
-        cache.keys_and_values.slice_set(&own, 0, earlier)?;
+    if let Some(cache) = &mut cache {
+        cache.store(&input.to_tensor()?.narrow(0, 0, length)?, earlier)?;
     }
     let mut slice = cache.map(|cache| (&*cache, earlier));
     for span in rows.spans().filter(|(_, tokens)| !tokens.is_empty()) {

@@ -64,7 +64,7 @@ impl ForkedAttention {
         let mut found = Vec::new();
         self.for_each_span(sliced, |runs, caches| {
             for run in runs {
-                self.cache(caches, run, input)?.store(&run.of(input)?, run.position(run.indices.start))?;
+                self.cache(caches, run, input)?.store(&run.of(input)?.to_tensor()?, run.position(run.indices.start))?;
             }
             let first = found.len();
             for run in runs.iter().rev() {
