@@ -257,7 +257,8 @@ impl Packed {
             float(SCALE_VALUES + usize::from(byte)) * float(groups + block / Self::GROUP) + float(OFFSET)
         };
         let blocks = range.start / self.block..range.end.div_ceil(self.block);
-        let (values, mut all) = (std::array::from_fn::<_, 16, _>(float), T::zeros(blocks.len() * self.block));
+        let (values, mut all) =
+            (std::array::from_fn::<_, 16, _>(float), crate::cpu::unset::<T>(blocks.len() * self.block));
         all.par_chunks_mut(self.block * Self::GROUP).enumerate().for_each(|(group, all)| {
             for (block, elements) in (blocks.start + group * Self::GROUP..).zip(all.chunks_exact_mut(self.block)) {
                 let scale = scale_of(block);

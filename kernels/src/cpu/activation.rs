@@ -7,7 +7,9 @@ use rayon::prelude::*;
 
 use super::Element;
 use super::element::{from_vec, read, write};
-use super::math::{exp2, rows_per_task, sigmoid, silu, vectorized};
+use super::math::{change_together, exp2, rows_per_task, sigmoid, silu};
+use super::memory::unset;
+use super::simd::vectorized;
 use crate::{Activation, Buffer};
 
 /// The value and the slope.
@@ -63,17 +65,20 @@ fn gated<T: Element, const GELU: bool>(xs: &[T], ys: &mut [T], width: usize) {
 fn gated_backward<T: Element, const GELU: bool>(xs: &mut [T], dys: &mut [T], width: usize) {
     for (x, dy) in xs.chunks_exact_mut(2 * width).zip(dys.chunks_exact_mut(width)) {
         let (gates, ups) = x.split_at_mut(width);
-        for ((gate, up), dy) in gates.iter_mut().zip(ups).zip(dy) {
-            let ((value, slope), up_value, given) = (gelu_or_silu::<GELU>(gate.widen()), up.widen(), dy.widen());
-            *gate = T::narrow(given * up_value * slope);
-            (*up, *dy) = (T::narrow(given * value), T::narrow(value * up_value));
-        }
+        change_together(
+            [gates, ups, dy],
+            #[inline(always)]
+            |[gate, up, given]| {
+                let (value, slope) = gelu_or_silu::<GELU>(gate);
+                [given * up * slope, given * value, value * up]
+            },
+        );
     }
 }
 
 pub(super) fn forward<T: Element>(input: &Buffer, activation: Activation) -> Result<Buffer> {
     let (inputs, width) = (input.width(), activation.outputs(input.width()));
-    let (mut output, task) = (T::zeros(input.rows() * width), rows_per_task(inputs));
+    let (mut output, task) = (unset::<T>(input.rows() * width), rows_per_task(inputs));
     read::<T>(input)?.par_chunks(task * inputs).zip(output.par_chunks_mut(task * width)).for_each(|(xs, ys)| {
         vectorized!(match activation {
             Activation::Gelu => {

@@ -8,7 +8,9 @@ use rayon::prelude::*;
 
 use super::attention_head::{Head, Vectors};
 use super::element::{change_in_place, from_vec, read, read_wide, write};
-use super::math::{add, convert, rows_per_task, vectorized};
+use super::math::{add, convert, rows_per_task};
+use super::memory::unset;
+use super::simd::vectorized;
 use super::{Element, Matrix, change_rows, decode};
 use crate::{Attended, Attention, Buffer, Cache, Rows, Sum};
 
@@ -44,14 +46,14 @@ fn for_each_head<T: Element, R: Send>(
     Ok((0..spans.len() * heads).into_par_iter().with_max_len(1).map(run).collect())
 }
 
-/// A buffer whose rows `fill` writes, given the results of the token's row and the token's position.
+/// A buffer whose rows `fill` writes whole, given the results of the token's row and the token's position.
 pub(super) fn assemble<T: Element, R: Sync>(
     results: &[R],
     rows: &Rows,
     width: usize,
     fill: impl Fn(&mut [T], &[R], usize) + Sync,
 ) -> Buffer {
-    let (mut values, task) = (T::zeros(rows.tokens() * width), rows_per_task(width));
+    let (mut values, task) = (unset::<T>(rows.tokens() * width), rows_per_task(width));
     let (mut rest, heads) = (&mut values[..], results.len() / rows.count());
     for ((_, tokens), results) in rows.spans().zip(results.chunks(heads)) {
         let own = rest.split_off_mut(..tokens.len() * width).expect("the rows add up to the tokens");
@@ -128,6 +130,7 @@ pub(super) fn backward<T: Element>(
         attention.inputs(),
         #[inline(always)]
         |vector, results, position| {
+            vector[attention.outputs()..].fill(T::narrow(0.0));
             for (index, [d_queries, d_keys, d_values]) in results.iter().enumerate() {
                 let key_head = heads + index / attention.group();
                 convert(&mut vector[index * width..], d_queries.row(position));

@@ -8,8 +8,10 @@ use std::ops::Range;
 
 use pulp::Arch;
 
-use super::math::{LANES, convert, dot, exp2, larger, vectorized};
+use super::math::{LANES, convert, dot, exp2, larger};
 use super::matrix::pieces;
+use super::memory::unset;
+use super::simd::vectorized;
 use super::tiles::{Mode, Output, Panels, multiply, transpose};
 use super::{Element, Matrix};
 use crate::{Attention, Mask};
@@ -35,7 +37,13 @@ impl Vectors {
     }
 
     pub fn copy_of<T: Element>(matrix: Matrix<T>) -> Self {
-        let mut copy = Self::zeros(matrix.rows, matrix.columns);
+        let (rows, width) = (matrix.rows, matrix.columns);
+        let is_padded = !width.is_multiple_of(LANES);
+        let mut copy = if is_padded {
+            Self::zeros(rows, width)
+        } else {
+            Self { values: unset(rows * width), width, stride: width }
+        };
         vectorized!(for (row, to) in copy.values.chunks_exact_mut(copy.stride).enumerate() {
             convert(to, matrix.row(row));
         });

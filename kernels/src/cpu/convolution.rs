@@ -4,7 +4,9 @@ use candle_core::Result;
 use rayon::prelude::*;
 
 use super::element::{change_in_place, from_vec, read, write};
-use super::math::{add, convert, rows_per_task, silu, vectorized};
+use super::math::{add, convert, rows_per_task, silu};
+use super::memory::unset;
+use super::simd::vectorized;
 use super::{Element, Matrix};
 use crate::{Buffer, Rows, Sum};
 
@@ -28,7 +30,7 @@ fn weigh<T: Element>(sums: &mut [f32], weights: &[Vec<f32>], all: Matrix<T>, tok
 /// The convolution with its SiLU, or the transposed one with none.
 fn convolve<T: Element, const TRANSPOSED: bool>(input: &Buffer, weight: &Buffer, rows: &Rows) -> Result<Buffer> {
     let (weights, all, width, channels) = (by_distance::<T>(weight)?, read::<T>(input)?, input.width(), weight.rows());
-    let (all, task, mut output) = (Matrix::new(&all, width), rows_per_task(width), T::zeros(input.count()));
+    let (all, task, mut output) = (Matrix::new(&all, width), rows_per_task(width), unset::<T>(input.count()));
     output.par_chunks_mut(task * width).enumerate().for_each(|(index, outputs)| {
         let mut sums = vec![0.0; channels];
         vectorized!(for (token, output) in (index * task..).zip(outputs.chunks_exact_mut(width)) {

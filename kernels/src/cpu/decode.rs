@@ -5,7 +5,8 @@ use std::f32::consts::LOG2_E;
 use rayon::prelude::*;
 
 use super::element::from_vec;
-use super::math::{convert, dot, exp2, largest, rows_per_task, sum, vectorized};
+use super::math::{convert, dot, exp2, largest, rows_per_task, sum};
+use super::simd::vectorized;
 use super::{Element, Matrix};
 use crate::{Attended, Attention};
 
@@ -36,7 +37,7 @@ fn attend<T: Element>(output: &mut [T], query: &[T], [keys, values]: [Matrix<T>;
 /// `cached` ends with the token's own keys and values.
 pub(super) fn attention<T: Element>(token: &[T], cached: Matrix<T>, attention: &Attention) -> Attended {
     let (width, seen) = (attention.head_width, cached.rows(cached.rows - attention.reach(cached.rows)..cached.rows));
-    let (mut output, mut log_sums) = (T::zeros(attention.outputs()), vec![0f32; attention.heads]);
+    let (mut output, mut log_sums) = (vec![T::narrow(0.0); attention.outputs()], vec![0f32; attention.heads]);
     let heads = output.par_chunks_mut(width).zip(&mut log_sums).enumerate();
     heads.with_min_len(rows_per_task(seen.rows * width)).for_each(|(head, (output, log_sum))| {
         let firsts = [0, cached.columns / 2].map(|first| first + head / attention.group() * width);

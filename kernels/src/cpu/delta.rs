@@ -10,6 +10,7 @@ use super::delta_chunk::{Chunk, Dense};
 use super::element::{from_vec, read, read_wide};
 use super::math::{add, convert, sigmoid};
 use super::matrix::pieces;
+use super::memory::unset;
 use super::{Element, Matrix};
 use crate::delta::CHUNK;
 use crate::{Buffer, DeltaGradients, DeltaHeads, DeltaRule, Recurred, Rows};
@@ -118,7 +119,7 @@ pub(super) fn forward<T: Element>(
     first: Option<&Buffer>,
 ) -> Result<Recurred> {
     let (shape, chunks) = (rule.shape, rows.spans().map(|(_, tokens)| tokens.len().div_ceil(CHUNK)).sum::<usize>());
-    let mut states = vec![0f32; chunks * shape.state()];
+    let mut states = unset::<f32>(chunks * shape.state());
     let mut rest = &mut states[..];
     let next = |count| rest.split_off_mut(..count).expect("the rows add up to the chunks");
     let (results, last) = for_each_head::<T, _, _>(input, rule, (rows, first), next, |head, own| head.forward(own))?;
@@ -155,6 +156,7 @@ pub(super) fn backward<T: Element>(
         shape.inputs(),
         #[inline(always)]
         |vector, heads, position| {
+            vector.fill(T::narrow(0.0));
             for (head, chunks) in heads.iter().enumerate() {
                 let (vectors, of_gates) = &chunks[position / CHUNK];
                 for (columns, own) in shape.columns(head).into_iter().zip(vectors) {

@@ -2,7 +2,9 @@
 
 use std::f32::consts::LOG2_E;
 
-use super::math::{add_scaled, convert, dot, exp2, vectorized};
+use super::math::{add_scaled, convert, dot, exp2};
+use super::memory::unset;
+use super::simd::vectorized;
 use super::{Element, Matrix, Mode, Output, product};
 
 /// A small matrix in f32.
@@ -18,7 +20,7 @@ impl Dense {
     }
 
     pub fn of<T: Element>(matrix: Matrix<T>) -> Self {
-        let mut copy = Self::zeros(matrix.rows, matrix.columns);
+        let mut copy = Self { values: unset(matrix.rows * matrix.columns), width: matrix.columns };
         vectorized!(for (row, to) in copy.values.chunks_exact_mut(matrix.columns).enumerate() {
             convert(to, matrix.row(row));
         });
@@ -26,7 +28,7 @@ impl Dense {
     }
 
     fn product(a: Matrix<f32>, b: Matrix<f32>) -> Self {
-        let mut found = Self::zeros(a.rows, b.columns);
+        let mut found = Self { values: unset(a.rows * b.columns), width: b.columns };
         product(Output::new(&mut found.values, b.columns), a, b, Mode::Set);
         found
     }

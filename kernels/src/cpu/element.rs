@@ -16,8 +16,6 @@ pub trait Element: WithDType {
     fn widen(self) -> f32;
     /// The nearest value to an f32.
     fn narrow(value: f32) -> Self;
-    /// `count` zeros.
-    fn zeros(count: usize) -> Vec<Self>;
     /// The elements of a storage of this type.
     fn slice_mut(storage: &mut CpuStorage) -> Option<&mut [Self]>;
     /// The same slice, if it needs no conversion.
@@ -35,10 +33,6 @@ impl Element for f32 {
     #[inline(always)]
     fn narrow(value: f32) -> Self {
         value
-    }
-
-    fn zeros(count: usize) -> Vec<Self> {
-        vec![0.0; count]
     }
 
     fn slice_mut(storage: &mut CpuStorage) -> Option<&mut [Self]> {
@@ -67,10 +61,6 @@ impl Element for bf16 {
         let bits = value.to_bits();
         let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
         Self::from_bits((if value.is_nan() { f32::NAN.to_bits() } else { rounded } >> 16) as u16)
-    }
-
-    fn zeros(count: usize) -> Vec<Self> {
-        vec![Self::ZERO; count]
     }
 
     fn slice_mut(storage: &mut CpuStorage) -> Option<&mut [Self]> {

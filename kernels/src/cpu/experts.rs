@@ -7,7 +7,9 @@ use candle_core::Result;
 use rayon::prelude::*;
 
 use super::element::{change_in_place, from_vec, read, write};
-use super::math::{add, convert, rows_per_task, vectorized};
+use super::math::{add, convert, rows_per_task};
+use super::memory::unset;
+use super::simd::vectorized;
 use super::{Element, Matrix, Mode, Output, product};
 use crate::experts::indices;
 use crate::{Buffer, Grouped, Routed, Routing, Sum};
@@ -29,7 +31,7 @@ pub(super) fn multiply<T: Element>(
 ) -> Result<Buffer> {
     let (mode, size) = (if onto.is_some() { Mode::Add } else { Mode::Set }, map.inputs * map.outputs);
     let mut output =
-        onto.unwrap_or_else(|| from_vec(T::zeros(routing.count() * map.outputs), routing.count(), map.outputs));
+        onto.unwrap_or_else(|| from_vec(unset::<T>(routing.count() * map.outputs), routing.count(), map.outputs));
     let (all, tokens, mut rest) = (read::<T>(input.values())?, indices(&routing.tokens)?, write::<T>(&mut output)?);
     let with_output = |(expert, slots): (usize, Range<usize>)| {
         Some((expert, rest.split_off_mut(..slots.len() * map.outputs).filter(|own| !own.is_empty())?, slots))
@@ -64,7 +66,7 @@ pub(super) fn add_gradient<T: Element>(left: Routed, right: Routed, routing: &Ro
 
 pub(super) fn collect<T: Element>(values: &Buffer, routing: &Routing) -> Result<Buffer> {
     let (width, chosen, slots) = (values.width(), routing.router.chosen, indices(&routing.slots)?);
-    let (all, task, mut output) = (read::<T>(values)?, rows_per_task(width), T::zeros(routing.slots.rows() * width));
+    let (all, task, mut output) = (read::<T>(values)?, rows_per_task(width), unset::<T>(routing.slots.rows() * width));
     let all = Matrix::new(&all, width);
     output.par_chunks_mut(task * width).zip(slots.par_chunks(task * chosen)).for_each(|(outputs, slots)| {
         let mut total = vec![0f32; width];

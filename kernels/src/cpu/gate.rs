@@ -4,7 +4,8 @@ use candle_core::Result;
 use rayon::prelude::*;
 
 use super::element::{from_vec, read, write};
-use super::math::{convert, dot, rows_per_task, sigmoid, silu, vectorized};
+use super::math::{change_together, convert, dot, rows_per_task, sigmoid};
+use super::simd::vectorized;
 use super::{Element, change_rows};
 use crate::{Buffer, Columns, Gate};
 
@@ -29,12 +30,10 @@ pub(super) fn merge<T: Element>([picked, rest]: [&Buffer; 2], columns: &Columns)
 /// The value and the slope.
 #[inline(always)]
 fn opening(x: f32, gate: Gate) -> (f32, f32) {
-    let open = sigmoid(x);
-    match gate {
-        Gate::Plain => (x, 1.0),
-        Gate::Sigmoid => (open, open * (1.0 - open)),
-        Gate::Silu => silu(x),
-    }
+    // A `match` would keep the loops around it from being vectorised.
+    let (open, is_silu) = (sigmoid(x), matches!(gate, Gate::Silu));
+    let (value, own_slope) = if is_silu { (x * open, open) } else { (open, 0.0) };
+    if matches!(gate, Gate::Plain) { (x, 1.0) } else { (value, value.mul_add(1.0 - open, own_slope)) }
 }
 
 pub(super) fn forward<T: Element>(values: Buffer, gates: &Buffer, gate: Gate) -> Result<Buffer> {
@@ -44,6 +43,7 @@ pub(super) fn forward<T: Element>(values: Buffer, gates: &Buffer, gate: Gate) ->
         values,
         #[inline(always)]
         |row, values| {
+            let (count, gate) = (count, gate);
             if count == 1 {
                 let open = opening(gates[row].widen(), gate).0;
                 return values.iter_mut().for_each(|value| *value = T::narrow(value.widen() * open));
@@ -66,10 +66,14 @@ pub(super) fn backward<T: Element>(
     let [xs, dys] = [write::<T>(&mut values)?, write::<T>(&mut gradient)?].map(|all| all.par_chunks_mut(task * width));
     (xs, dys, write::<T>(&mut gates)?.par_chunks_mut(task * count)).into_par_iter().for_each(|(xs, dys, gates)| {
         if count > 1 {
-            return vectorized!(for ((x, dy), own) in xs.iter_mut().zip(dys).zip(gates) {
-                let ((open, slope), value, given) = (opening(own.widen(), gate), x.widen(), dy.widen());
-                (*x, *dy, *own) = (T::narrow(value * open), T::narrow(given * open), T::narrow(given * value * slope));
-            });
+            return vectorized!(change_together(
+                [xs, dys, gates],
+                #[inline(always)]
+                move |[value, given, own]| {
+                    let (open, slope) = opening(own, gate);
+                    [value * open, given * open, given * value * slope]
+                }
+            ));
         }
         let [mut wide_x, mut wide_dy] = [(); 2].map(|()| vec![0f32; width]);
         vectorized!(for ((x, dy), own) in xs.chunks_exact_mut(width).zip(dys.chunks_exact_mut(width)).zip(gates) {

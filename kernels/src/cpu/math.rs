@@ -7,24 +7,6 @@ use super::Element;
 /// Accumulators in a reduction: one AVX-512 register, or two of AVX2.
 pub(super) const LANES: usize = 16;
 
-/// Compiles `$body` for each instruction set, and runs the best one that this CPU has. What it calls must be
-/// `#[inline(always)]` to share in that.
-macro_rules! vectorized {
-    ($body:expr) => {
-        $crate::cpu::math::dispatch(
-            #[inline(always)]
-            || $body,
-        )
-    };
-}
-pub(super) use vectorized;
-
-/// Taking `FnOnce` makes the closure one. Any other would be called through a shim, which may not be inlined.
-#[inline(always)]
-pub(super) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
-    pulp::Arch::new().dispatch(body)
-}
-
 /// The rows of `width` elements in one parallel task. It does not depend on the thread count, so results do not.
 pub(super) fn rows_per_task(width: usize) -> usize {
     ((1 << 15) / width.max(1)).max(1)
@@ -122,6 +104,25 @@ pub(super) fn add<T: Element, U: Element>(to: &mut [T], from: &[U]) {
 pub(super) fn add_scaled(to: &mut [f32], factor: f32, from: &[f32]) {
     for (to, from) in to.iter_mut().zip(from) {
         *to = factor.mul_add(*from, *to);
+    }
+}
+
+/// Replaces the elements at each place of three slices, as far as the first goes. Within a loop over rows, a plain loop would
+/// not be vectorised: the compiler takes the slices of all rows together, and finds that they overlap.
+#[inline(always)]
+pub(super) fn change_together<T: Element>([a, b, c]: [&mut [T]; 3], change: impl Fn([f32; 3]) -> [f32; 3]) {
+    let whole = a.len() / LANES * LANES;
+    for ((a, b), c) in a.as_chunks_mut::<LANES>().0.iter_mut().zip(b.as_chunks_mut().0).zip(c.as_chunks_mut().0) {
+        let (mut xs, mut ys, mut zs): (_, [T; LANES], [T; LANES]) = (*a, *b, *c);
+        for lane in 0..LANES {
+            let [x, y, z] = change([xs[lane].widen(), ys[lane].widen(), zs[lane].widen()]);
+            (xs[lane], ys[lane], zs[lane]) = (T::narrow(x), T::narrow(y), T::narrow(z));
+        }
+        (*a, *b, *c) = (xs, ys, zs);
+    }
+    for at in whole..a.len() {
+        let [x, y, z] = change([a[at].widen(), b[at].widen(), c[at].widen()]);
+        (a[at], b[at], c[at]) = (T::narrow(x), T::narrow(y), T::narrow(z));
     }
 }
 

@@ -12,9 +12,12 @@ mod experts;
 mod gate;
 mod math;
 mod matrix;
+#[allow(unsafe_code)]
+mod memory;
 mod norm;
 mod optimizer;
 mod product;
+mod simd;
 #[allow(unsafe_code)]
 mod tiles;
 
@@ -22,15 +25,17 @@ use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use rayon::prelude::*;
 
 pub use self::element::{Element, change_in_place};
-use self::element::{from_vec, read, write};
-use self::math::{add, convert, exp2, largest, rows_per_task, sum, vectorized};
+use self::element::{from_vec, read, read_wide, write};
+use self::math::{add, convert, exp2, largest, rows_per_task, sum};
 pub use self::matrix::Matrix;
+pub(crate) use self::memory::unset;
 pub use self::product::product;
 pub(crate) use self::product::scratch_elements;
+use self::simd::vectorized;
 pub use self::tiles::{Mode, Output};
 use crate::{
     Activation, AdamWUpdate, Affine, Attended, Attention, Backend, Buffer, Cache, Columns, DeltaGradients, DeltaRule,
@@ -70,19 +75,11 @@ impl<T: Element> Kernels for Cpu<T> {
 
     fn linear(&self, input: &Buffer, maps: &[Affine]) -> Result<Buffer> {
         let (rows, outputs) = (input.rows(), maps.last().map_or(0, |map| map.columns.end));
-        let mut output = if maps.iter().any(|map| map.bias.is_some()) {
-            let mut biases = T::zeros(outputs);
-            for (map, bias) in maps.iter().filter_map(|map| Some((map, map.bias.as_ref()?))) {
-                biases[map.columns.clone()].copy_from_slice(&read::<T>(bias)?);
-            }
-            biases.repeat(rows)
-        } else {
-            T::zeros(rows * outputs)
-        };
+        let mut output = unset::<T>(rows * outputs);
         let (x, mut out) = (read::<T>(input)?, Output::new(&mut output, outputs));
         for map in maps {
-            let (weight, mode) = (read::<T>(&map.weight)?, if map.bias.is_some() { Mode::Add } else { Mode::Set });
-            let out = out.part(0..rows, map.columns.clone());
+            let (weight, bias) = (read::<T>(&map.weight)?, map.bias.as_ref().map(read_wide::<T>).transpose()?);
+            let (out, mode) = (out.part(0..rows, map.columns.clone()), bias.as_deref().map_or(Mode::Set, Mode::Biased));
             product(out, Matrix::new(&x, input.width()), weight_matrix(map, &weight), mode);
         }
         Ok(from_vec(output, rows, outputs))
@@ -98,7 +95,7 @@ impl<T: Element> Kernels for Cpu<T> {
 
     fn linear_backward(&self, gradient: &Buffer, maps: &[Affine]) -> Result<Buffer> {
         let (dy, inputs) = (read::<T>(gradient)?, maps[0].inputs());
-        let mut dx = T::zeros(gradient.rows() * inputs);
+        let mut dx = unset::<T>(gradient.rows() * inputs);
         for (index, map) in maps.iter().enumerate() {
             let (weight, mode) = (read::<T>(&map.weight)?, if index == 0 { Mode::Set } else { Mode::Add });
             let dy = Matrix::new(&dy, gradient.width()).columns(map.columns.clone());
@@ -111,9 +108,14 @@ impl<T: Element> Kernels for Cpu<T> {
         let (x, dy) = (read::<T>(input)?, read::<T>(gradient)?);
         let (x, dy) = (Matrix::new(&x, input.width()), Matrix::new(&dy, gradient.width()).columns(map.columns.clone()));
         let (left, right) = if map.inputs_first { (x, dy) } else { (dy, x) };
-        change_in_place::<f32, _>(sum.or_zeros()?, |sum| {
-            product(Output::new(sum, map.weight.width()), left.t(), right, Mode::Add);
-        })
+        let width = map.weight.width();
+        if sum.value.is_none() && sum.like.dtype() == DType::F32 && input.rows() > 0 {
+            let mut first = unset::<f32>(map.weight.count());
+            product(Output::new(&mut first, width), left.t(), right, Mode::Set);
+            sum.value = Some(Tensor::from_vec(first, sum.like.shape(), &Device::Cpu)?);
+            return Ok(());
+        }
+        change_in_place::<f32, _>(sum.or_zeros()?, |sum| product(Output::new(sum, width), left.t(), right, Mode::Add))
     }
 
     fn add_column_sums(&self, values: &Buffer, columns: Range<usize>, sum: &mut Sum) -> Result<()> {

@@ -5,7 +5,9 @@ use rayon::prelude::*;
 
 use super::Element;
 use super::element::{change_in_place, from_vec, read, read_wide, write};
-use super::math::{add, convert, dot, rows_per_task, sum, vectorized};
+use super::math::{add, convert, dot, rows_per_task, sum};
+use super::memory::unset;
+use super::simd::vectorized;
 use crate::{Buffer, HeadNorm, Norm, NormExtras, Sum};
 
 struct Weights {
@@ -55,7 +57,7 @@ impl Weights {
 
 pub(super) fn forward<T: Element>(input: &Buffer, norm: &Norm) -> Result<Buffer> {
     let (weights, width, values) = (Weights::read::<T>(norm)?, input.width(), read::<T>(input)?);
-    let (mut output, task) = (T::zeros(input.count()), rows_per_task(width) * width);
+    let (mut output, task) = (unset::<T>(input.count()), rows_per_task(width) * width);
     values.par_chunks(task).zip(output.par_chunks_mut(task)).for_each(|(inputs, outputs)| {
         let mut normal = vec![0.0; width];
         vectorized!(for (x, y) in inputs.chunks_exact(width).zip(outputs.chunks_exact_mut(width)) {
@@ -74,7 +76,7 @@ pub(super) fn backward<T: Element>(
 ) -> Result<(Buffer, Option<Buffer>)> {
     let (weights, width, values) = (Weights::read::<T>(norm)?, input.width(), read::<T>(input)?);
     let (addend, task) = (extras.addend.map(read::<T>).transpose()?, rows_per_task(width) * width);
-    let (addend, mut output) = (addend.as_deref(), extras.rebuild.then(|| T::zeros(input.count())));
+    let (addend, mut output) = (addend.as_deref(), extras.rebuild.then(|| unset::<T>(input.count())));
     let mut outputs: Vec<_> = output.iter_mut().flat_map(|output| output.chunks_mut(task).map(Some)).collect();
     outputs.resize_with(input.count().div_ceil(task), || None);
 

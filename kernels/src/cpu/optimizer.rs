@@ -5,26 +5,27 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::element::{change_in_place, read};
-use super::math::{convert, dispatch, vectorized};
+use super::math::convert;
+use super::simd::vectorized;
 use crate::{AdamWUpdate, Buffer};
 
 /// Elements in one parallel task. It is fixed so that sums do not depend on the thread count.
 const TASK: usize = 1 << 15;
 
+#[inline(always)]
+fn step(weights: &mut [f32], firsts: &mut [f32], seconds: &mut [f32], sums: &[f32], rule: [f32; 9]) {
+    let [scale, beta1, gain1, beta2, gain2, keep, rate, unbias, epsilon] = rule;
+    for (((weight, first), second), sum) in weights.iter_mut().zip(firsts).zip(seconds).zip(sums) {
+        let gradient = sum * scale;
+        *first = beta1 * *first + gain1 * gradient;
+        *second = beta2 * *second + gain2 * gradient * gradient;
+        *weight = keep * *weight - rate * *first / (second.sqrt() * unbias + epsilon);
+    }
+}
+
 pub(super) fn adamw(AdamWUpdate { weight, bf16_copy, gradient, first, second, rule }: &AdamWUpdate) -> Result<()> {
-    let [scale, beta1, gain1, beta2, gain2, keep, rate, unbias, epsilon] = rule.to_f32();
     let update = |(weights, firsts, seconds, sums): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
-        dispatch(
-            #[inline(always)]
-            move || {
-                for (((weight, first), second), sum) in weights.iter_mut().zip(firsts).zip(seconds).zip(sums) {
-                    let gradient = sum * scale;
-                    *first = beta1 * *first + gain1 * gradient;
-                    *second = beta2 * *second + gain2 * gradient * gradient;
-                    *weight = keep * *weight - rate * *first / (second.sqrt() * unbias + epsilon);
-                }
-            },
-        );
+        vectorized!(step(weights, firsts, seconds, sums, rule.to_f32()));
     };
     let sums = read::<f32>(gradient)?;
     change_in_place(weight, |weights: &mut [f32]| {

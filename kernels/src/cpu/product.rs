@@ -9,8 +9,9 @@ use std::ops::Range;
 
 use pulp::Arch;
 
-use super::math::{LANES, convert, dot, vectorized};
+use super::math::{LANES, convert, dot};
 use super::matrix::pieces;
+use super::simd::vectorized;
 use super::tiles::{Mode, Output, PACKED_COLUMN, Panels, Prefetcher, TILE_ROWS, multiply, panel_width, transpose};
 use super::{Element, Matrix};
 
@@ -23,7 +24,9 @@ const WIDTH: usize = 768;
 /// Factors whose memory spans at most this many floats each stay in the L1 cache, and are read where they are.
 const UNPACKED: usize = 4096;
 /// The rows in a strip of `a`.
-const STRIP: usize = 48;
+const STRIP: usize = 96;
+/// The columns of a transposed strip that are copied together, so that each tile gets whole cache lines.
+const PACKED_AT_ONCE: usize = 8;
 /// The rows of a bf16 output that are summed in f32 at a time.
 const WIDENED_ROWS: usize = 1056;
 
@@ -73,8 +76,8 @@ fn share<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T>, mod
         let cut = cut(b.columns, LANES);
         let (left, right) = out.split_columns(cut);
         rayon::join(
-            || share(left, a, b.columns(0..cut), mode, some),
-            || share(right, a, b.columns(cut..b.columns), mode, others),
+            || share(left, a, b.columns(0..cut), mode.columns(0..cut), some),
+            || share(right, a, b.columns(cut..b.columns), mode.columns(cut..b.columns), others),
         );
     } else {
         let cut = cut(a.rows, 2);
@@ -101,7 +104,7 @@ fn on_one_thread<T: Element, O: Element>(arch: Arch, mut out: Output<O>, a: Matr
                     });
                 }
                 let part = sums.part(0..rows.len(), 0..columns.len());
-                by_blocks(arch, part, a.rows(rows.clone()), b.columns(columns), mode);
+                by_blocks(arch, part, a.rows(rows.clone()), b.columns(columns.clone()), mode.columns(columns));
                 vectorized!(for row in 0..rows.len() {
                     convert(out.row(row), sums.row(row));
                 });
@@ -140,7 +143,7 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
             if let Some((rows, columns)) = blocks.peek().cloned() {
                 next[0] = Prefetcher::new(b.rows(rows).columns(columns), a.rows, panels);
             }
-            let mode = if inner.start == 0 { mode } else { Mode::Add };
+            let mode = if inner.start == 0 { mode.columns(columns.clone()) } else { Mode::Add };
             for rows in pieces(0..a.rows, STRIP) {
                 if rows.end < a.rows {
                     next[1] = Prefetcher::new(a.rows(rows.end..a.rows.min(rows.end + STRIP)), STRIP, panels);
@@ -169,9 +172,9 @@ fn small<T: Element>(matrix: Matrix<'_, T>) -> Option<Matrix<'_, f32>> {
 /// One row times a transposed matrix, as in generation. Packing would take several times as long as this.
 fn by_dots<T: Element>(out: &mut [f32], a: Matrix<T>, rows: Matrix<T>, mode: Mode, scratch: &mut Scratch) {
     let a = readable(a, &mut scratch.packed).row(0);
-    for (index, out) in out.iter_mut().enumerate() {
+    for index in 0..out.len() {
         let row = readable(rows.rows(index..index + 1), &mut scratch.copied).row(0);
-        *out = vectorized!(dot(a, row)) + if mode == Mode::Add { *out } else { 0.0 };
+        out[index] = vectorized!(dot(a, row)) + mode.addends(out).map_or(0.0, |addends| addends[index]);
     }
 }
 
@@ -196,13 +199,15 @@ fn pack_tiles<'a, T: Element>(strip: Matrix<T>, scratch: &'a mut Vec<f32>) -> im
     // One more cache line a tile, so that tiles do not evict each other while they are written.
     let (rows, depth, size) = (strip.rows, strip.columns, strip.columns * PACKED_COLUMN + LANES);
     let copy = aligned(scratch, rows.div_ceil(TILE_ROWS) * size);
-    vectorized!(for column in 0..depth {
-        let values = &strip.values[column * strip.column_stride..];
-        for tile in 0..rows.div_ceil(TILE_ROWS) {
-            let (from, to) = (&values[tile * TILE_ROWS..], &mut copy[tile * size + column * PACKED_COLUMN..]);
-            match from.first_chunk::<PACKED_COLUMN>() {
-                Some(from) => to[..PACKED_COLUMN].copy_from_slice(&from.map(T::widen)),
-                None => convert(to, from),
+    vectorized!(for columns in pieces(0..depth, PACKED_AT_ONCE) {
+        for (tile, to) in copy.chunks_exact_mut(size).enumerate() {
+            let to = &mut to.as_chunks_mut::<PACKED_COLUMN>().0[columns.clone()];
+            let from = &strip.values[columns.start * strip.column_stride + tile * TILE_ROWS..];
+            for (to, from) in to.iter_mut().zip(from.chunks(strip.column_stride)) {
+                match from.first_chunk() {
+                    Some(from) => *to = from.map(T::widen),
+                    None => convert(to, from),
+                }
             }
         }
     });
@@ -257,15 +262,18 @@ mod tests {
     fn check_products<T: Element, O: Element>() {
         let values: Vec<T> = (0..400_000u64).map(|i| T::narrow((i * i / 7 % 9) as f32 - 4.0)).collect();
         let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
-        let mut shapes = vec![(1, 1, 1), (100, 270, 530), (301, 515, 17), (7, 8, 64), (97, 31, 129), (1100, 9, 20)];
+        let mut shapes =
+            vec![(1, 1, 1), (100, 270, 530), (301, 515, 17), (7, 8, 64), (97, 31, 129), (1100, 9, 20), (7, 5, 800)];
         shapes.extend([(16, 32, 96), (15, 100, 32), (37, 16, 112)]);
         shapes.extend((1..80).map(|n| (1 + n % 13, 1 + n * 7 % 19, n)));
-        for (case, (m, k, n)) in shapes.iter().flat_map(|&shape| (0..8).map(move |case| (case, shape))) {
+        for (case, (m, k, n)) in shapes.iter().flat_map(|&shape| (0..12).map(move |case| (case, shape))) {
             let (a, b) = (view(&values, m, k, case & 1 == 1), view(&values[5..], k, n, case & 2 == 2));
-            let (mode, start) = if case & 4 == 4 { (Mode::Set, 0.0) } else { (Mode::Add, 1.0) };
+            let bias = Vec::from_iter((0..n).map(|j| (j % 5) as f32));
+            let mode = [Mode::Add, Mode::Set, Mode::Biased(&bias)][case / 4];
             let at = |x: Matrix<T>, i: usize, j: usize| x.values[i * x.row_stride + j * x.column_stride].widen();
             let mut expected = vec![O::narrow(1.0); m * (n + 2)];
             for (i, j) in (0..m).flat_map(|i| (0..n).map(move |j| (i, j))) {
+                let start = [1.0, 0.0, bias[j]][case / 4];
                 expected[i * (n + 2) + j] = O::narrow(start + (0..k).map(|p| at(a, i, p) * at(b, p, j)).sum::<f32>());
             }
             let check = |run: &dyn Fn(Output<O>)| {

@@ -1,13 +1,14 @@
-//! The innermost loops of the matrix product, and all of the CPU backend's unsafe code.
+//! The innermost loops of the matrix product, which do without bounds checks.
 //!
 //! A tile of six rows of the output lives in registers while it runs down one panel of `b`, a few vectors wide.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Arch, Simd};
 
 use super::Matrix;
+use super::simd::with_simd;
 
 pub(super) const TILE_ROWS: usize = 6;
 /// The floats that one column of a tile's rows takes, in a transposed `a` that was packed.
@@ -15,12 +16,32 @@ pub(super) const PACKED_COLUMN: usize = 8;
 const CACHE_LINE: usize = 64;
 
 /// Whether a product replaces its output, or is added to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode<'a> {
     /// `out = a × b`.
     Set,
     /// `out += a × b`.
     Add,
+    /// `out = a × b`, with these values added to each row.
+    Biased(&'a [f32]),
+}
+
+impl Mode<'_> {
+    /// For some of the output's columns.
+    #[inline(always)]
+    pub(super) fn columns(self, range: Range<usize>) -> Self {
+        if let Self::Biased(bias) = self { Self::Biased(&bias[range]) } else { self }
+    }
+
+    /// What the sums of a row of the output are added to.
+    #[inline(always)]
+    pub(super) fn addends<'a>(&'a self, row: &'a [f32]) -> Option<&'a [f32]> {
+        match self {
+            Self::Set => None,
+            Self::Add => Some(row),
+            Self::Biased(bias) => Some(bias),
+        }
+    }
 }
 
 /// The sole right to write a rectangle of a slice. Unlike a slice, it can be split by columns.
@@ -98,18 +119,10 @@ const fn width_of_panel<S: Simd>() -> usize {
 }
 
 pub(super) fn panel_width(arch: Arch) -> usize {
-    struct Width;
-
-    impl WithSimd for Width {
-        type Output = usize;
-
-        #[inline(always)]
-        fn with_simd<S: Simd>(self, _: S) -> usize {
-            width_of_panel::<S>()
-        }
+    fn of<S: Simd>(_: S) -> usize {
+        width_of_panel::<S>()
     }
-
-    arch.dispatch(Width)
+    with_simd!(arch, |simd| of(simd))
 }
 
 /// Memory that will be needed next. Each tile asks for a share of it while it computes.
@@ -158,46 +171,36 @@ pub(super) fn multiply(arch: Arch, out: Output<f32>, a: Matrix<f32>, b: Panels, 
     assert!(out.rows == a.rows && a.columns > 0);
     if out.rows > 0 && out.columns > 0 {
         assert!((a.rows - 1) * a.row_stride + (a.columns - 1) * a.column_stride < a.values.len());
-        arch.dispatch(Multiply { out, a, b, mode, next });
+        with_simd!(arch, |simd| by_tiles(simd, out, a, b, mode, next));
     }
 }
 
-/// Made only once `a` is known to lie within its slice, and to have the output's rows.
-struct Multiply<'a> {
-    out: Output<'a, f32>,
-    a: Matrix<'a, f32>,
-    b: Panels<'a>,
-    mode: Mode,
-    next: &'a mut [Prefetcher],
-}
-
-impl WithSimd for Multiply<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        let (Self { out, a, b, mode, next }, width) = (self, width_of_panel::<S>());
-        let (values, row_stride, panel_stride) = match b {
-            Panels::Packed(values) => (values, width, width * a.columns),
-            Panels::Rows(values, stride) => (values, stride, width),
-        };
-        let last = out.columns.next_multiple_of(S::F32_LANES) - 1;
-        assert!(last / width * panel_stride + (a.columns - 1) * row_stride + last % width < values.len());
-        for row in (0..a.rows).step_by(TILE_ROWS) {
-            let a = a.rows(row..a.rows.min(row + TILE_ROWS));
-            for (index, column) in (0..out.columns).step_by(width).enumerate() {
-                let start = out.start.wrapping_add(row * out.stride + column);
-                let out = Output { start, rows: a.rows, columns: width.min(out.columns - column), ..out };
-                let panel = values.as_ptr().wrapping_add(index * panel_stride);
-                for prefetcher in next.iter_mut() {
-                    prefetcher.fetch_some();
-                }
-                if a.rows == TILE_ROWS && out.columns == width {
-                    // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
-                    unsafe { whole_tile(simd, out, a, panel, row_stride, mode) };
-                    continue;
-                }
-                macro_rules! by_size {
+/// Called only once `a` is known to lie within its slice, and to have the output's rows.
+#[inline(always)]
+fn by_tiles<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, b: Panels, mode: Mode, next: &mut [Prefetcher]) {
+    let width = width_of_panel::<S>();
+    let (values, row_stride, panel_stride) = match b {
+        Panels::Packed(values) => (values, width, width * a.columns),
+        Panels::Rows(values, stride) => (values, stride, width),
+    };
+    let last = out.columns.next_multiple_of(S::F32_LANES) - 1;
+    assert!(last / width * panel_stride + (a.columns - 1) * row_stride + last % width < values.len());
+    for row in (0..a.rows).step_by(TILE_ROWS) {
+        let a = a.rows(row..a.rows.min(row + TILE_ROWS));
+        for (index, column) in (0..out.columns).step_by(width).enumerate() {
+            let start = out.start.wrapping_add(row * out.stride + column);
+            let out = Output { start, rows: a.rows, columns: width.min(out.columns - column), ..out };
+            let (panel, mode) =
+                (values.as_ptr().wrapping_add(index * panel_stride), mode.columns(column..column + out.columns));
+            for prefetcher in next.iter_mut() {
+                prefetcher.fetch_some();
+            }
+            if a.rows == TILE_ROWS && out.columns == width {
+                // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
+                unsafe { whole_tile(simd, out, a, panel, row_stride, mode) };
+                continue;
+            }
+            macro_rules! by_size {
                     ($(($rows:literal, $vectors:literal))*) => {
                         match (a.rows.next_multiple_of(2), out.columns.div_ceil(S::F32_LANES)) {
                             // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
@@ -208,8 +211,7 @@ impl WithSimd for Multiply<'_> {
                         }
                     };
                 }
-                by_size!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
-            }
+            by_size!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
         }
     }
 }
@@ -248,7 +250,8 @@ unsafe fn whole_tile<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, panel: 
 /// # Safety
 ///
 /// `a` lies within its slice. It and `out` have `ROWS` or one fewer rows, and `out`'s columns end within the last of
-/// `VECTORS` vectors. `panel` is valid for `a.columns` rows of those vectors, `panel_stride` apart.
+/// `VECTORS` vectors. `panel` is valid for `a.columns` rows of those vectors, `panel_stride` apart. A bias has
+/// `out`'s columns.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "loops over constant ranges unroll into registers")]
 unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const UNROLLED: usize>(
@@ -296,9 +299,11 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const UNROLLED:
             return store_part(simd, out, std::hint::black_box(sums).as_flattened(), VECTORS, mode);
         }
         let vectors = |row: usize| out.start.add(row * out.stride).cast::<[S::f32s; VECTORS]>();
-        if mode == Mode::Add {
+        if mode != Mode::Set {
+            let (addends, stride) =
+                if let Mode::Biased(bias) = mode { (bias.as_ptr(), 0) } else { (out.start.cast_const(), out.stride) };
             for row in 0..ROWS {
-                let before = vectors(row).read_unaligned();
+                let before = addends.add(row * stride).cast::<[S::f32s; VECTORS]>().read_unaligned();
                 for vector in 0..VECTORS {
                     sums[row][vector] = simd.add_f32s(before[vector], sums[row][vector]);
                 }
@@ -314,45 +319,38 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const UNROLLED:
 #[inline(always)]
 fn store_part<S: Simd>(simd: S, mut out: Output<f32>, sums: &[S::f32s], vectors: usize, mode: Mode) {
     for row in 0..out.rows {
-        for (to, &sum) in out.row(row).chunks_mut(S::F32_LANES).zip(&sums[row * vectors..]) {
-            let sum = if mode == Mode::Add { simd.add_f32s(simd.partial_load_f32s(to), sum) } else { sum };
-            simd.partial_store_f32s(to, sum);
+        let to = out.row(row);
+        for (column, &sum) in (0..to.len()).step_by(S::F32_LANES).zip(&sums[row * vectors..]) {
+            let sum = match mode.addends(to) {
+                Some(addends) => simd.add_f32s(simd.partial_load_f32s(&addends[column..]), sum),
+                None => sum,
+            };
+            simd.partial_store_f32s(&mut to[column..], sum);
         }
     }
 }
 
 /// Writes the columns of `from`, whose column stride is 1, as rows that start `stride` apart.
 pub(super) fn transpose(arch: Arch, from: Matrix<f32>, to: &mut [f32], stride: usize) {
-    arch.dispatch(Transpose { from, to, stride });
+    with_simd!(arch, |simd| by_squares(simd, from, to, stride));
 }
 
-struct Transpose<'a> {
-    from: Matrix<'a, f32>,
-    to: &'a mut [f32],
-    stride: usize,
-}
-
-impl WithSimd for Transpose<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, _: S) {
-        let Self { from, to, stride } = self;
-        let whole = |length: usize| if cfg!(target_arch = "x86_64") && S::F32_LANES >= 8 { length / 8 * 8 } else { 0 };
-        let (whole_rows, whole_columns) = (whole(from.rows), whole(from.columns));
-        #[cfg(target_arch = "x86_64")]
-        for row in (0..whole_rows).step_by(8) {
-            for column in (0..whole_columns).step_by(8) {
-                let square = &from.values[row * from.row_stride + column..][..7 * from.row_stride + 8];
-                let to = &mut to[column * stride + row..][..7 * stride + 8];
-                // SAFETY: vectors of 8 floats or more mean AVX, and both slices were cut to hold 8 rows of 8.
-                unsafe { transpose_square(square.as_ptr(), from.row_stride, to.as_mut_ptr(), stride) };
-            }
+#[inline(always)]
+fn by_squares<S: Simd>(_: S, from: Matrix<f32>, to: &mut [f32], stride: usize) {
+    let whole = |length: usize| if cfg!(target_arch = "x86_64") && S::F32_LANES >= 8 { length / 8 * 8 } else { 0 };
+    let (whole_rows, whole_columns) = (whole(from.rows), whole(from.columns));
+    #[cfg(target_arch = "x86_64")]
+    for row in (0..whole_rows).step_by(8) {
+        for column in (0..whole_columns).step_by(8) {
+            let square = &from.values[row * from.row_stride + column..][..7 * from.row_stride + 8];
+            let to = &mut to[column * stride + row..][..7 * stride + 8];
+            // SAFETY: vectors of 8 floats or more mean AVX, and both slices were cut to hold 8 rows of 8.
+            unsafe { transpose_square(square.as_ptr(), from.row_stride, to.as_mut_ptr(), stride) };
         }
-        for row in 0..from.rows {
-            for column in if row < whole_rows { whole_columns } else { 0 }..from.columns {
-                to[column * stride + row] = from.values[row * from.row_stride + column];
-            }
+    }
+    for row in 0..from.rows {
+        for column in if row < whole_rows { whole_columns } else { 0 }..from.columns {
+            to[column * stride + row] = from.values[row * from.row_stride + column];
         }
     }
 }
