@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use candle_core::{Storage, Tensor};
+use girandole_kernels::Backend;
 use girandole_schedules::memory::LayerMemory;
 use girandole_schedules::{Cost, Profile};
 use serde::{Deserialize, Serialize};
@@ -149,7 +150,15 @@ impl MeasuredLayer {
             Some(_) if is_operation => of_node.max(LOSS_COPIES * largest),
             _ => BACKWARD_COPIES * largest + saved / 3.0,
         };
+        // Girandole's products keep their packed blocks.
+        let widest =
+            parameters.optimized().flat_map(|(_, own)| own.whole().dims().iter().copied()).max().unwrap_or(1) as f64;
+        let on_cpu = pass.output.first().filter(|output| saved > 0.0 && output.device().is_cpu());
+        let scratch = on_cpu
+            .map(|output| output.dtype().size_in_bytes() as f64)
+            .map_or(0.0, |size| Backend::Cpu.product_scratch(size < 4.0, saved / size / widest, widest));
         let memory = LayerMemory {
+            scratch,
             output: pass.output.iter().map(bytes).sum(),
             graph: storages.values().sum::<f64>() + of_batch,
             saved,
