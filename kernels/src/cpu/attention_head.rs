@@ -11,8 +11,9 @@ use pulp::Arch;
 use super::math::{LANES, convert, dot, exp2, larger};
 use super::matrix::pieces;
 use super::memory::unset;
-use super::simd::vectorized;
-use super::tiles::{Mode, Output, Panels, multiply, transpose};
+use super::simd::{Arithmetic, vectorized};
+use super::tiles::{Mode, Output, Panels, multiply};
+use super::transpose::transpose;
 use super::{Element, Matrix};
 use crate::{Attention, Mask};
 
@@ -63,7 +64,7 @@ impl Vectors {
     fn add_weighted(&mut self, rows: Range<usize>, weights: Matrix<f32>, source: &Self, first: usize) {
         let mut all = Output::new(&mut self.values, self.stride);
         let source = Panels::Rows(&source.values[first * source.stride..], source.stride);
-        multiply(Arch::new(), all.part(rows, 0..self.stride), weights, source, Mode::Add, &mut []);
+        multiply(Arithmetic::fastest(false), all.part(rows, 0..self.stride), weights, source, Mode::Add, &mut []);
     }
 
     /// Puts these rows, times `factor`, into the lanes of `to`.
@@ -80,7 +81,7 @@ impl Vectors {
     fn dot_into(&self, rows: Range<usize>, others: &[Lanes], lanes: usize, tile: &mut [Lanes]) {
         let mut out = Output::new(tile.as_flattened_mut(), QUERIES);
         let (out, others) = (out.part(0..rows.len(), 0..lanes), Panels::Rows(others.as_flattened(), QUERIES));
-        multiply(Arch::new(), out, self.matrix(rows), others, Mode::Set, &mut []);
+        multiply(Arithmetic::fastest(false), out, self.matrix(rows), others, Mode::Set, &mut []);
     }
 }
 

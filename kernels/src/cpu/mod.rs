@@ -16,10 +16,15 @@ mod matrix;
 mod memory;
 mod norm;
 mod optimizer;
+mod packing;
+#[allow(unsafe_code)]
+mod prefetch;
 mod product;
 mod simd;
 #[allow(unsafe_code)]
 mod tiles;
+#[allow(unsafe_code)]
+mod transpose;
 
 use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;

@@ -7,12 +7,14 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use pulp::Arch;
+use candle_core::DType;
 
 use super::math::{LANES, convert, dot};
 use super::matrix::pieces;
-use super::simd::vectorized;
-use super::tiles::{Mode, Output, PACKED_COLUMN, Panels, Prefetcher, TILE_ROWS, multiply, panel_width, transpose};
+use super::packing::{aligned, pack, pack_tiles, paired, readable};
+use super::prefetch::Prefetcher;
+use super::simd::{Arithmetic, vectorized};
+use super::tiles::{Mode, Output, PACKED_COLUMN, Panels, TILE_ROWS, multiply, panel_width};
 use super::{Element, Matrix};
 
 /// Products smaller than this many multiplications are not worth a second thread. Reading `b` takes as long as
@@ -25,8 +27,6 @@ const WIDTH: usize = 768;
 const UNPACKED: usize = 4096;
 /// The rows in a strip of `a`.
 const STRIP: usize = 96;
-/// The columns of a transposed strip that are copied together, so that each tile gets whole cache lines.
-const PACKED_AT_ONCE: usize = 8;
 /// The rows of a bf16 output that are summed in f32 at a time.
 const WIDENED_ROWS: usize = 1056;
 
@@ -34,6 +34,7 @@ const WIDENED_ROWS: usize = 1056;
 struct Scratch {
     packed: Vec<f32>,
     copied: Vec<f32>,
+    pairs: Vec<f32>,
 }
 
 thread_local! {
@@ -48,15 +49,6 @@ pub(crate) fn scratch_elements(is_narrow: bool, rows: f64, columns: f64) -> f64 
     packed + if is_narrow { widened_rows.min(rows) * width } else { 0.0 }
 }
 
-/// `count` floats that start a cache line.
-fn aligned(buffer: &mut Vec<f32>, count: usize) -> &mut [f32] {
-    if buffer.len() < count + LANES {
-        buffer.resize(count + LANES, 0.0);
-    }
-    let skip = buffer.as_ptr().align_offset(4 * LANES).min(LANES);
-    &mut buffer[skip..][..count]
-}
-
 /// `a × b`, summed in f32, where `a` has at least one column.
 ///
 /// Each element is summed in the same order however the work is shared, so results do not depend on the thread count.
@@ -67,7 +59,7 @@ pub fn product<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T
 
 fn share<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T>, mode: Mode, threads: usize) {
     if threads < 2 || a.rows.max(LANES) * a.columns * b.columns < PARALLEL_WORK {
-        return on_one_thread(Arch::new(), out, a, b, mode);
+        return on_one_thread(Arithmetic::fastest(T::DTYPE == DType::BF16), out, a, b, mode);
     }
     let (some, others) = (threads / 2, threads - threads / 2);
     let cut = |length: usize, unit: usize| (length * some / threads).next_multiple_of(unit).min(length);
@@ -89,9 +81,9 @@ fn share<T: Element, O: Element>(out: Output<O>, a: Matrix<T>, b: Matrix<T>, mod
     }
 }
 
-fn on_one_thread<T: Element, O: Element>(arch: Arch, mut out: Output<O>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
+fn on_one_thread<T: Element, O: Element>(unit: Arithmetic, mut out: Output<O>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
     if let Some(out) = O::as_f32_output(&mut out) {
-        return by_blocks(arch, out, a, b, mode);
+        return by_blocks(unit, out, a, b, mode);
     }
     WIDENED.with_borrow_mut(|widened| {
         for rows in pieces(0..a.rows, WIDENED_ROWS) {
@@ -104,7 +96,7 @@ fn on_one_thread<T: Element, O: Element>(arch: Arch, mut out: Output<O>, a: Matr
                     });
                 }
                 let part = sums.part(0..rows.len(), 0..columns.len());
-                by_blocks(arch, part, a.rows(rows.clone()), b.columns(columns.clone()), mode.columns(columns));
+                by_blocks(unit, part, a.rows(rows.clone()), b.columns(columns.clone()), mode.columns(columns));
                 vectorized!(for row in 0..rows.len() {
                     convert(out.row(row), sums.row(row));
                 });
@@ -118,7 +110,7 @@ fn even_pieces(length: usize, most: usize, unit: usize) -> impl Iterator<Item = 
     pieces(0..length, length.div_ceil(length.div_ceil(most)).next_multiple_of(unit))
 }
 
-fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
+fn by_blocks<T: Element>(unit: Arithmetic, mut out: Output<f32>, a: Matrix<T>, b: Matrix<T>, mode: Mode) {
     if a.rows == 0 || b.columns == 0 {
         return;
     }
@@ -128,16 +120,24 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
     if let Some((a, b)) =
         small(a).zip(small(b)).filter(|(_, b)| b.column_stride == 1 && b.columns.is_multiple_of(LANES))
     {
-        return multiply(arch, out, a, Panels::Rows(b.values, b.row_stride), mode, &mut []);
+        return multiply(unit, out, a, Panels::Rows(b.values, b.row_stride), mode, &mut []);
     }
-    let width = panel_width(arch);
-    let of_columns = |columns: Range<usize>| even_pieces(b.rows, DEPTH, 8).map(move |rows| (rows, columns.clone()));
+    let (width, terms) = (panel_width(unit.arch), if unit.takes_pairs { 2 } else { 1 });
+    let of_columns =
+        |columns: Range<usize>| even_pieces(b.rows, terms * DEPTH, 8).map(move |rows| (rows, columns.clone()));
     let mut blocks = even_pieces(b.columns, WIDTH, width).flat_map(of_columns).peekable();
-    SCRATCH.with_borrow_mut(|Scratch { packed, copied }| {
+    SCRATCH.with_borrow_mut(|Scratch { packed, copied, pairs }| {
         while let Some((inner, columns)) = blocks.next() {
-            let (a, panels) = (a.columns(inner.clone()), columns.len().div_ceil(width));
-            let packed = aligned(packed, inner.len() * panels * width);
-            pack(arch, b.rows(inner.clone()).columns(columns.clone()), packed, copied);
+            let (a, block) = (a.columns(inner.clone()), b.rows(inner.clone()).columns(columns.clone()));
+            let (panels, panel_size) = (columns.len().div_ceil(width), inner.len().div_ceil(terms) * width);
+            let packed = aligned(packed, panels * panel_size);
+            if unit.takes_pairs {
+                for (own, panel) in pieces(0..block.columns, width).zip(packed.chunks_mut(panel_size)) {
+                    pack(unit.arch, paired(block.columns(own).t(), pairs).t(), panel, copied);
+                }
+            } else {
+                pack(unit.arch, block, packed, copied);
+            }
             // The next block of `b`, and the next strip of `a`.
             let mut next = [Prefetcher::default(), Prefetcher::default()];
             if let Some((rows, columns)) = blocks.peek().cloned() {
@@ -148,18 +148,26 @@ fn by_blocks<T: Element>(arch: Arch, mut out: Output<f32>, a: Matrix<T>, b: Matr
                 if rows.end < a.rows {
                     next[1] = Prefetcher::new(a.rows(rows.end..a.rows.min(rows.end + STRIP)), STRIP, panels);
                 }
-                let mut multiply = |rows, a| {
-                    multiply(arch, out.part(rows, columns.clone()), a, Panels::Packed(packed), mode, &mut next)
+                let (strip, mut out) = (a.rows(rows.clone()), out.part(rows, columns.clone()));
+                let multiply = |rows, tiles: Matrix<f32>| {
+                    multiply(unit, out.part(rows, 0..columns.len()), tiles, Panels::Packed(packed), mode, &mut next)
                 };
-                if a.column_stride == 1 {
-                    multiply(rows.clone(), readable(a.rows(rows), copied));
+                if unit.takes_pairs {
+                    in_tiles(paired(strip, pairs), copied, multiply);
                 } else {
-                    let tiles = pack_tiles(a.rows(rows.clone()), copied);
-                    pieces(rows, TILE_ROWS).zip(tiles).for_each(|(rows, tile)| multiply(rows, tile));
+                    in_tiles(strip, copied, multiply);
                 }
             }
         }
     });
+}
+
+/// Calls `visit` with the rows of a strip in a form that tiles read well.
+fn in_tiles<T: Element>(strip: Matrix<T>, scratch: &mut Vec<f32>, mut visit: impl FnMut(Range<usize>, Matrix<f32>)) {
+    if strip.column_stride == 1 {
+        return visit(0..strip.rows, readable(strip, scratch));
+    }
+    pieces(0..strip.rows, TILE_ROWS).zip(pack_tiles(strip, scratch)).for_each(|(rows, tile)| visit(rows, tile));
 }
 
 /// The matrix, if it is in f32 and needs no packing. It is no deeper than a block, so its sums keep their order.
@@ -178,77 +186,10 @@ fn by_dots<T: Element>(out: &mut [f32], a: Matrix<T>, rows: Matrix<T>, mode: Mod
     }
 }
 
-/// A matrix whose column stride is 1 in f32, copied to `scratch` if it is bf16.
-fn readable<'a, T: Element>(matrix: Matrix<'a, T>, scratch: &'a mut Vec<f32>) -> Matrix<'a, f32> {
-    let Matrix { values, rows, columns, row_stride, column_stride } = matrix;
-    if let Some(values) = T::as_f32(values) {
-        return Matrix { values, rows, columns, row_stride, column_stride };
-    }
-    // An odd number of cache lines, so that rows do not evict each other.
-    let stride = (columns.div_ceil(LANES) | 1) * LANES;
-    let copy = aligned(scratch, rows * stride);
-    vectorized!(for (row, to) in copy.chunks_exact_mut(stride).enumerate() {
-        convert(to, matrix.row(row));
-    });
-    Matrix::new(copy, stride).columns(0..columns)
-}
-
-/// Copies a transposed strip to `scratch`, with each tile's rows together. Read in place, a tile would take a cache
-/// line for each column.
-fn pack_tiles<'a, T: Element>(strip: Matrix<T>, scratch: &'a mut Vec<f32>) -> impl Iterator<Item = Matrix<'a, f32>> {
-    // One more cache line a tile, so that tiles do not evict each other while they are written.
-    let (rows, depth, size) = (strip.rows, strip.columns, strip.columns * PACKED_COLUMN + LANES);
-    let copy = aligned(scratch, rows.div_ceil(TILE_ROWS) * size);
-    vectorized!(for columns in pieces(0..depth, PACKED_AT_ONCE) {
-        for (tile, to) in copy.chunks_exact_mut(size).enumerate() {
-            let to = &mut to.as_chunks_mut::<PACKED_COLUMN>().0[columns.clone()];
-            let from = &strip.values[columns.start * strip.column_stride + tile * TILE_ROWS..];
-            for (to, from) in to.iter_mut().zip(from.chunks(strip.column_stride)) {
-                match from.first_chunk() {
-                    Some(from) => *to = from.map(T::widen),
-                    None => convert(to, from),
-                }
-            }
-        }
-    });
-    let tiles = pieces(0..rows, TILE_ROWS).zip(copy.chunks_exact(size));
-    tiles.map(move |(rows, tile)| Matrix::new(&tile[..depth * PACKED_COLUMN], PACKED_COLUMN).t().rows(0..rows.len()))
-}
-
-/// Lays `block` out as panels. What lies past its last column is left as it is: those lanes are computed but never
-/// stored.
-fn pack<T: Element>(arch: Arch, block: Matrix<T>, packed: &mut [f32], scratch: &mut Vec<f32>) {
-    let (width, depth) = (panel_width(arch), block.rows);
-    if block.column_stride == 1 {
-        return vectorized!(match width {
-            16 => pack_rows(block, packed, 16),
-            64 => pack_rows(block, packed, 64),
-            _ => pack_rows(block, packed, width),
-        });
-    }
-    for (columns, panel) in pieces(0..block.columns, width).zip(packed.chunks_mut(depth * width)) {
-        transpose(arch, readable(block.columns(columns).t(), scratch), panel, width);
-    }
-}
-
-/// With a constant `width`, a row of a panel is a few instructions.
-#[inline(always)]
-fn pack_rows<T: Element>(block: Matrix<T>, packed: &mut [f32], width: usize) {
-    for row in 0..block.rows {
-        let (mut whole_panels, mut at) = (block.row(row).chunks_exact(width), row * width);
-        for from in &mut whole_panels {
-            convert(&mut packed[at..][..width], from);
-            at += block.rows * width;
-        }
-        if !whole_panels.remainder().is_empty() {
-            convert(&mut packed[at..], whole_panels.remainder());
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use half::bf16;
+    use pulp::Arch;
 
     use super::*;
 
@@ -285,8 +226,12 @@ mod tests {
             let mut sets = vec![Arch::Scalar];
             #[cfg(target_arch = "x86_64")]
             sets.extend(pulp::x86::V3::try_new().map(Arch::V3));
-            for set in sets.drain(..) {
-                check(&|out| on_one_thread(set, out, a, b, mode));
+            sets.push(Arch::new());
+            for arch in sets {
+                check(&|out| on_one_thread(Arithmetic { arch, takes_pairs: false }, out, a, b, mode));
+                if T::DTYPE == DType::BF16 {
+                    check(&|out| on_one_thread(Arithmetic { arch, takes_pairs: true }, out, a, b, mode));
+                }
             }
         }
     }

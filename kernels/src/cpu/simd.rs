@@ -1,5 +1,27 @@
 //! Choice of the instruction set. pulp detects it, but under its own dispatch all loops have one name in a profile.
 
+use pulp::Arch;
+
+/// How tiles multiply.
+#[derive(Clone, Copy)]
+pub(super) struct Arithmetic {
+    pub arch: Arch,
+    /// Whether each float of the operands holds two bf16, whose dot product is taken.
+    pub takes_pairs: bool,
+}
+
+impl Arithmetic {
+    #[inline]
+    pub fn fastest(is_bf16: bool) -> Self {
+        // Only AMD's processors have SSE4a. Intel's recent ones multiply pairs at half the speed of f32.
+        #[cfg(target_arch = "x86_64")]
+        let has_dots = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
+        #[cfg(not(target_arch = "x86_64"))]
+        let has_dots = false;
+        Self { arch: Arch::new(), takes_pairs: is_bf16 && has_dots }
+    }
+}
+
 /// Compiles `$body` for each instruction set, and runs the best one that this CPU has. What it calls must be
 /// `#[inline(always)]` to share in that. A profile shows it as the function that it stands in, with `::avx2` or `::avx512`.
 macro_rules! vectorized {
@@ -41,7 +63,7 @@ macro_rules! compiled_for {
             || $body,
         );
         #[allow(unsafe_code)]
-        // SAFETY: pulp makes its `V3` or `V4` only where the CPU has these features.
+        // SAFETY: each use has detected the features, or holds the `V3` or `V4` that pulp makes only where they are.
         unsafe {
             $name(body)
         }

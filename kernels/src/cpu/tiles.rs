@@ -8,12 +8,12 @@ use std::ops::Range;
 use pulp::{Arch, Simd};
 
 use super::Matrix;
-use super::simd::with_simd;
+use super::prefetch::{Prefetcher, prefetch};
+use super::simd::{Arithmetic, with_simd};
 
 pub(super) const TILE_ROWS: usize = 6;
 /// The floats that one column of a tile's rows takes, in a transposed `a` that was packed.
 pub(super) const PACKED_COLUMN: usize = 8;
-const CACHE_LINE: usize = 64;
 
 /// Whether a product replaces its output, or is added to it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -125,59 +125,77 @@ pub(super) fn panel_width(arch: Arch) -> usize {
     with_simd!(arch, |simd| of(simd))
 }
 
-/// Memory that will be needed next. Each tile asks for a share of it while it computes.
-#[derive(Default)]
-pub(super) struct Prefetcher {
-    address: usize,
-    /// In bytes.
-    stride: usize,
-    row_bytes: usize,
-    rows: usize,
-    rows_per_tile: usize,
-}
-
-impl Prefetcher {
-    /// Spreads `block` over the tiles of a product with an output of this size.
-    pub fn new<T>(block: Matrix<T>, rows: usize, panels: usize) -> Self {
-        let block = if block.column_stride == 1 { block } else { block.t() };
-        let (stride, row_bytes) = (block.row_stride * size_of::<T>(), block.columns * size_of::<T>());
-        let rows_per_tile = block.rows.div_ceil(rows.div_ceil(TILE_ROWS) * panels).min(8);
-        Self { address: block.values.as_ptr() as usize, stride, row_bytes, rows: block.rows, rows_per_tile }
-    }
-
-    #[inline(always)]
-    fn fetch_some(&mut self) {
-        for _ in 0..self.rows_per_tile.min(self.rows) {
-            prefetch(self.address, self.row_bytes);
-            (self.address, self.rows) = (self.address + self.stride, self.rows - 1);
-        }
-    }
-}
-
-#[inline(always)]
-fn prefetch(address: usize, bytes: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..bytes).step_by(CACHE_LINE) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: a prefetch is a hint that cannot fault, and every x86-64 CPU has it.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address + line)) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (address, bytes, CACHE_LINE);
-}
-
 /// `a × b`, for operands that fit in the cache.
-pub(super) fn multiply(arch: Arch, out: Output<f32>, a: Matrix<f32>, b: Panels, mode: Mode, next: &mut [Prefetcher]) {
+pub(super) fn multiply(
+    unit: Arithmetic,
+    out: Output<f32>,
+    a: Matrix<f32>,
+    b: Panels,
+    mode: Mode,
+    next: &mut [Prefetcher],
+) {
     assert!(out.rows == a.rows && a.columns > 0);
     if out.rows > 0 && out.columns > 0 {
         assert!((a.rows - 1) * a.row_stride + (a.columns - 1) * a.column_stride < a.values.len());
-        with_simd!(arch, |simd| by_tiles(simd, out, a, b, mode, next));
+        if unit.takes_pairs {
+            return by_pairs(unit.arch, out, a, b, mode, next);
+        }
+        with_simd!(unit.arch, |simd| by_tiles((simd, of_floats(simd)), out, a, b, mode, next));
     }
+}
+
+/// The step that a tile repeats: from a factor of `a`, a vector of `b` and their sums so far, to the new sums.
+trait Step<S: Simd>: Fn(S::f32s, S::f32s, S::f32s) -> S::f32s + Copy {}
+
+impl<S: Simd, F: Fn(S::f32s, S::f32s, S::f32s) -> S::f32s + Copy> Step<S> for F {}
+
+#[inline(always)]
+fn of_floats<S: Simd>(simd: S) -> impl Step<S> {
+    #[inline(always)]
+    move |a, b, sums| simd.mul_add_e_f32s(a, b, sums)
+}
+
+fn by_pairs(arch: Arch, out: Output<f32>, a: Matrix<f32>, b: Panels, mode: Mode, next: &mut [Prefetcher]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Arch::V4(simd) = arch
+        && is_x86_feature_detected!("avx512bf16")
+    {
+        use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
+        use std::mem::transmute;
+
+        use pulp::f32x16;
+
+        #[inline(always)]
+        fn dot(a: f32x16, b: f32x16, sums: f32x16) -> f32x16 {
+            // SAFETY: the CPU has the instruction, and all these types are 64 bytes of any bits.
+            unsafe {
+                let (a, b) = (transmute::<f32x16, __m512bh>(a), transmute::<f32x16, __m512bh>(b));
+                transmute::<__m512, f32x16>(_mm512_dpbf16_ps(transmute::<f32x16, __m512>(sums), a, b))
+            }
+        }
+        return super::simd::compiled_for!(
+            avx512_bf16,
+            "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16",
+            by_tiles((simd, dot), out, a, b, mode, next)
+        );
+    }
+    // Tests take this way, so that any CPU checks all but the instruction.
+    #[cfg(test)]
+    with_simd!(arch, |simd| by_tiles((simd, tests::of_pairs(simd)), out, a, b, mode, next));
+    #[cfg(not(test))]
+    unreachable!("only a CPU with bf16 dot products takes pairs");
 }
 
 /// Called only once `a` is known to lie within its slice, and to have the output's rows.
 #[inline(always)]
-fn by_tiles<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, b: Panels, mode: Mode, next: &mut [Prefetcher]) {
+fn by_tiles<S: Simd>(
+    unit: (S, impl Step<S>),
+    out: Output<f32>,
+    a: Matrix<f32>,
+    b: Panels,
+    mode: Mode,
+    next: &mut [Prefetcher],
+) {
     let width = width_of_panel::<S>();
     let (values, row_stride, panel_stride) = match b {
         Panels::Packed(values) => (values, width, width * a.columns),
@@ -197,20 +215,20 @@ fn by_tiles<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, b: Panels, mode:
             }
             if a.rows == TILE_ROWS && out.columns == width {
                 // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
-                unsafe { whole_tile(simd, out, a, panel, row_stride, mode) };
+                unsafe { whole_tile(unit, out, a, panel, row_stride, mode) };
                 continue;
             }
             macro_rules! by_size {
-                    ($(($rows:literal, $vectors:literal))*) => {
-                        match (a.rows.next_multiple_of(2), out.columns.div_ceil(S::F32_LANES)) {
-                            // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
-                            $(($rows, $vectors) if $vectors * S::F32_LANES <= width => unsafe {
-                                tile::<S, $rows, $vectors, 1>(simd, out, a, panel, row_stride, mode)
-                            },)*
-                            _ => unreachable!("a tile has at most 6 rows of 4 vectors"),
-                        }
-                    };
-                }
+                ($(($rows:literal, $vectors:literal))*) => {
+                    match (a.rows.next_multiple_of(2), out.columns.div_ceil(S::F32_LANES)) {
+                        // SAFETY: the assertions cover `a` and the panel, and this part of `out` is ours.
+                        $(($rows, $vectors) if $vectors * S::F32_LANES <= width => unsafe {
+                            tile::<S, $rows, $vectors, 1>(unit, out, a, panel, row_stride, mode)
+                        },)*
+                        _ => unreachable!("a tile has at most 6 rows of 4 vectors"),
+                    }
+                };
+            }
             by_size!((6, 4)(6, 3)(6, 2)(6, 1)(4, 4)(4, 3)(4, 2)(4, 1)(2, 4)(2, 3)(2, 2)(2, 1));
         }
     }
@@ -223,7 +241,14 @@ fn by_tiles<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, b: Panels, mode:
 ///
 /// As for [`tile`], with [`TILE_ROWS`] rows and a whole panel's columns.
 #[inline(always)]
-unsafe fn whole_tile<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, panel: *const f32, stride: usize, mode: Mode) {
+unsafe fn whole_tile<S: Simd>(
+    unit: (S, impl Step<S>),
+    out: Output<f32>,
+    a: Matrix<f32>,
+    panel: *const f32,
+    stride: usize,
+    mode: Mode,
+) {
     let (rows, width) = (TILE_ROWS, width_of_panel::<S>());
     macro_rules! with_strides {
         ($row:expr, $column:expr, $panel:expr) => {{
@@ -232,8 +257,8 @@ unsafe fn whole_tile<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, panel: 
             // SAFETY: the caller's promise. Each constant has the value of what it replaces.
             unsafe {
                 match width / S::F32_LANES {
-                    4 => tile::<S, TILE_ROWS, 4, 4>(simd, out, a, panel, $panel, mode),
-                    _ => tile::<S, TILE_ROWS, 2, 4>(simd, out, a, panel, $panel, mode),
+                    4 => tile::<S, TILE_ROWS, 4, 4>(unit, out, a, panel, $panel, mode),
+                    _ => tile::<S, TILE_ROWS, 2, 4>(unit, out, a, panel, $panel, mode),
                 }
             }
         }};
@@ -255,7 +280,7 @@ unsafe fn whole_tile<S: Simd>(simd: S, out: Output<f32>, a: Matrix<f32>, panel: 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "loops over constant ranges unroll into registers")]
 unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const UNROLLED: usize>(
-    simd: S,
+    (simd, multiply_add): (S, impl Step<S>),
     out: Output<f32>,
     a: Matrix<f32>,
     mut panel: *const f32,
@@ -280,7 +305,7 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const UNROLLED:
                 for row in 0..ROWS {
                     let factor = simd.splat_f32s(*factors.add(offsets[row]));
                     for vector in 0..VECTORS {
-                        sums[row][vector] = simd.mul_add_e_f32s(factor, b[vector], sums[row][vector]);
+                        sums[row][vector] = multiply_add(factor, b[vector], sums[row][vector]);
                     }
                 }
                 (factors, panel) = (factors.wrapping_add(a.column_stride), panel.wrapping_add(panel_stride));
@@ -330,52 +355,21 @@ fn store_part<S: Simd>(simd: S, mut out: Output<f32>, sums: &[S::f32s], vectors:
     }
 }
 
-/// Writes the columns of `from`, whose column stride is 1, as rows that start `stride` apart.
-pub(super) fn transpose(arch: Arch, from: Matrix<f32>, to: &mut [f32], stride: usize) {
-    with_simd!(arch, |simd| by_squares(simd, from, to, stride));
-}
+#[cfg(test)]
+mod tests {
+    use pulp::bytemuck::{cast_slice, cast_slice_mut};
 
-#[inline(always)]
-fn by_squares<S: Simd>(_: S, from: Matrix<f32>, to: &mut [f32], stride: usize) {
-    let whole = |length: usize| if cfg!(target_arch = "x86_64") && S::F32_LANES >= 8 { length / 8 * 8 } else { 0 };
-    let (whole_rows, whole_columns) = (whole(from.rows), whole(from.columns));
-    #[cfg(target_arch = "x86_64")]
-    for row in (0..whole_rows).step_by(8) {
-        for column in (0..whole_columns).step_by(8) {
-            let square = &from.values[row * from.row_stride + column..][..7 * from.row_stride + 8];
-            let to = &mut to[column * stride + row..][..7 * stride + 8];
-            // SAFETY: vectors of 8 floats or more mean AVX, and both slices were cut to hold 8 rows of 8.
-            unsafe { transpose_square(square.as_ptr(), from.row_stride, to.as_mut_ptr(), stride) };
-        }
-    }
-    for row in 0..from.rows {
-        for column in if row < whole_rows { whole_columns } else { 0 }..from.columns {
-            to[column * stride + row] = from.values[row * from.row_stride + column];
-        }
-    }
-}
+    use super::*;
 
-/// # Safety
-///
-/// The CPU has AVX, and both pointers are valid for 8 rows of 8 floats at their strides.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-unsafe fn transpose_square(from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-    use std::arch::x86_64::{
-        _mm256_loadu2_m128, _mm256_shuffle_ps, _mm256_storeu_ps, _mm256_unpackhi_ps, _mm256_unpacklo_ps,
-    };
-    // SAFETY: the caller's promise. Each pass turns four columns; the halves of a register hold rows i and i + 4.
-    unsafe {
-        for half in [0, 4] {
-            let at = |row: usize| from.add(row * from_stride + half);
-            let (r0, r1) = (_mm256_loadu2_m128(at(4), at(0)), _mm256_loadu2_m128(at(5), at(1)));
-            let (r2, r3) = (_mm256_loadu2_m128(at(6), at(2)), _mm256_loadu2_m128(at(7), at(3)));
-            let low = (_mm256_unpacklo_ps(r0, r1), _mm256_unpacklo_ps(r2, r3));
-            let high = (_mm256_unpackhi_ps(r0, r1), _mm256_unpackhi_ps(r2, r3));
-            for (row, (upper, lower)) in [(half, low), (half + 2, high)] {
-                _mm256_storeu_ps(to.add(row * to_stride), _mm256_shuffle_ps::<0x44>(upper, lower));
-                _mm256_storeu_ps(to.add((row + 1) * to_stride), _mm256_shuffle_ps::<0xee>(upper, lower));
+    pub fn of_pairs<S: Simd>(_: S) -> impl Step<S> {
+        |a, b, sums| {
+            let (mut sums, halves) = ([sums], |bits: &u32| [bits << 16, bits & 0xffff_0000].map(f32::from_bits));
+            for ((sum, a), b) in
+                cast_slice_mut::<_, f32>(&mut sums).iter_mut().zip(cast_slice(&[a])).zip(cast_slice(&[b]))
+            {
+                *sum += halves(a)[0] * halves(b)[0] + halves(a)[1] * halves(b)[1];
             }
+            sums[0]
         }
     }
 }
