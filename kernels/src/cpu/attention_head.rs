@@ -151,15 +151,20 @@ impl Head<'_> {
 
     /// Fills `tile` with scores in base 2, and with minus infinity where a query does not see a key.
     fn score(&self, keys: &Range<usize>, queries: &Range<usize>, scaled_queries: &[Lanes], tile: &mut [Lanes]) {
-        self.keys.dot_into(keys.clone(), scaled_queries, queries.len().next_multiple_of(LANES), tile);
+        let groups = queries.len().div_ceil(LANES);
+        self.keys.dot_into(keys.clone(), scaled_queries, groups * LANES, tile);
         let reach = self.attention.reach(self.key_count());
         let queries = self.earlier + queries.start..self.earlier + queries.end;
         vectorized!(for (key, row) in keys.clone().zip(tile.iter_mut()) {
             if key > queries.start || key + reach < queries.end {
-                let first = key.saturating_sub(queries.start) as u32;
-                let end = (key + reach).saturating_sub(queries.start).min(QUERIES) as u32;
-                for (lane, score) in (0u32..).zip(row) {
-                    *score = if lane >= first && lane < end { *score } else { f32::NEG_INFINITY };
+                let first = key.saturating_sub(queries.start) as i32;
+                let end = (key + reach).saturating_sub(queries.start).min(QUERIES) as i32;
+                for index in 0..groups {
+                    let mut scores = *group(row, index);
+                    for (lane, score) in ((index * LANES) as i32..).zip(&mut scores) {
+                        *score = if (lane >= first) & (lane < end) { *score } else { f32::NEG_INFINITY };
+                    }
+                    *group(row, index) = scores;
                 }
             }
         });

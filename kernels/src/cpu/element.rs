@@ -1,5 +1,6 @@
 //! The two types that CPU kernels read and write, and access to them in buffers and tensors.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::ops::Deref;
 
@@ -103,7 +104,12 @@ pub(super) fn read<T: Element>(buffer: &Buffer) -> Result<Values<'_, T>> {
 
 /// A buffer's elements as f32, for a weight of one row.
 pub(super) fn read_wide<T: Element>(buffer: &Buffer) -> Result<Vec<f32>> {
-    Ok(read::<T>(buffer)?.iter().map(|value| value.widen()).collect())
+    Ok(widened(&read::<T>(buffer)?).into_owned())
+}
+
+/// The values as f32, copied only if they are not.
+pub(super) fn widened<T: Element>(values: &[T]) -> Cow<'_, [f32]> {
+    T::as_f32(values).map_or_else(|| values.iter().map(|value| value.widen()).collect(), Cow::Borrowed)
 }
 
 /// A buffer's elements, for writing. They are copied first if anything else holds them.

@@ -34,7 +34,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use rayon::prelude::*;
 
 pub use self::element::{Element, change_in_place};
-use self::element::{from_vec, read, read_wide, write};
+use self::element::{from_vec, read, widened, write};
 use self::math::{add, convert, exp2, largest, rows_per_task, sum};
 pub use self::matrix::Matrix;
 pub(crate) use self::memory::unset;
@@ -83,8 +83,9 @@ impl<T: Element> Kernels for Cpu<T> {
         let mut output = unset::<T>(rows * outputs);
         let (x, mut out) = (read::<T>(input)?, Output::new(&mut output, outputs));
         for map in maps {
-            let (weight, bias) = (read::<T>(&map.weight)?, map.bias.as_ref().map(read_wide::<T>).transpose()?);
-            let (out, mode) = (out.part(0..rows, map.columns.clone()), bias.as_deref().map_or(Mode::Set, Mode::Biased));
+            let (weight, bias) = (read::<T>(&map.weight)?, map.bias.as_ref().map(read::<T>).transpose()?);
+            let (out, bias) = (out.part(0..rows, map.columns.clone()), bias.as_deref().map(widened));
+            let mode = bias.as_deref().map_or(Mode::Set, Mode::Biased);
             product(out, Matrix::new(&x, input.width()), weight_matrix(map, &weight), mode);
         }
         Ok(from_vec(output, rows, outputs))

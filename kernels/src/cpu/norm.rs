@@ -6,9 +6,13 @@ use rayon::prelude::*;
 use super::Element;
 use super::element::{change_in_place, from_vec, read, read_wide, write};
 use super::math::{add, convert, dot, rows_per_task, sum};
+use super::matrix::pieces;
 use super::memory::unset;
 use super::simd::vectorized;
 use crate::{Buffer, HeadNorm, Norm, NormExtras, Sum};
+
+/// The rows whose means and spreads are found in a loop of their own, where the waits of their sums overlap.
+const TOGETHER: usize = 4;
 
 struct Weights {
     weight: Vec<f32>,
@@ -16,18 +20,21 @@ struct Weights {
     bias: Vec<f32>,
     is_centred: bool,
     epsilon: f32,
+    /// Of one element in a mean.
+    share: f32,
 }
 
 impl Weights {
     fn read<T: Element>(norm: &Norm) -> Result<Self> {
         let weight: Vec<_> = read::<T>(&norm.weight)?.iter().map(|own| own.widen() + norm.offset as f32).collect();
         let bias = norm.bias.as_ref().map_or_else(|| Ok(vec![0.0; weight.len()]), read_wide::<T>)?;
-        Ok(Self { weight, bias, is_centred: norm.bias.is_some(), epsilon: norm.epsilon as f32 })
+        let share = (weight.len() as f32).recip();
+        Ok(Self { weight, bias, is_centred: norm.bias.is_some(), epsilon: norm.epsilon as f32, share })
     }
 
     #[inline(always)]
     fn mean(&self, row: &[f32]) -> f32 {
-        if self.is_centred { sum(row) / row.len() as f32 } else { 0.0 }
+        if self.is_centred { sum(row) * self.share } else { 0.0 }
     }
 
     /// Writes `input` with a mean square of 1, and returns what it was multiplied by.
@@ -40,7 +47,7 @@ impl Weights {
                 *x -= mean;
             }
         }
-        let scale = (dot(normal, normal) / normal.len() as f32 + self.epsilon).sqrt().recip();
+        let scale = (dot(normal, normal) * self.share + self.epsilon).sqrt().recip();
         for x in normal {
             *x *= scale;
         }
@@ -82,30 +89,35 @@ pub(super) fn backward<T: Element>(
 
     let tasks = (values.par_chunks(task), write::<T>(&mut gradient)?.par_chunks_mut(task), outputs).into_par_iter();
     let run = |index: usize, inputs: &[T], gradients: &mut [T], mut outputs: Option<&mut [T]>| {
-        let [mut normal, mut dy, mut d_weight, mut d_bias] = [(); 4].map(|()| vec![0.0; width]);
-        vectorized!(
-            for (row, (x, dx)) in inputs.chunks_exact(width).zip(gradients.chunks_exact_mut(width)).enumerate() {
-                let scale = weights.normalise(x, &mut normal);
+        let (mut normals, mut scales) = (unset::<f32>(TOGETHER.min(inputs.len() / width) * width), [0.0; TOGETHER]);
+        let [mut dy, mut d_weight, mut d_bias] = [(); 3].map(|()| vec![0.0; width]);
+        vectorized!(for group in pieces(0..inputs.len(), TOGETHER * width) {
+            let rows = inputs[group.clone()].chunks_exact(width).zip(normals.chunks_exact_mut(width));
+            for ((x, normal), scale) in rows.zip(&mut scales) {
+                *scale = weights.normalise(x, normal);
+            }
+            for ((start, normal), scale) in group.step_by(width).zip(normals.chunks_exact(width)).zip(scales) {
+                let dx = &mut gradients[start..][..width];
                 if let Some(outputs) = &mut outputs {
-                    weights.scale_and_shift(&normal, &mut outputs[row * width..]);
+                    weights.scale_and_shift(normal, &mut outputs[start..]);
                 }
                 add(&mut d_bias, dx);
                 for ((((dy, given), d_weight), x), weight) in
-                    dy.iter_mut().zip(&*dx).zip(&mut d_weight).zip(&normal).zip(&weights.weight)
+                    dy.iter_mut().zip(&*dx).zip(&mut d_weight).zip(normal).zip(&weights.weight)
                 {
                     *d_weight += given.widen() * x;
                     *dy = given.widen() * weight;
                 }
-                let (mean, along) = (weights.mean(&dy), dot(&dy, &normal) / width as f32);
-                for (dy, x) in dy.iter_mut().zip(&normal) {
+                let (mean, along) = (weights.mean(&dy), dot(&dy, normal) * weights.share);
+                for (dy, x) in dy.iter_mut().zip(normal) {
                     *dy = (*dy - mean - x * along) * scale;
                 }
                 if let Some(addend) = addend {
-                    add(&mut dy, &addend[index * task + row * width..]);
+                    add(&mut dy, &addend[index * task + start..]);
                 }
                 convert(dx, &dy);
             }
-        );
+        });
         [d_weight, d_bias]
     };
     let parts: Vec<_> = tasks.enumerate().map(|(index, (x, dy, y))| run(index, x, dy, y)).collect();
@@ -151,7 +163,7 @@ pub(super) fn heads_backward<T: Element>(
                     *d_weight += *dy * x;
                     *dy *= weight;
                 }
-                let along = dot(&dy, &normal) / width as f32;
+                let along = dot(&dy, &normal) * weights.share;
                 for ((dx, dy), x) in dx.iter_mut().zip(&dy).zip(&normal) {
                     *dx = T::narrow((dy - x * along) * scale);
                 }

@@ -45,7 +45,8 @@ thread_local! {
 /// The floats that a thread keeps after products of matrices with at most this many rows and columns.
 pub(crate) fn scratch_elements(is_narrow: bool, rows: f64, columns: f64) -> f64 {
     let [depth, width, widened_rows] = [DEPTH, WIDTH, WIDENED_ROWS].map(|size| size as f64);
-    let packed = depth.min(rows.max(columns)) * (width.min(columns) + (STRIP / TILE_ROWS * PACKED_COLUMN) as f64);
+    let strip = depth.min(rows) * (STRIP / TILE_ROWS * PACKED_COLUMN) as f64;
+    let packed = depth.min(rows.max(columns)) * width.min(columns) + strip;
     packed + if is_narrow { widened_rows.min(rows) * width } else { 0.0 }
 }
 

@@ -151,12 +151,12 @@ impl MeasuredLayer {
             _ => BACKWARD_COPIES * largest + saved / 3.0,
         };
         // Girandole's products keep their packed blocks.
-        let widest =
-            parameters.optimized().flat_map(|(_, own)| own.whole().dims().iter().copied()).max().unwrap_or(1) as f64;
-        let on_cpu = pass.output.first().filter(|output| saved > 0.0 && output.device().is_cpu());
-        let scratch = on_cpu
-            .map(|output| output.dtype().size_in_bytes() as f64)
-            .map_or(0.0, |size| Backend::Cpu.product_scratch(size < 4.0, saved / size / widest, widest));
+        let of_weight = |weight: &Tensor| {
+            let (size, widest) = (weight.dtype().size_in_bytes(), weight.dims().iter().copied().fold(1, usize::max));
+            Backend::Cpu.product_scratch(size < 4, saved / (size * widest) as f64, widest as f64)
+        };
+        let all = parameters.optimized().map(|(_, own)| own.whole());
+        let scratch = all.filter(|weight| saved > 0.0 && weight.device().is_cpu()).map(of_weight).fold(0.0, f64::max);
         let memory = LayerMemory {
             scratch,
             output: pass.output.iter().map(bytes).sum(),
