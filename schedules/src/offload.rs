@@ -125,6 +125,9 @@ pub(crate) fn copies(actions: &[Action], offload: Offload) -> Vec<(usize, HostCo
 
 /// Puts the copies into a rank's steps, each right before the action that follows it.
 pub(crate) fn lower(row: Vec<Step>, actions: &[Action], offload: Offload) -> Vec<Step> {
+    if offload.is_none() {
+        return row;
+    }
     let (mut copies, mut steps, mut done) = (copies(actions, offload).into_iter().peekable(), Vec::new(), 0);
     for step in row {
         if matches!(step, Step::Compute(_)) {

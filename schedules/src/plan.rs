@@ -58,17 +58,19 @@ impl Plan {
 /// one is always next for all of its ranks. Any order that can run would be safe; that of the producers' simulated ends
 /// makes none queue behind a later one.
 fn lower(schedule: &Schedule, costs: &Costs, reductions: &[Vec<StageId>]) -> Vec<Vec<Step>> {
-    let mut action_times = schedule.action_times(costs);
+    let mut ends: Vec<_> = schedule.action_times(costs).map(|(_, _, end)| end).zip(schedule.order()).collect();
     // The sort is stable, so actions that take no time stay behind their inputs.
-    action_times.sort_by(|(_, _, a), (_, _, b)| a.total_cmp(b));
+    ends.sort_by(|(a, _), (b, _)| a.total_cmp(b));
 
     let placement = schedule.placement();
-    let mut rows = vec![Vec::new(); placement.ranks()];
+    // An action has at most one transfer before it, and one after.
+    let mut rows: Vec<_> =
+        placement.each_rank().map(|rank| Vec::with_capacity(3 * schedule.actions(rank).len())).collect();
     // Computes are held back until their rank next sends or reduces, so that receives are posted early.
     let mut computes = vec![Vec::new(); placement.ranks()];
     let (mut unfinished, mut reductions) = (Unfinished::new(schedule), reductions.iter().enumerate().peekable());
     // The `None` places the reductions of a plan with no actions.
-    for action in action_times.into_iter().map(|(action, ..)| Some(action)).chain([None]) {
+    for action in ends.into_iter().map(|(_, &action)| Some(action)).chain([None]) {
         if let Some(action) = action {
             let rank = placement.rank_of(action.stage).0;
             computes[rank].push(Step::Compute(action));

@@ -185,8 +185,7 @@ impl Schedule {
 
     pub(crate) fn timeline(&self, costs: &Costs) -> Timeline {
         let mut timeline = Timeline::new(self.rows.len());
-        let action_times = self.action_times(costs);
-        for &(action, start, end) in &action_times {
+        for (action, start, end) in self.action_times(costs) {
             let slice = self.slices.describe(action.microbatch);
             timeline.add_slice(self.placement.rank_of(action.stage), (action, slice), start, end);
             if let Some(transfer) = self.transfer_from(action) {
@@ -197,14 +196,14 @@ impl Schedule {
     }
 
     pub(crate) fn makespan(&self, costs: &Costs) -> f64 {
-        self.action_times(costs).iter().map(|&(_, _, end)| end).fold(0.0, f64::max)
+        self.action_times(costs).map(|(_, _, end)| end).fold(0.0, f64::max)
     }
 
     /// Each action with its start and end, in an order that can run.
-    pub(crate) fn action_times(&self, costs: &Costs) -> Vec<(Action, f64, f64)> {
+    pub(crate) fn action_times(&self, costs: &Costs) -> impl Iterator<Item = (Action, f64, f64)> {
         let mut ends = vec![0.0; self.slots()];
         let mut free = vec![0.0_f64; self.rows.len()];
-        let time = |&action: &Action| {
+        let time = move |&action: &Action| {
             let rank = self.placement.rank_of(action.stage);
             let arrival = self.input(action).map_or(0.0, |input| {
                 ends[self.slot(input)]
@@ -215,7 +214,7 @@ impl Schedule {
             ends[self.slot(action)] = free[rank.0];
             (action, start, free[rank.0])
         };
-        self.order.iter().map(time).collect()
+        self.order.iter().map(time)
     }
 
     /// The most that one rank holds between forwards and their weight gradients, in microbatches of the mean size.

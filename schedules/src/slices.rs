@@ -53,8 +53,10 @@ impl Slices {
     }
 
     /// The action of the same kind and stage that must come before this one.
+    #[inline]
     pub(crate) fn before(&self, action: Action) -> Option<Action> {
         let neighbour = match action.kind {
+            _ if self.is_empty() => return None,
             ActionKind::Forward => action.microbatch.0.checked_sub(1)?,
             ActionKind::Backward | ActionKind::InputGrad => action.microbatch.0 + 1,
             ActionKind::WeightGrad => return None,

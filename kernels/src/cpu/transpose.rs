@@ -15,15 +15,20 @@ fn by_squares<S: Simd>(_: S, from: Matrix<f32>, to: &mut [f32], stride: usize) {
     let whole = |length: usize| if cfg!(target_arch = "x86_64") && S::F32_LANES >= 8 { length / 8 * 8 } else { 0 };
     let (whole_rows, whole_columns) = (whole(from.rows), whole(from.columns));
     #[cfg(target_arch = "x86_64")]
-    for row in (0..whole_rows).step_by(8) {
-        for column in (0..whole_columns).step_by(8) {
-            let square = &from.values[row * from.row_stride + column..][..7 * from.row_stride + 8];
-            let to = &mut to[column * stride + row..][..7 * stride + 8];
-            // SAFETY: vectors of 8 floats or more mean AVX, and both slices were cut to hold 8 rows of 8.
-            unsafe { transpose_square(square.as_ptr(), from.row_stride, to.as_mut_ptr(), stride) };
+    if whole_rows > 0 && whole_columns > 0 {
+        let squares = from.values[..(whole_rows - 1) * from.row_stride + whole_columns].as_ptr();
+        let to = to[..(whole_columns - 1) * stride + whole_rows].as_mut_ptr();
+        for row in (0..whole_rows).step_by(8) {
+            for column in (0..whole_columns).step_by(8) {
+                // SAFETY: vectors of 8 floats or more mean AVX, and both slices were cut to hold all squares.
+                unsafe {
+                    let (square, to) = (squares.add(row * from.row_stride + column), to.add(column * stride + row));
+                    transpose_square(square, from.row_stride, to, stride);
+                }
+            }
         }
     }
-    for row in 0..from.rows {
+    for row in if whole_columns == from.columns { whole_rows } else { 0 }..from.rows {
         for column in if row < whole_rows { whole_columns } else { 0 }..from.columns {
             to[column * stride + row] = from.values[row * from.row_stride + column];
         }
