@@ -60,8 +60,8 @@ def shape(width: int, heads: int, length: int, layers: int = 8) -> Case:
     return Case(entries, changes=changes, seq_len=length, steps=5)
 
 
-def beside_transformers(config: str, length: int, *more: str) -> Case:
-    entries = [Entry("transformers", "--threads 2", baseline=True), *ours("--ranks 1 --threads 2", *more)]
+def beside_transformers(config: str, length: int) -> Case:
+    entries = [Entry("transformers", "--threads 2", baseline=True), *ours("")]
     return Case(entries, config, batch_size=4, seq_len=length, steps=2, untimed=1)
 
 
@@ -70,7 +70,7 @@ def first_is_baseline(*flags: str) -> list[Entry]:
 
 
 CASES = {
-    "bench": Case(pipelining("1f1b", "interleaved", "interleaved-zb", "zbv") + over_tcp("1f1b", "zbv")),
+    "bench": Case(pipelining("1f1b", "interleaved", "interleaved-zb", "zbv") + ours("") + over_tcp("zbv")),
     "narrow": shape(width=128, heads=4, length=64),
     "odd": shape(width=200, heads=5, length=100),
     "long": shape(width=192, heads=3, length=512, layers=4),
@@ -93,9 +93,9 @@ CASES = {
     "nf4": Case(
         first_is_baseline("--lora-rank 16", "--lora-rank 16 --quantize nf4"), "smollm2-shape", {}, 2, 512, 2, untimed=1
     ),
-    "4096": beside_transformers("llama-bench", 4096, "--schedule zbv"),
-    "experts": beside_transformers("moe-bench", 1024, ""),
-    "deltanet": beside_transformers("deltanet-bench", 1024, ""),
+    "4096": beside_transformers("llama-bench", 4096),
+    "experts": beside_transformers("moe-bench", 1024),
+    "deltanet": beside_transformers("deltanet-bench", 1024),
     "ragged": Case(
         [
             Entry("girandole", "--schedule zbv --microbatches 8", baseline=True, data="even.jsonl"),
