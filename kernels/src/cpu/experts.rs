@@ -6,11 +6,11 @@ use std::ops::Range;
 use candle_core::Result;
 use rayon::prelude::*;
 
-use super::element::{change_in_place, from_vec, read, write};
+use super::element::{from_vec, read, write};
 use super::math::{add, convert, rows_per_task};
 use super::memory::unset;
 use super::simd::vectorized;
-use super::{Element, Matrix, Mode, Output, product};
+use super::{Element, Matrix, Mode, Output, add_products, product};
 use crate::experts::indices;
 use crate::{Buffer, Grouped, Routed, Routing, Sum};
 
@@ -55,11 +55,14 @@ pub(super) fn multiply<T: Element>(
 pub(super) fn add_gradient<T: Element>(left: Routed, right: Routed, routing: &Routing, sum: &mut Sum) -> Result<()> {
     let (lefts, rights, tokens) = (read::<T>(left.values())?, read::<T>(right.values())?, indices(&routing.tokens)?);
     let (height, width, groups) = (left.values().width(), right.values().width(), routing.groups()?);
-    change_in_place::<f32, _>(sum.or_zeros()?, |sums| {
-        let tasks = sums.par_chunks_mut(height * width).zip(groups).with_max_len(1);
-        tasks.filter(|(_, slots)| !slots.is_empty()).for_each(|(sum, slots)| {
-            let (a, b) = (of_slots(left, &lefts, &tokens, slots.clone()), of_slots(right, &rights, &tokens, slots));
-            product(Output::new(sum, width), Matrix::new(&a, height).t(), Matrix::new(&b, width), Mode::Add);
+    add_products(sum, |sums, mode| {
+        sums.par_chunks_mut(height * width).zip(groups).with_max_len(1).for_each(|(sum, slots)| {
+            if !slots.is_empty() {
+                let (a, b) = (of_slots(left, &lefts, &tokens, slots.clone()), of_slots(right, &rights, &tokens, slots));
+                product(Output::new(sum, width), Matrix::new(&a, height).t(), Matrix::new(&b, width), mode);
+            } else if mode == Mode::Set {
+                sum.fill(0.0);
+            }
         });
     })
 }

@@ -30,7 +30,7 @@ use std::f32::consts::LOG2_E;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use rayon::prelude::*;
 
 pub use self::element::{Element, change_in_place};
@@ -69,6 +69,15 @@ fn change_rows<T: Element>(mut buffer: Buffer, change: impl Fn(usize, &mut [T]) 
         });
     });
     Ok(buffer)
+}
+
+/// Calls `add` with a sum's elements. An empty sum gets no zeros: under [`Mode::Set`], `add` must write every element.
+fn add_products(sum: &mut Sum, add: impl FnOnce(&mut [f32], Mode)) -> Result<()> {
+    let (value, mode) = match sum.value.take() {
+        Some(value) => (value, Mode::Add),
+        None => (Tensor::from_vec(unset::<f32>(sum.like.elem_count()), sum.like.shape(), &Device::Cpu)?, Mode::Set),
+    };
+    change_in_place(sum.value.insert(value), |values| add(values, mode))
 }
 
 impl<T: Element> Kernels for Cpu<T> {
@@ -114,14 +123,7 @@ impl<T: Element> Kernels for Cpu<T> {
         let (x, dy) = (read::<T>(input)?, read::<T>(gradient)?);
         let (x, dy) = (Matrix::new(&x, input.width()), Matrix::new(&dy, gradient.width()).columns(map.columns.clone()));
         let (left, right) = if map.inputs_first { (x, dy) } else { (dy, x) };
-        let width = map.weight.width();
-        if sum.value.is_none() && sum.like.dtype() == DType::F32 && input.rows() > 0 {
-            let mut first = unset::<f32>(map.weight.count());
-            product(Output::new(&mut first, width), left.t(), right, Mode::Set);
-            sum.value = Some(Tensor::from_vec(first, sum.like.shape(), &Device::Cpu)?);
-            return Ok(());
-        }
-        change_in_place::<f32, _>(sum.or_zeros()?, |sum| product(Output::new(sum, width), left.t(), right, Mode::Add))
+        add_products(sum, |sum, mode| product(Output::new(sum, map.weight.width()), left.t(), right, mode))
     }
 
     fn add_column_sums(&self, values: &Buffer, columns: Range<usize>, sum: &mut Sum) -> Result<()> {

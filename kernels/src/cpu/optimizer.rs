@@ -24,8 +24,9 @@ fn step(weights: &mut [f32], firsts: &mut [f32], seconds: &mut [f32], sums: &[f3
 }
 
 pub(super) fn adamw(AdamWUpdate { weight, bf16_copy, gradient, first, second, rule }: &AdamWUpdate) -> Result<()> {
+    let rule = rule.to_f32();
     let update = |(weights, firsts, seconds, sums): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
-        vectorized!(step(weights, firsts, seconds, sums, rule.to_f32()));
+        vectorized!(step(weights, firsts, seconds, sums, rule));
     };
     let sums = read::<f32>(gradient)?;
     change_in_place(weight, |weights: &mut [f32]| {

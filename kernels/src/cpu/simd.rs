@@ -15,10 +15,10 @@ impl Arithmetic {
     pub fn fastest(is_bf16: bool) -> Self {
         // Only AMD's processors have SSE4a. Intel's recent ones multiply pairs at half the speed of f32.
         #[cfg(target_arch = "x86_64")]
-        let has_dots = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
+        let has_dots = || is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
         #[cfg(not(target_arch = "x86_64"))]
-        let has_dots = false;
-        Self { arch: Arch::new(), takes_pairs: is_bf16 && has_dots }
+        let has_dots = || false;
+        Self { arch: Arch::new(), takes_pairs: is_bf16 && has_dots() }
     }
 }
 
