@@ -39,7 +39,7 @@ pub struct Flags {
 
     #[command(flatten)]
     pub layout: LayoutFlags,
-    /// The deadline of every wait
+    /// The deadline of every wait [default: 300]
     #[arg(long, value_name = "SECONDS", value_parser = number(0.001..=1e6), help_heading = "Pipeline")]
     pub timeout: Option<f64>,
 
