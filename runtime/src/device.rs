@@ -1,7 +1,8 @@
 //! What a rank's device can hold, how tensors get there, and what to tell a user when a GPU refuses.
 
-use candle_core::{DType, Device, Error, Result, Tensor};
+use candle_core::{DType, Device, DeviceLocation, Error, Result, Tensor};
 use girandole_kernels::{COMPOSED, Kernels, check, check_size};
+use parking_lot::Mutex;
 
 pub(crate) fn kernels(device: &Device, dtype: DType, composed: bool) -> &'static dyn Kernels {
     if composed { COMPOSED } else { girandole_kernels::fastest(device, dtype) }
@@ -34,8 +35,9 @@ pub fn supports_bf16(device: &Device) -> bool {
     device.is_cuda() && check_dtype(DType::BF16, device).is_ok()
 }
 
-/// Gets a GPU's kernels ready, and tries them on a small input.
+/// Gets a GPU's kernels ready, and tries them on a small input unless this process already has.
 pub(crate) fn prepare(device: &Device, dtype: DType, composed: bool) -> Result<()> {
+    static PASSED: Mutex<Vec<(DeviceLocation, DType)>> = Mutex::new(Vec::new());
     check_dtype(dtype, device)?;
     if composed || !device.is_cuda() {
         return Ok(());
@@ -46,7 +48,11 @@ pub(crate) fn prepare(device: &Device, dtype: DType, composed: bool) -> Result<(
     };
     girandole_kernels::prepare(device).map_err(way_round)?;
     let dtype = if dtype == DType::BF16 { dtype } else { DType::F32 };
-    check::compare(device, dtype, &check::Case::small()).map_err(way_round)
+    if !PASSED.lock().contains(&(device.location(), dtype)) {
+        check::compare(device, dtype, &check::Case::small()).map_err(way_round)?;
+        PASSED.lock().push((device.location(), dtype));
+    }
+    Ok(())
 }
 
 pub(crate) fn upload(what: &str, tensor: &Tensor, device: &Device) -> Result<Tensor> {

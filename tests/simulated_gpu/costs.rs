@@ -157,6 +157,8 @@ fn new_weights_are_drawn_on_the_gpu_and_all_blocks_share_one_rotary_table() {
             let uploads = log.on(0, "upload").chain(log.on(0, "pinned upload"));
             uploads.map(|call| call.detail.parse::<usize>().unwrap()).sum::<usize>()
         };
+        // The first pipeline also tries the kernels.
+        uploaded(1);
         assert_eq!(uploaded(3), uploaded(1));
     }
 }

@@ -8,7 +8,7 @@ use girandole::candle_core::{Device, Tensor};
 use girandole::models::LanguageModel;
 use girandole::{Pipeline, TensorBatch, launch};
 
-use crate::driver::{Log, job};
+use crate::driver::{Log, is_on_host_with, job};
 use crate::gpu::built;
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reference/gpt2-tiny");
@@ -138,7 +138,10 @@ fn a_tensor_past_32_bit_counts_is_refused_before_any_kernel_sees_it() {
 #[test]
 #[ignore = "needs the simulated driver"]
 fn a_token_or_label_outside_the_vocabulary_names_its_row() {
-    let model = LanguageModel::open(TINY).unwrap();
+    if !is_on_host_with(&[]) {
+        return;
+    }
+    let (model, mut reads) = (LanguageModel::open(TINY).unwrap(), Vec::new());
     let table = |odd: i64| Tensor::new(&[[1, 2, 3], [4, 5, 6], [7, 8, 9], [1, 2, odd]], &Device::Cpu).unwrap();
     for (token, label, words) in [(101, 0, "the token 101"), (-1, 0, "the token -1"), (0, 101, "the label 101")] {
         let batch = TensorBatch::new(table(token), table(label)).unwrap();
@@ -147,8 +150,9 @@ fn a_token_or_label_outside_the_vocabulary_names_its_row() {
             Ok(())
         });
         assert_has(error.err().map(|error| error.to_string()), &[words, "at position 2 of row 3 of the batch"]);
-        assert_eq!(Log::take().count(0, "download"), 1, "only the trial of the kernels reads from the device");
+        reads.push(Log::take().count(0, "download"));
     }
+    assert_eq!(reads, [1, 0, 0], "only the trial of the kernels reads from the device, once for a process");
 }
 
 #[test]
