@@ -1,6 +1,5 @@
 //! candle's kernels, against its CPU backend in f64.
 
-use candle_core::cuda::cudarc::driver::sys::CUfunction_attribute;
 use candle_core::cuda::kernels;
 use candle_core::{D, DType, Device, Result, Tensor};
 use candle_nn::ops;
@@ -67,7 +66,7 @@ fn candles_operations_give_what_the_cpu_does() -> Result<()> {
     Ok(())
 }
 
-/// The simulated driver reports an instruction that it lacks when a kernel is first used, here to set an attribute.
+/// The simulated driver reports an instruction that it lacks when a kernel is first used, here to read an attribute.
 #[test]
 #[ignore = "needs a GPU, real or simulated"]
 fn every_kernel_of_candles_loads() -> crate::driver::Outcome {
@@ -76,8 +75,7 @@ fn every_kernel_of_candles_loads() -> crate::driver::Outcome {
     for ptx in [AFFINE, BINARY, CAST, CONV, FILL, INDEXING, REDUCE, SORT, TERNARY, UNARY].map(|module| module.ptx()) {
         let module = gpu.stream.context().load_module(ptx.into())?;
         for name in ptx.split(".entry ").skip(1).filter_map(|rest| rest.split('(').next()) {
-            let kernel = module.load_function(name)?;
-            kernel.set_attribute(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 0)?;
+            assert!(module.load_function(name)?.max_threads_per_block()? >= 32, "{name}");
             count += 1;
         }
     }

@@ -36,7 +36,7 @@ struct Function {
     device: usize,
     module: &'static Module,
     name: String,
-    /// Decoded at its first launch, since a program looks up many more than it runs.
+    /// Decoded at its first launch, or when an attribute is read, since a program looks up many more than it runs.
     kernel: OnceLock<Kernel>,
     /// What `cuFuncSetAttribute` has asked for.
     most_dynamic_shared_bytes: Mutex<Option<usize>>,
@@ -60,11 +60,15 @@ impl Function {
         self.kernel.get_or_init(|| ptx::decode(self.module, &self.name).unwrap_or_else(|error| violation(error)))
     }
 
+    fn most_threads(&self) -> usize {
+        self.kernel().most_threads.unwrap_or(MOST_THREADS).min(MOST_THREADS)
+    }
+
     fn check_limits(&self, Launch { grid, block, dynamic_shared_bytes, arguments }: &Launch) -> Result<(), String> {
         let kernel = self.kernel();
         let fits =
             |sizes: &[usize; 3], most: [usize; 3]| sizes.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
-        let most_threads = kernel.most_threads.unwrap_or(MOST_THREADS).min(MOST_THREADS);
+        let most_threads = self.most_threads();
         let most_shared = match *self.most_dynamic_shared_bytes.lock() {
             Some(asked) => asked.min(MOST_SHARED_BYTES.saturating_sub(kernel.shared_bytes)),
             None => USUAL_SHARED_BYTES.saturating_sub(kernel.shared_bytes),
@@ -107,6 +111,13 @@ calls! {
             functions.insert(name.clone(), leak(Function { device, module: parsed, name, kernel, most_dynamic_shared_bytes }));
         }
         out.write(functions[&*name])
+    }
+    fn cuFuncGetAttribute(value: Out<c_int>, attribute: c_int, function: &Function) {
+        const MOST_THREADS_OF_BLOCK: c_int = 0;
+        if attribute != MOST_THREADS_OF_BLOCK {
+            violation(format_args!("the function attribute {attribute} is not simulated"));
+        }
+        value.write(function.most_threads() as c_int)
     }
     fn cuFuncSetAttribute(function: &Function, attribute: c_int, value: c_int) {
         const MOST_DYNAMIC_SHARED_BYTES: c_int = 8;
