@@ -30,14 +30,13 @@ cuda_build=(--manifest-path "$root/Cargo.toml" --workspace --features cuda)
 cuda_build+=(--config=profile.{dev,release}.package.candle-kernels.opt-level=2)
 # The kernels' CPU backend and their launches run with Rust's checks here, which a plain dev build leaves out for speed.
 cuda_build+=(--config=profile.dev.package.girandole-kernels.{debug-assertions,overflow-checks}=true)
-# candle only launches kernels here, which saves compiling, while counts of full-size models spend their time in these crates.
-cuda_build+=(--config=profile.dev.package.candle-core.opt-level=0)
+# Counts of full-size models spend their time in these crates.
 cuda_build+=(--config=profile.dev.package.girandole-{comm,models,runtime}.opt-level=1)
 
 # Builds the simulated driver into $driver, under the names of the real libraries. Programs link to stubs that have those
 # names and its functions, so the same program runs on it and on a GPU.
 build_driver() {
-    cargo build --manifest-path "$root/Cargo.toml" --package simulated-driver
+    cargo rustc --manifest-path "$root/Cargo.toml" --package simulated-driver -- -C target-cpu=native -C codegen-units=1
     driver=$CARGO_TARGET_DIR/driver
     export LIBRARY_PATH=$CARGO_TARGET_DIR/stubs
     mkdir -p "$driver" "$LIBRARY_PATH"

@@ -94,10 +94,11 @@ impl Format {
     /// The bits of `value`, rounded once.
     #[inline]
     pub fn encode(self, value: Real, rounding: Rounding) -> u64 {
+        if rounding == Rounding::NearestEven { self.nearest(value) } else { self.directed(value, rounding) }
+    }
+
+    fn directed(self, value: Real, rounding: Rounding) -> u64 {
         let bits = self.nearest(value);
-        if rounding == Rounding::NearestEven {
-            return bits;
-        }
         let is_negative = bits & self.sign_bit() != 0;
         let rounds_up = rounding == Rounding::Up || (rounding == Rounding::TowardZero && is_negative);
         // Floats of one sign are ordered as their bits are, so the neighbour is one step away.
@@ -109,11 +110,15 @@ impl Format {
     }
 
     /// Rounding twice to nearest can be off by one. Rounding to odd first, with two bits to spare, cannot.
-    #[inline]
+    #[inline(always)]
     fn nearest(self, value: Real) -> u64 {
+        let narrow = value.nearest as f32;
         match self {
             Self::F64 => value.nearest.to_bits(),
-            Self::F32 if value.rest == 0.0 => (value.nearest as f32).to_bits().into(),
+            Self::F32 if value.rest == 0.0 => narrow.to_bits().into(),
+            Self::Bf16 if value.rest == 0.0 && f64::from(narrow) == value.nearest => {
+                bf16::from_f32(narrow).to_bits().into()
+            }
             Self::F32 => (f64::from_bits(Self::F64.to_odd(value)) as f32).to_bits().into(),
             Self::F16 => f16::from_f32_const(f32::from_bits(Self::F32.to_odd(value) as u32)).to_bits().into(),
             Self::Bf16 => bf16::from_f32(f32::from_bits(Self::F32.to_odd(value) as u32)).to_bits().into(),

@@ -51,6 +51,7 @@ pub struct Block<'a> {
     variables: &'a [u8],
 }
 
+#[cold]
 fn outside(space: Space, address: u64, size: usize, lane: usize) -> String {
     if address >> 32 == VARIABLES_ADDRESS >> 32 {
         return format!("lane {lane} is past a module's variables, or writes to one, which is not simulated");
@@ -62,8 +63,13 @@ fn outside(space: Space, address: u64, size: usize, lane: usize) -> String {
 fn check_alignment(address: u64, size: usize, lane: usize) -> Result {
     match address & (size as u64 - 1) {
         0 => Ok(()),
-        _ => Err(format!("lane {lane} is misaligned, with {size} bytes at {address:#x}")),
+        _ => Err(misaligned(address, size, lane)),
     }
+}
+
+#[cold]
+fn misaligned(address: u64, size: usize, lane: usize) -> String {
+    format!("lane {lane} is misaligned, with {size} bytes at {address:#x}")
 }
 
 fn part(bytes: &[u8], offset: u64, size: usize) -> Option<&[u8]> {

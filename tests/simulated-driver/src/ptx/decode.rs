@@ -48,11 +48,11 @@ fn is_dynamic_shared(variable: &Variable) -> bool {
 
 impl Decoder<'_> {
     fn kernel(&mut self, function: &Function) -> Result {
-        let dynamic_shared = self.symbols.new_register();
+        let (body, dynamic_shared) = (function.body()?, self.symbols.new_register());
         for variable in &self.module.variables {
             if is_dynamic_shared(variable) {
                 self.symbols.define(variable.name, Symbol::Register(dynamic_shared));
-            } else if variable.space != "shared" || self.mentions(&function.body, variable.name, 0) {
+            } else if variable.space != "shared" || self.mentions(body, variable.name, 0) {
                 // A module's shared variables take room only in the kernels that use them.
                 self.declare(variable)?;
             }
@@ -63,7 +63,7 @@ impl Decoder<'_> {
             self.symbols.kernel.parameters.push(offset..used);
             self.symbols.define(parameter.name, Symbol::Variable(Space::Parameter, offset as u64));
         }
-        self.scope(&function.body)?;
+        self.scope(body)?;
         let kernel = &mut self.symbols.kernel;
         kernel.steps.push(Step { guard: Predicate::TRUE, effect: Effect::Exit, opcode: "exit", line: 0 });
         let dynamic = self.module.variables.iter().filter(|variable| is_dynamic_shared(variable));
@@ -78,7 +78,8 @@ impl Decoder<'_> {
     fn mentions(&self, statements: &[Statement], variable: Name, depth: usize) -> bool {
         let is_or_calls = |name: &Name| {
             let callee = self.module.functions.get(name).filter(|_| depth < CALL_DEPTH_LIMIT);
-            *name == variable || callee.is_some_and(|callee| self.mentions(&callee.body, variable, depth + 1))
+            let body = callee.and_then(|callee| callee.body().ok());
+            *name == variable || body.is_some_and(|body| self.mentions(body, variable, depth + 1))
         };
         statements.iter().any(|statement| match statement {
             Statement::Scope(inner) => self.mentions(inner, variable, depth),
@@ -196,7 +197,7 @@ impl Decoder<'_> {
         self.push(call, !guard, Effect::Branch(after));
         self.returns.push(after);
         self.symbols.scopes.push(aliases);
-        self.scope(&callee.body)?;
+        self.scope(callee.body()?)?;
         self.symbols.scopes.pop();
         self.returns.pop();
         self.mark_next_step(after);

@@ -16,6 +16,7 @@ mod operands;
 mod shared;
 mod symbols;
 mod syntax;
+mod tokens;
 mod types;
 mod warp;
 

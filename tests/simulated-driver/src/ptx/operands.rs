@@ -149,7 +149,7 @@ pub fn map_registers<const N: usize>(
 ) -> Effect {
     Effect::Lanes(Box::new(move |warp, _, mask| {
         let sources = from.map(|register| &warp.registers[register]);
-        let result = super::warp::each_lane(mask, |lane| f(sources.map(|source| source[lane])));
+        let result = super::warp::each_lane(mask, |lane| f(std::array::from_fn(|index| sources[index][lane])));
         warp.set(to, &result, mask);
         Ok(())
     }))

@@ -63,17 +63,19 @@ struct Cell {
     /// Whether `writes` were all atomic.
     is_atomic: bool,
     awaits_copy: bool,
+    /// Whether it reaches into the gap after a variable.
+    is_outside: bool,
 }
 
 pub struct SharedMemory {
     bytes: Vec<u8>,
     cells: Vec<Cell>,
-    /// No instruction of the kernel takes less than a cell.
-    cell_bytes: usize,
-    gaps: Vec<Range<usize>>,
+    /// The logarithm of a cell's bytes. No instruction of the kernel takes less than a cell.
+    cell_shift: u32,
     barriers: u32,
 }
 
+#[cold]
 fn race(address: u64, thread: Thread, what: &str) -> String {
     format!("race in shared memory at byte {address}: lane {} {what}", thread.lane)
 }
@@ -81,10 +83,14 @@ fn race(address: u64, thread: Thread, what: &str) -> String {
 impl SharedMemory {
     pub fn new(kernel: &Kernel, dynamic_bytes: usize) -> Self {
         let size = kernel.dynamic_shared_start + dynamic_bytes;
-        let cell_bytes = kernel.narrowest_shared_access.unwrap_or(size.max(1));
-        let cell = Cell { writes: Access::NONE, reads: Access::NONE, is_atomic: false, awaits_copy: false };
-        let (cells, gaps) = (vec![cell; size.div_ceil(cell_bytes)], kernel.shared_gaps.clone());
-        Self { bytes: poison(size), cells, cell_bytes, gaps, barriers: 0 }
+        let cell_bytes = kernel.narrowest_shared_access.unwrap_or(size.next_power_of_two());
+        let (writes, reads) = (Access::NONE, Access::NONE);
+        let cell = Cell { writes, reads, is_atomic: false, awaits_copy: false, is_outside: false };
+        let mut cells = vec![cell; size.div_ceil(cell_bytes)];
+        for gap in &kernel.shared_gaps {
+            cells[gap.start / cell_bytes..gap.end.div_ceil(cell_bytes)].fill(Cell { is_outside: true, ..cell });
+        }
+        Self { bytes: poison(size), cells, cell_shift: cell_bytes.ilog2(), barriers: 0 }
     }
 
     pub fn start_block(&mut self) {
@@ -100,10 +106,14 @@ impl SharedMemory {
     #[inline]
     fn locate(&self, address: u64, size: usize) -> Option<(Range<usize>, Range<usize>)> {
         let (start, end) = (address as usize, address as usize + size);
-        let is_inside = end <= self.bytes.len() && self.gaps.iter().all(|gap| end <= gap.start || gap.end <= start);
-        is_inside.then(|| (start..end, start / self.cell_bytes..end / self.cell_bytes))
+        let cells = start >> self.cell_shift..end >> self.cell_shift;
+        // A gap is wider than any access.
+        let is_inside =
+            end <= self.bytes.len() && !self.cells[cells.start].is_outside && !self.cells[cells.end - 1].is_outside;
+        is_inside.then_some((start..end, cells))
     }
 
+    #[inline(always)]
     pub fn read(&mut self, by: Thread, address: u64, size: usize) -> Result<Option<&[u8]>> {
         let Some((bytes, cells)) = self.locate(address, size) else { return Ok(None) };
         let access = Access { by, barriers: self.barriers };

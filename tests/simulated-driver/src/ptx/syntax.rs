@@ -1,8 +1,10 @@
 //! Parses a module's text. It checks the form of statements, and leaves their meaning to `decode`.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
 use super::Result;
+use super::tokens::Tokens;
 use super::types::Type;
 
 /// A piece of the module's text, which lives as long as the process.
@@ -24,7 +26,16 @@ pub struct Function {
     pub most_threads: Option<usize>,
     /// From `.reqntid`.
     pub required_threads: Option<[usize; 3]>,
-    pub body: Vec<Statement>,
+    /// From just after the opening brace.
+    text: Tokens,
+    body: OnceLock<Result<Vec<Statement>>>,
+}
+
+impl Function {
+    /// Parsed at its first use, since a program runs few of a module's kernels.
+    pub fn body(&self) -> Result<&[Statement]> {
+        self.body.get_or_init(|| Parser::parse(self.text, Parser::statements)).as_deref().map_err(String::clone)
+    }
 }
 
 pub struct Variable {
@@ -74,39 +85,12 @@ pub enum Operand {
 
 impl Module {
     pub fn parse(text: Name) -> Result<Self> {
-        let mut parser = Parser { tokens: tokenize(text), next: 0 };
-        parser.module().map_err(|error| format!("line {} of the PTX: {error}", parser.line()))
+        Parser::parse(Tokens::new(text), Parser::module)
     }
 
     pub fn has_kernel(&self, name: &str) -> bool {
         self.functions.get(name).is_some_and(|function| function.is_kernel)
     }
-}
-
-/// Words and punctuation, each with its line. Debug information is dropped.
-fn tokenize(text: Name) -> Vec<(Name, usize)> {
-    let is_in_word = |c: char| c.is_ascii_alphanumeric() || "_$%.:".contains(c);
-    let mut tokens = Vec::new();
-    for (line, number) in text.lines().zip(1..) {
-        let mut rest = line.split("//").next().unwrap_or("").trim();
-        match rest.split_whitespace().next() {
-            Some(".loc" | ".file" | ".pragma") => continue,
-            Some(".section") => break,
-            _ => {}
-        }
-        while let Some(first) = rest.chars().next() {
-            let mut length = rest.find(|c| !is_in_word(c)).unwrap_or(rest.len()).max(first.len_utf8());
-            // `.reg.b16` is two directives, and `done:` a name and a colon.
-            if first == '.' {
-                length = rest[1..length].find('.').map_or(length, |dot| dot + 1);
-            } else if length > 1 && rest[..length].ends_with(':') {
-                length -= 1;
-            }
-            tokens.push((&rest[..length], number));
-            rest = rest[length..].trim_start();
-        }
-    }
-    tokens
 }
 
 fn literal(word: &str) -> Option<u64> {
@@ -118,28 +102,29 @@ fn literal(word: &str) -> Option<u64> {
 }
 
 struct Parser {
-    tokens: Vec<(Name, usize)>,
-    next: usize,
+    tokens: Tokens,
 }
 
 impl Parser {
-    fn line(&self) -> usize {
-        self.tokens.get(self.next.saturating_sub(1)).map_or(0, |token| token.1)
+    fn parse<T>(tokens: Tokens, rule: fn(&mut Self) -> Result<T>) -> Result<T> {
+        let mut parser = Self { tokens };
+        rule(&mut parser).map_err(|error| format!("line {} of the PTX: {error}", parser.tokens.line()))
     }
 
     fn peek(&self) -> Name {
-        self.tokens.get(self.next).map_or("", |token| token.0)
+        self.tokens.peek()
     }
 
     fn take(&mut self) -> Result<Name> {
-        self.next += 1;
-        Ok(self.tokens.get(self.next - 1).ok_or("the text ends early")?.0)
+        Ok(self.tokens.next().ok_or("the text ends early")?)
+    }
+
+    fn skip(&mut self, count: usize) -> Result {
+        (0..count).try_for_each(|_| self.take().map(drop))
     }
 
     fn accept(&mut self, token: &str) -> bool {
-        let found = self.peek() == token;
-        self.next += usize::from(found);
-        found
+        self.peek() == token && self.tokens.next().is_some()
     }
 
     fn expect(&mut self, token: &str) -> Result {
@@ -168,8 +153,8 @@ impl Parser {
         let mut module = Module::default();
         while !self.peek().is_empty() {
             match self.peek() {
-                ".version" | ".target" | ".address_size" => self.next += 2,
-                ".visible" | ".extern" | ".weak" => self.next += 1,
+                ".version" | ".target" | ".address_size" => self.skip(2)?,
+                ".visible" | ".extern" | ".weak" => self.skip(1)?,
                 ".entry" | ".func" => module.functions.extend(self.function()?),
                 _ => module.variables.extend(self.declarations()?),
             }
@@ -186,11 +171,15 @@ impl Parser {
         loop {
             match self.take()? {
                 ";" => return Ok(None),
-                "{" => return Ok(Some((name, Function { body: self.statements()?, ..function }))),
+                "{" => {
+                    function.text = self.tokens;
+                    self.tokens.skip_scope();
+                    return Ok(Some((name, function)));
+                }
                 ".maxntid" => function.most_threads = Some(self.dimensions()?.iter().product()),
                 ".reqntid" => function.required_threads = Some(self.dimensions()?),
                 // These guide the assembler, and do not change what the code computes.
-                ".minnctapersm" | ".maxnreg" => self.next += 1,
+                ".minnctapersm" | ".maxnreg" => self.skip(1)?,
                 ".noreturn" => {}
                 other => return Err(format!("the directive `{other}` is not simulated")),
             }
@@ -232,7 +221,7 @@ impl Parser {
         if self.accept(".ptr") {
             // What follows describes the memory that it points to.
             self.accept(".global");
-            self.next += 2 * usize::from(self.peek() == ".align");
+            self.skip(2 * usize::from(self.peek() == ".align"))?;
         }
         Ok((space.trim_start_matches('.'), ty, alignment.max(ty.bytes())))
     }
@@ -260,7 +249,7 @@ impl Parser {
                 statements.extend(self.declarations()?.into_iter().map(Statement::Declaration));
             } else {
                 let guard = if self.accept("@") { Some(self.operand()?) } else { None };
-                let (word, line) = (self.take()?, self.line());
+                let (word, line) = (self.take()?, self.tokens.line());
                 statements.push(if self.accept(":") {
                     Statement::Label(word)
                 } else {

@@ -49,12 +49,11 @@ pub fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
 /// `f` of each lane in the mask, and zero for the others.
 #[inline(always)]
 pub fn each_lane(mask: Mask, mut f: impl FnMut(usize) -> u64) -> Lanes {
-    let mut values = [0; LANES];
     if mask == Mask::MAX {
-        values.iter_mut().enumerate().for_each(|(lane, value)| *value = f(lane));
-    } else {
-        lanes(mask).for_each(|lane| values[lane] = f(lane));
+        return std::array::from_fn(f);
     }
+    let mut values = [0; LANES];
+    lanes(mask).for_each(|lane| values[lane] = f(lane));
     values
 }
 

@@ -44,6 +44,11 @@ impl Mode {
     #[inline]
     pub fn write(self, value: Real) -> u64 {
         let bits = self.format.encode(value, self.rounding);
+        let may_change = self.saturates || (self.flushes && self.format.is_subnormal(value.nearest / 2.0));
+        if may_change { self.saturate_or_flush(bits, value) } else { bits }
+    }
+
+    fn saturate_or_flush(self, bits: u64, value: Real) -> u64 {
         match self.read(bits) {
             rounded if self.saturates && (rounded.is_nan() || rounded <= 0.0) => 0,
             rounded if self.saturates && rounded > 1.0 => self.format.encode(1.0.into(), self.rounding),

@@ -8,7 +8,7 @@ use crate::ptx::operands::{Address, Operands, not_simulated};
 use crate::ptx::shared::Thread;
 use crate::ptx::syntax::Operand;
 use crate::ptx::types::{Integer, Space, Type};
-use crate::ptx::warp::{AsyncCopy, LANES, Register, Warp, is_uniform, lanes};
+use crate::ptx::warp::{AsyncCopy, LANES, Register, each_lane, is_uniform, lanes};
 
 /// The type of an access's elements, and its size in bytes. Hints to the caches are dropped.
 fn element_and_size(operands: &mut Operands) -> Result<(Integer, usize)> {
@@ -37,22 +37,25 @@ macro_rules! of_size {
 pub fn load(operands: &mut Operands) -> Result<Effect> {
     fn load<const SIZE: usize>(element: Integer, to: Vec<Register>, from: Address) -> Operation {
         Box::new(move |warp, block, mask| {
-            let mut read = |warp: &mut Warp, lane| {
-                let mut bytes = [0; 16];
-                block.load(warp, lane, from.of(warp, lane), &mut bytes[..SIZE]).map(|()| u128::from_le_bytes(bytes))
+            let (first, last) = (mask.trailing_zeros() as usize, mask.ilog2() as usize);
+            // Lanes that read one place get the same. Any race with one of them is a race with one of any two.
+            let readers = match from.of(warp, first).0 {
+                _ if !is_uniform(&warp.registers[from.base]) => mask,
+                Space::Global | Space::Parameter => 1 << first,
+                Space::Shared => 1 << first | 1 << last,
+                _ => mask,
             };
-            let elements =
-                |whole: u128| (0..).map(move |index| element.extend((whole >> (index * element.bits)) as u64));
-            // In these spaces, lanes that read one place get the same, and need no record of who read it.
-            if matches!(from.of(warp, 0).0, Space::Global | Space::Parameter) && is_uniform(&warp.registers[from.base])
-            {
-                let whole = read(warp, mask.trailing_zeros() as usize)?;
-                to.iter().zip(elements(whole)).for_each(|(&register, value)| warp.set(register, &[value; LANES], mask));
-                return Ok(());
+            let mut words = [[0; LANES]; 2];
+            for lane in lanes(readers) {
+                let mut bytes = [0; 16];
+                block.load(warp, lane, from.of(warp, lane), &mut bytes[..SIZE])?;
+                (words[0][lane], words[1][lane]) = (read_word(&bytes[..8]), read_word(&bytes[8..]));
             }
-            for lane in lanes(mask) {
-                let whole = read(warp, lane)?;
-                to.iter().zip(elements(whole)).for_each(|(&register, value)| warp.registers[register][lane] = value);
+            if readers != mask {
+                words = words.map(|word| [word[first]; LANES]);
+            }
+            for (&register, bit) in to.iter().zip((0..).step_by(element.bits as usize)) {
+                warp.set(register, &each_lane(mask, |lane| element.extend(words[bit / 64][lane] >> (bit % 64))), mask);
             }
             Ok(())
         })

@@ -44,8 +44,8 @@ pub fn select(operands: &mut Operands) -> Result<Effect> {
     let ([to, if_true, if_false], predicate) = (operands.registers()?, operands.predicate()?);
     Ok(Effect::Lanes(Box::new(move |warp, _, mask| {
         let holds = warp.holds(predicate);
-        let chosen =
-            each_lane(mask, |lane| warp.registers[if holds >> lane & 1 == 1 { if_true } else { if_false }][lane]);
+        let (if_true, if_false) = (&warp.registers[if_true], &warp.registers[if_false]);
+        let chosen = std::array::from_fn(|lane| if holds >> lane & 1 == 1 { if_true[lane] } else { if_false[lane] });
         warp.set(to, &chosen, mask);
         Ok(())
     })))

@@ -29,6 +29,7 @@ pub fn barrier(operands: &mut Operands) -> Result<Effect> {
 pub fn shuffle(operands: &mut Operands) -> Result<Effect> {
     operands.require(&["sync", "b32"])?;
     let Some(mode) = operands.one_of(&["up", "down", "bfly", "idx"]) else { return not_simulated() };
+    let [is_up, is_down, is_butterfly] = ["up", "down", "bfly"].map(|name| mode == name);
     let (to, to_predicate) = match operands.next()? {
         Operand::List(pair) if pair.len() == 2 => (&pair[0], Some(operands.symbols.predicate(&pair[1])?)),
         single => (single, None),
@@ -38,22 +39,22 @@ pub fn shuffle(operands: &mut Operands) -> Result<Effect> {
     let source = move |lane: usize, offset: u64, bounds: u64| {
         let (offset, segment, clamp) = (offset as usize & 31, bounds as usize >> 8 & 31, bounds as usize & 31);
         let (first, limit) = (lane & segment, lane & segment | clamp & !segment);
-        match mode {
-            "up" => lane.checked_sub(offset).filter(|&source| source >= limit),
-            "down" => Some(lane + offset).filter(|&source| source <= limit),
-            "bfly" => Some(lane ^ offset).filter(|&source| source <= limit),
+        match () {
+            _ if is_up => lane.checked_sub(offset).filter(|&source| source >= limit),
+            _ if is_down => Some(lane + offset).filter(|&source| source <= limit),
+            _ if is_butterfly => Some(lane ^ offset).filter(|&source| source <= limit),
             _ => Some(first | offset & !segment).filter(|&source| source <= limit),
         }
     };
     Ok(Effect::Warp(
         Box::new(move |warp, _, mask| {
-            let mut in_range: Mask = 0;
+            let (mut in_range, [from, offset, bounds]) = (0, [from, offset, bounds].map(|own| &warp.registers[own]));
             let values = each_lane(mask, |lane| {
-                let source = source(lane, warp.registers[offset][lane], warp.registers[bounds][lane]);
+                let source = source(lane, offset[lane], bounds[lane]);
                 in_range |= Mask::from(source.is_some()) << lane;
                 // What comes from a lane that takes no part is undefined.
                 let source = Some(source.unwrap_or(lane)).filter(|source| mask >> source & 1 == 1);
-                source.map_or(POISON, |source| warp.registers[from][source])
+                source.map_or(POISON, |source| from[source])
             });
             warp.set(to, &values, mask);
             to_predicate.inspect(|&predicate| warp.set_predicate(predicate, in_range, mask));
