@@ -84,12 +84,12 @@ if (($#)); then
     run_tests "$@"
     exit
 fi
-# The longest have no deadlines, so they run in two processes, each with a machine of its own.
-long=(forecasts:: costs:: offload::)
-run_tests values:: > "$scratch/values" 2>&1 &
+# Most have no deadlines, so they run in two processes, each with a machine of its own.
+beside=(forecasts:: offload::) with_deadlines=(overlap:: streams:: errors::transfers_in_flight)
+run_tests "${beside[@]}" > "$scratch/beside" 2>&1 &
 status=0
-run_tests "${long[@]}" || status=$?
+run_tests "${beside[@]/#/--skip=}" "${with_deadlines[@]/#/--skip=}" || status=$?
 wait $! || status=$?
-cat "$scratch/values"
+cat "$scratch/beside"
 ((status == 0)) || exit "$status"
-run_tests --skip values:: "${long[@]/#/--skip=}"
+run_tests "${with_deadlines[@]}"

@@ -8,6 +8,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from host import ROOT
@@ -35,5 +37,5 @@ def build(nvcc: str, name: str) -> None:
 
 
 if __name__ == "__main__":
-    for set_name in SETS:
-        build(sys.argv[1], set_name)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(build, sys.argv[1]), SETS))
