@@ -161,6 +161,10 @@ fn what_is_not_simulated_is_an_error_by_name_even_if_it_is_never_reached() -> Ou
         ("bar.sync 0, 32;", "the operand Literal(32) is not simulated"),
         ("mov.u32 a, %clock;", "`%clock` is not declared, or not simulated"),
         ("call.uni vprintf, (a);", "the function vprintf is not simulated"),
+        ("// }\n", ""),
+        ("/* b */ add.s32 a, a, 1;", "line 1 of the PTX"),
+        ("\n{ .pragma \"nounroll\"; add.s32 a, a, 1; }", "line 2 of the PTX"),
+        ("{", "a brace is never closed"),
     ];
     check(&cases, |gpu, code| {
         let kernel = gpu.load(&format!(".entry kernel() {{ .reg .b32 a; ret; {code} }}"), "kernel")?;

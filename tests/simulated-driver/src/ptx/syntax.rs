@@ -173,7 +173,7 @@ impl Parser {
                 ";" => return Ok(None),
                 "{" => {
                     function.text = self.tokens;
-                    self.tokens.skip_scope();
+                    self.tokens.skip_scope()?;
                     return Ok(Some((name, function)));
                 }
                 ".maxntid" => function.most_threads = Some(self.dimensions()?.iter().product()),

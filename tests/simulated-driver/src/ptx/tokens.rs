@@ -1,5 +1,6 @@
 //! A module's text as words and punctuation. Comments and debug information are dropped.
 
+use super::Result;
 use super::syntax::Name;
 
 #[derive(Clone, Copy, Default)]
@@ -13,7 +14,7 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn new(text: Name) -> Self {
-        let mut tokens = Self { rest: text, length: 0, next_line: 1, line: 1 };
+        let mut tokens = Self { rest: text, length: 0, next_line: 1, line: 0 };
         tokens.advance(0);
         tokens
     }
@@ -29,18 +30,20 @@ impl Tokens {
     }
 
     /// Goes past the brace that closes the one taken last.
-    pub fn skip_scope(&mut self) {
+    pub fn skip_scope(&mut self) -> Result {
         let (mut depth, mut is_comment) = (1, false);
-        let closing = self.rest.bytes().position(|byte| {
+        let closing = self.rest.bytes().enumerate().position(|(at, byte)| {
             match byte {
-                b'/' | b'\n' => is_comment = byte == b'/',
+                b'\n' => is_comment = false,
+                b'/' => is_comment |= self.rest[at..].starts_with("//"),
                 b'{' if !is_comment => depth += 1,
                 b'}' if !is_comment => depth -= 1,
                 _ => {}
             }
             depth == 0
         });
-        self.advance(closing.map_or(self.rest.len(), |at| at + 1));
+        self.advance(closing.ok_or("a brace is never closed")? + 1);
+        Ok(())
     }
 
     /// Finds the first token after this many bytes.
@@ -49,9 +52,11 @@ impl Tokens {
             let rest = self.rest[bytes..].trim_ascii_start();
             self.next_line += self.rest.bytes().take(self.rest.len() - rest.len()).filter(|&own| own == b'\n').count();
             (self.rest, self.length) = (rest, token_length(rest));
+            let (starts_line, end_of_line) = (self.next_line > self.line, || rest.find('\n').unwrap_or(rest.len()));
             bytes = match self.peek() {
-                "/" | ".loc" | ".file" | ".pragma" => rest.find('\n').unwrap_or(rest.len()),
-                ".section" => rest.len(),
+                "/" if rest.starts_with("//") => end_of_line(),
+                ".loc" | ".file" | ".pragma" if starts_line => end_of_line(),
+                ".section" if starts_line => rest.len(),
                 _ => return,
             };
         }
