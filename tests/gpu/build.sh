@@ -36,7 +36,9 @@ cuda_build+=(--config=profile.dev.package.girandole-{comm,models,runtime}.opt-le
 # Builds the simulated driver into $driver, under the names of the real libraries. Programs link to stubs that have those
 # names and its functions, so the same program runs on it and on a GPU.
 build_driver() {
-    cargo rustc --manifest-path "$root/Cargo.toml" --package simulated-driver -- -C target-cpu=native -C codegen-units=1
+    # The checksum has it built again on a processor with other instructions.
+    cargo rustc --manifest-path "$root/Cargo.toml" --package simulated-driver -- -C codegen-units=1 \
+        -C target-cpu=native -C metadata="$(rustc --print cfg -C target-cpu=native | cksum)"
     driver=$CARGO_TARGET_DIR/driver
     export LIBRARY_PATH=$CARGO_TARGET_DIR/stubs
     mkdir -p "$driver" "$LIBRARY_PATH"
