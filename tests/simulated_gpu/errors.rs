@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use girandole::candle_core::{Device, Tensor};
+use girandole::candle_core::{DType, Device, Tensor};
 use girandole::models::LanguageModel;
 use girandole::{Pipeline, TensorBatch, launch};
 
@@ -143,16 +143,20 @@ fn a_token_or_label_outside_the_vocabulary_names_its_row() {
     }
     let (model, mut reads) = (LanguageModel::open(TINY).unwrap(), Vec::new());
     let table = |odd: i64| Tensor::new(&[[1, 2, 3], [4, 5, 6], [7, 8, 9], [1, 2, odd]], &Device::Cpu).unwrap();
-    for (token, label, words) in [(101, 0, "the token 101"), (-1, 0, "the token -1"), (0, 101, "the label 101")] {
+    for (token, label, words, dtype) in [
+        (101, 0, "the token 101", DType::F32),
+        (-1, 0, "the token -1", DType::F32),
+        (0, 101, "the label 101", DType::BF16),
+    ] {
         let batch = TensorBatch::new(table(token), table(label)).unwrap();
         let error = launch(&job(2), |comm| {
-            Pipeline::builder(&model, comm).microbatches(2).build()?.train_step(&batch)?;
+            Pipeline::builder(&model, comm).microbatches(2).dtype(dtype).build()?.train_step(&batch)?;
             Ok(())
         });
         assert_has(error.err().map(|error| error.to_string()), &[words, "at position 2 of row 3 of the batch"]);
         reads.push(Log::take().count(0, "download"));
     }
-    assert_eq!(reads, [1, 0, 0], "only the trial of the kernels reads from the device, once for a process");
+    assert_eq!(reads, [1, 0, 1], "only the trial of the kernels reads from the device, once for a dtype");
 }
 
 #[test]
