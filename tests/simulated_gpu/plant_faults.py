@@ -58,7 +58,7 @@ FAULTS = {
     "head norm drops its last round": (
         "head_norm.cu",
         "round < min(count, first + HEADS_PER_BLOCK)",
-        "round < min(count, first + HEADS_PER_BLOCK - GROUPS)",
+        "round < min(count, first + HEADS_PER_BLOCK - THREADS / LANES)",
     ),
     "a padded logit counts": ("cross_entropy.cu", "column + i < classes ?", "column + i <= classes ?"),
     "last class does not count": ("cross_entropy.cu", "column + i < classes ?", "column + i < classes - 1 ?"),
