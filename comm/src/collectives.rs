@@ -121,8 +121,8 @@ impl<'a> CpuCollective<'a> {
 
     /// Each slice has one owner, which sums it in rank order and sends the sum to all. So all members get the same
     /// bits, and each sends and receives under twice the tensor's size, or a few slices if that is more.
-    pub fn all_reduce(mut self, tensor: &Tensor) -> Result<Tensor> {
-        let (meta, flat) = (TensorMeta::of(tensor), tensor.flatten_all()?);
+    pub fn all_reduce(mut self, tensor: Tensor) -> Result<Tensor> {
+        let (meta, shape, flat) = (TensorMeta::of(&tensor), tensor.shape().clone(), tensor.flatten_all()?);
         let (rank, members) = (self.endpoint.monitor.rank, self.group.ranks());
         let owners = &members[..(meta.bytes() / SLICE_BYTES).clamp(1, members.len())];
         let slice_start = |index: usize| meta.elements() * index / owners.len();
@@ -135,6 +135,8 @@ impl<'a> CpuCollective<'a> {
                 self.send(owner, Message::of(slice).with_note(meta.to_string()))?;
             }
         }
+        // The terms are freed once they are sent and summed, before the sums are joined.
+        drop((tensor, flat));
         let my_sum = my_slice.map(|slice| self.sum_slice(&slice, &meta)).transpose()?;
         if let Some(sum) = &my_sum {
             self.others().try_for_each(|peer| self.send(peer, Message::of(sum.clone())))?;
@@ -147,7 +149,7 @@ impl<'a> CpuCollective<'a> {
             [only] => self.own_copy(only)?,
             sums => Tensor::cat(sums, 0)?,
         };
-        self.end(whole.reshape(tensor.shape())?)
+        self.end(whole.reshape(shape)?)
     }
 
     /// `shards` has flat views for each member, if any. This one's get their sum over all members, in rank order.

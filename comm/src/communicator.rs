@@ -171,7 +171,7 @@ impl Communicator {
         }
         let collective = CpuCollective::new(&self.0.endpoint, group, "an all-reduce");
         on_gpu!(self, gpu => gpu.all_reduce(collective, &tensor, group));
-        collective.all_reduce(&tensor)
+        collective.all_reduce(tensor)
     }
 
     /// The tensor of `root`, on every member. Only the root passes one; the others learn its dtype and shape.

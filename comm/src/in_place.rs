@@ -13,8 +13,11 @@ use crate::handle::Timestamp;
 use crate::monitor::{Monitor, wait_in_background};
 use crate::{Group, Mark, Message, Result};
 
-/// The most bytes that are summed or sent at a time in CPU memory, where each bucket is copied a few times.
-const BUCKET_BYTES: usize = 1 << 20;
+/// The least and the most bytes that are summed or sent at a time in CPU memory.
+const BUCKET_BYTES: [usize; 2] = [128 << 10, 512 << 10];
+
+/// How many copies of a bucket a member holds at most, with what others send it ahead of their turn.
+const COPIES: usize = 3;
 
 /// What to do with the members' tensors.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +41,11 @@ impl InPlace {
         let run = elements / (16 * members) * 16;
         (members > 1 && run > 0)
             .then(|| position * run..if position + 1 == members { elements } else { (position + 1) * run })
+    }
+
+    /// The most bytes that a collective takes in CPU memory beside its tensors, of which the largest has `bytes`.
+    pub fn cpu_workspace(bytes: usize) -> usize {
+        COPIES * (bytes / COPIES).clamp(BUCKET_BYTES[0], BUCKET_BYTES[1])
     }
 }
 
@@ -136,14 +144,19 @@ impl Job {
         Ok(())
     }
 
+    fn bucket_bytes(&self) -> usize {
+        let sizes = self.tensors.iter().map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes());
+        InPlace::cpu_workspace(sizes.max().unwrap_or(0)) / COPIES
+    }
+
     fn sum(&self, endpoint: &Endpoint, tensors: &[Tensor]) -> Result<()> {
-        buckets(tensors, BUCKET_BYTES)?.iter().try_for_each(|views| {
-            overwrite(views, &CpuCollective::new(endpoint, &self.group, SUM).all_reduce(&Tensor::cat(views, 0)?)?)
+        buckets(tensors, self.bucket_bytes())?.iter().try_for_each(|views| {
+            overwrite(views, &CpuCollective::new(endpoint, &self.group, SUM).all_reduce(Tensor::cat(views, 0)?)?)
         })
     }
 
     fn broadcast(&self, endpoint: &Endpoint, tensors: &[Tensor], root: usize) -> Result<()> {
-        for views in buckets(tensors, BUCKET_BYTES)? {
+        for views in buckets(tensors, self.bucket_bytes())? {
             let own = (root == endpoint.monitor.rank).then(|| Tensor::cat(&views, 0)).transpose()?;
             let message = CpuCollective::new(endpoint, &self.group, SHARE).broadcast(own.map(Message::of), root)?;
             if root != endpoint.monitor.rank {
@@ -163,7 +176,7 @@ impl Job {
             };
             buckets(
                 &self.tensors.iter().filter_map(view).collect::<Result<Vec<_>, _>>()?,
-                (BUCKET_BYTES / members).max(64),
+                (self.bucket_bytes() / members).max(64),
             )
         };
         let all = (0..members).map(buckets_of).collect::<Result<Vec<_>>>()?;

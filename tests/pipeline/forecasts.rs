@@ -87,9 +87,24 @@ fn plan_foretells_each_ranks_heap() {
         let folder = tempfile::tempdir().unwrap();
         let flags = prepare(folder.path(), *case);
         let foretold = foretold(girandole(), &flags);
-        compare(case.1, &foretold, &run_as_job(foretold.len(), folder.path(), &flags).0)
+        let peaks = run_as_job(foretold.len(), folder.path(), &flags).0;
+        // How far a sum overlaps the passes differs from run to run, and the forecast is for the worst.
+        let is_enough = !case.1.contains("--replicas") || foretold.iter().zip(&peaks).all(|(most, peak)| most >= peak);
+        compare(case.1, &foretold, &peaks) && is_enough
     };
     assert_eq!(CASES.into_iter().filter(|case| !is_foretold(case)).map(|case| case.1).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn a_sum_over_replicas_is_counted_beside_the_last_backward_pass() {
+    let peak = |flags: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        let flags = format!("--ranks 1 --microbatches 1 --recompute --whole-optimizer {flags}");
+        foretold(girandole(), &prepare(folder.path(), (CASES[0].0, &flags)))[0]
+    };
+    let added = peak("--replicas 2 --batch-size 16") - peak("--replicas 1");
+    // Three copies of the smallest bucket.
+    assert!((1.0..1.03).contains(&(added / f64::from(3 * (128 << 10)))), "{added}");
 }
 
 #[test]

@@ -60,7 +60,7 @@ pub fn the_result_of_a_collective_is_each_ranks_own(backend: Backend) {
 
 pub fn collectives_in_place_cover_many_tensors_beside_other_work(backend: Backend) {
     let (world, pair) = (Group::world(RANKS), Group::new([1, 3]));
-    // In CPU memory the third crosses two ends of buckets, and each change of dtype starts one.
+    // In CPU memory the third spans several buckets, and each change of dtype starts one.
     let forms = [(5, DType::F32), (0, DType::F32), (600_001, DType::F32), (3, DType::F64), (7, DType::F32)];
     let numbers = |count: usize, factor: usize| (0..count).map(move |at| ((at % 1009 + count) * factor) as f64);
     backend.succeeds(|comm| {

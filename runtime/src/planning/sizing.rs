@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use candle_core::bail;
+use girandole_comm::InPlace;
 use girandole_schedules::memory::{LayerMemory, Load, ModelMemory, TensorMemory};
 use girandole_schedules::{Parts, Planner, Profile};
 
@@ -16,9 +17,6 @@ use crate::model::{Activations, Batch, MicrobatchRows, Model, unpadded_lengths};
 use crate::optimizer::OptimizerKind;
 use crate::parallel::{Mesh, zero1};
 use crate::parameters::TensorUse;
-
-/// The most that the copies of a bucket take while it is summed in CPU memory.
-const CPU_SUM_BYTES: f64 = (3 << 20) as f64;
 
 /// On a GPU, each microbatch costs the host its launches and the device a pass over the weights. With the first of these
 /// counts of tokens, both are small beside its products.
@@ -198,9 +196,10 @@ fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, (
     group.update_time += byte_time * (exchanged + own * UPDATE_BYTES[usize::from(target.is_gpu)]);
     group.tied_time += byte_time * elements * wide;
 
-    group.tied_workspace = if target.is_gpu { 0.0 } else { CPU_SUM_BYTES.min(3.0 * group.gradients) };
-    let summing = if choices.replicas > 1 { group.tied_workspace } else { 0.0 };
+    let summing = if target.is_gpu { 0.0 } else { InPlace::cpu_workspace((elements * wide) as usize) as f64 };
+    group.tied_workspace = group.tied_workspace.max(summing);
+    group.sum_workspace = if choices.replicas > 1 { group.tied_workspace } else { 0.0 };
     // A master is whole, beside a copy, when it is made.
     let loading = if is_bf16 { 2.0 * elements - state } else { 0.0 };
-    group.workspace = group.workspace.max(summing).max(loading).max(target.backend.temporaries(6.0, own));
+    group.workspace = group.workspace.max(loading).max(target.backend.temporaries(6.0, own));
 }

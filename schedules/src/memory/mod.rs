@@ -99,8 +99,10 @@ pub struct TensorMemory {
     pub gradients: f64,
     /// As in [`RankMemory`].
     pub optimizer: f64,
-    /// What loading them, summing their gradients over replicas, or updating them needs for a moment.
+    /// What loading or updating them needs for a moment.
     pub workspace: f64,
+    /// What summing their gradients over replicas needs, beside the rank's last actions.
+    pub sum_workspace: f64,
     /// What summing their gradients needs if some of their layers are on another rank.
     pub tied_workspace: f64,
     /// The time that a rank spends on them after its last action, to update them and to exchange them with replicas.

@@ -68,6 +68,8 @@ pub(super) struct RankModel<'a> {
     base: Level,
     /// The bytes of the gradient sums that each part is the first on the rank to add to.
     gradients: Vec<f64>,
+    /// For each chunk, the action from which its gradients are summed over replicas, and what that takes.
+    sums: Vec<(usize, f64)>,
     update_workspace: f64,
     update_time: f64,
     speed: f64,
@@ -95,6 +97,8 @@ impl<'a> RankModel<'a> {
         let (mut gradients, mut update_workspace) = (vec![0.0; layer_count], 0f64);
         let (mut update_time, actions) = (0.0, schedule.actions(rank));
         let mut offloaded = Offloaded::new(layout.offload, actions, chunks.len());
+        let last_action = |stage| actions.iter().rposition(|action| action.stage == stage).unwrap_or(0);
+        let mut sums: Vec<_> = stages.iter().map(|&stage| (last_action(stage), 0f64)).collect();
         for tensors in &model.tensors {
             let Some(&last_user) = tensors.layers.iter().rfind(|&&layer| is_own(layer)) else { continue };
             let has_all = |chunk: &Range<usize>| tensors.layers.iter().all(|layer| chunk.contains(layer));
@@ -107,7 +111,13 @@ impl<'a> RankModel<'a> {
                 gradients[last_user] += tensors.gradients;
             }
             let tied = f64::from(!tensors.layers.iter().all(|&layer| is_own(layer)));
-            update_workspace = update_workspace.max(tensors.workspace).max(tied * tensors.tied_workspace);
+            let summing = tensors.sum_workspace.max(tied * tensors.tied_workspace);
+            update_workspace = update_workspace.max(tensors.workspace).max(summing);
+            // The first layer's gradients are final only when no action is left to run beside their sum.
+            let first_user = tensors.layers[0];
+            if let Some(chunk) = chunks.iter().position(|chunk| first_user > 0 && chunk.contains(&first_user)) {
+                sums[chunk].1 = sums[chunk].1.max(tensors.sum_workspace);
+            }
             update_time += tensors.update_time + tied * tensors.tied_time;
         }
         // The largest tensor that passes between the rank and each of its neighbours.
@@ -137,6 +147,7 @@ impl<'a> RankModel<'a> {
             ends_row,
             base,
             gradients,
+            sums,
             update_workspace,
             update_time,
             speed,
@@ -210,7 +221,8 @@ impl<'a> RankModel<'a> {
             let peak =
                 if new > 0.0 { Peak { gradients: pass.first.gradients.min(new), ..pass.first } } else { pass.later };
             level.activations -= held_before;
-            let during = level.with(peak);
+            let summing = self.sums.iter().filter(|&&(from, _)| from <= index).fold(0.0, |most, sum| sum.1.max(most));
+            let during = level.with(Peak { workspace: peak.workspace + summing, ..peak });
             level.activations += if is_backward && is_last { *of_state } else { 0.0 };
             level.activations += pass.held - if is_backward && is_first { state + of_state } else { 0.0 };
             (level.gradients, *allocated) = (level.gradients + new, *allocated + new);
