@@ -43,9 +43,9 @@ impl InPlace {
             .then(|| position * run..if position + 1 == members { elements } else { (position + 1) * run })
     }
 
-    /// The most bytes that a collective takes in CPU memory beside its tensors, of which the largest has `bytes`.
-    pub fn cpu_workspace(bytes: usize) -> usize {
-        COPIES * (bytes / COPIES).clamp(BUCKET_BYTES[0], BUCKET_BYTES[1])
+    /// The most bytes that a collective takes in CPU memory, given those of its largest tensor and of all of them.
+    pub fn cpu_workspace(largest: usize, total: usize) -> usize {
+        COPIES * bucket_bytes(largest).min(total)
     }
 }
 
@@ -77,6 +77,11 @@ impl CollectiveHandle {
         };
         Ok([self.start, Mark(end)])
     }
+}
+
+/// Within the limits, a bucket's copies take as much as one more of the largest tensor.
+fn bucket_bytes(largest: usize) -> usize {
+    (largest / COPIES).clamp(BUCKET_BYTES[0], BUCKET_BYTES[1])
 }
 
 /// Flat views of the tensors, in order, as lists of one dtype and at most `bytes`.
@@ -146,7 +151,7 @@ impl Job {
 
     fn bucket_bytes(&self) -> usize {
         let sizes = self.tensors.iter().map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes());
-        InPlace::cpu_workspace(sizes.max().unwrap_or(0)) / COPIES
+        bucket_bytes(sizes.max().unwrap_or(0))
     }
 
     fn sum(&self, endpoint: &Endpoint, tensors: &[Tensor]) -> Result<()> {

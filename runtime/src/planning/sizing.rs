@@ -196,8 +196,8 @@ fn add_tensor(group: &mut TensorMemory, tensor: &TensorUse, choices: &Choices, (
     group.update_time += byte_time * (exchanged + own * UPDATE_BYTES[usize::from(target.is_gpu)]);
     group.tied_time += byte_time * elements * wide;
 
-    let summing = if target.is_gpu { 0.0 } else { InPlace::cpu_workspace((elements * wide) as usize) as f64 };
-    group.tied_workspace = group.tied_workspace.max(summing);
+    let summing = InPlace::cpu_workspace((elements * wide) as usize, group.gradients as usize);
+    group.tied_workspace = if target.is_gpu { 0.0 } else { group.tied_workspace.max(summing as f64) };
     group.sum_workspace = if choices.replicas > 1 { group.tied_workspace } else { 0.0 };
     // A master is whole, beside a copy, when it is made.
     let loading = if is_bf16 { 2.0 * elements - state } else { 0.0 };
